@@ -1,0 +1,1 @@
+//! The public API, as E2B clients speak it.

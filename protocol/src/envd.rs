@@ -1,0 +1,1 @@
+//! The API of envd, as E2B clients speak it.

@@ -1,0 +1,104 @@
+//! What a runner and envd agree on: the guest's fixed surroundings, and the control channel.
+//!
+//! The control channel is a TCP connection from the host to [`CONTROL_PORT`]. The host sends a [`Request`] as one line
+//! of JSON and envd answers with a [`Reply`] as one line, in order. Snapshots hold the envd that made them, so a
+//! message may gain optional fields, and never changes otherwise.
+
+use std::{collections::BTreeMap, net::Ipv4Addr};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{LogEntry, Metric, SandboxId};
+
+/// The version of the control channel that this build's envd speaks.
+pub const CONTROL_VERSION: u32 = 1;
+/// The version that clients are told. They unlock features by it.
+pub const ENVD_VERSION: &str = "0.6.4";
+/// Where envd serves clients.
+pub const ENVD_PORT: u16 = 49983;
+/// Where envd serves the host. No client's traffic is ever carried to it.
+pub const CONTROL_PORT: u16 = 49982;
+/// The longest line on the control channel, in bytes.
+pub const MAX_LINE: usize = 4 << 20;
+
+/// The host's end of every guest's link. Each link is alone in a network namespace.
+pub const HOST_ADDR: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+/// Every guest's address, on `eth0`.
+pub const GUEST_ADDR: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
+/// The netmask of the link.
+pub const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 252);
+/// The MAC address of the host's end.
+pub const HOST_MAC: [u8; 6] = [0x02, 0x48, 0x42, 0, 0, 1];
+/// The MAC address of every guest.
+pub const GUEST_MAC: [u8; 6] = [0x02, 0x48, 0x42, 0, 0, 2];
+
+/// The folder of the initramfs whose files envd loads as kernel modules, in the order of their names.
+pub const BOOT_MODULES_DIR: &str = "/boot-modules";
+/// The ext4 disk that envd mounts as the root.
+pub const ROOT_DEVICE: &str = "/dev/vda";
+
+/// Who a VM is. It holds no token: those never enter a guest.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    /// Becomes `E2B_SANDBOX_ID` and the host name.
+    pub sandbox_id: SandboxId,
+    /// Becomes `E2B_TEMPLATE_ID`.
+    pub template_id: String,
+    /// Variables for every command.
+    pub env: BTreeMap<String, String>,
+    /// The user of a request that names none.
+    pub default_user: String,
+    /// The folder of a request that names none. Without it, the user's home.
+    pub default_workdir: Option<String>,
+}
+
+/// A message from the host.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub enum Request {
+    /// Does nothing. Answered by [`Reply::Pong`].
+    Ping,
+    /// Prepares for a capture: freezes the users' processes, and notes that the client connections open now belong to
+    /// this life. Other control connections are closed when a later life makes its first request.
+    Freeze,
+    /// Undoes [`Request::Freeze`] in the VM that was captured. Its connections go on.
+    Thaw,
+    /// Starts a new life in a restored VM. In order: sets the clock, reseeds the kernel's random number generator,
+    /// drops the connections that were open at the freeze, puts the identity in place, forgets logs, metrics and
+    /// whatever a rehearsal ran, and thaws the users' processes.
+    Adopt {
+        /// Who the VM is from now on.
+        identity: Identity,
+        /// The host's time.
+        now: Timestamp,
+        /// Random bytes from the host.
+        seed: [u8; 32],
+        /// In a rehearsal the users' processes stay frozen, and new commands run in a cgroup of their own. It takes a
+        /// warm VM down every path that its first real request will need.
+        rehearsal: bool,
+    },
+    /// Asks for this life's samples, oldest first. Answered by [`Reply::Metrics`].
+    Metrics,
+    /// Asks for this life's log, oldest first. Answered by [`Reply::Logs`].
+    Logs,
+}
+
+/// The answer of envd. The host treats it as hostile.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    /// The request was carried out.
+    Done,
+    /// envd is up.
+    Pong {
+        /// Its [`CONTROL_VERSION`].
+        version: u32,
+    },
+    /// The samples that envd has kept.
+    Metrics(Vec<Metric>),
+    /// The entries that envd has kept.
+    Logs(Vec<LogEntry>),
+    /// The request failed, for this reason.
+    Failed(String),
+}

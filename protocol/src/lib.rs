@@ -1,0 +1,24 @@
+//! Ids, wire types and error kinds that cross a process boundary. Nothing here does I/O.
+//!
+//! | Module | Spoken between |
+//! |---|---|
+//! | [`api`] | clients and the pool manager |
+//! | [`envd`] | clients and envd, through the edge |
+//! | [`node`] | the pool manager and runners |
+//! | [`route`] | the edge, and the pool manager and runners |
+//! | [`guest`] | a runner and envd |
+
+pub mod api;
+pub mod envd;
+mod error;
+pub mod guest;
+mod id;
+pub mod node;
+pub mod route;
+mod secret;
+mod telemetry;
+
+pub use error::{Error, ErrorKind};
+pub use id::{InvalidId, LayerId, NodeId, SandboxId, SnapshotId, VmId, random_bytes};
+pub use secret::Secret;
+pub use telemetry::{LogEntry, LogLevel, Metric};
