@@ -1,1 +1,5 @@
-//! .
+//! The front door: routing and tokens, on Pingora.
+
+mod settings;
+
+pub use settings::Settings;

@@ -1,1 +1,43 @@
 //! The public API, as E2B clients speak it.
+//!
+//! Requests refuse unknown fields, so that nothing a caller asks for is silently ignored. Replies accept them, so that
+//! an older client works with a newer server. An unset optional field is left out and not sent as null, except where
+//! the clients demand the key.
+
+mod sandbox;
+mod template;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    sandbox::{
+        AutoResume, Connect, Lifecycle, LogLine, Logs, LogsV2, MetricsBySandbox, NewSandbox, OnTimeout, Refresh,
+        Sandbox, SandboxDetail, SandboxState, SetTimeout,
+    },
+    template::{Alias, Build, BuildStatus, Pool, SetPool, Tag, Template, TemplateSummary, TemplateV2},
+};
+
+/// The request header that carries the API key.
+pub const API_KEY_HEADER: &str = "x-api-key";
+/// The request header that makes a repeated create return the first one's sandbox.
+pub const IDEMPOTENCY_KEY_HEADER: &str = "idempotency-key";
+/// The reply header that holds the `nextToken` of a list's next page. The last page has none.
+pub const NEXT_TOKEN_HEADER: &str = "x-next-token";
+/// The reply header of a create that says `hit` if a warm VM served it, and else `miss`.
+pub const POOL_HEADER: &str = "hotbed-pool";
+/// The reply header that tells a client whether to repeat a failed call.
+pub const SHOULD_RETRY_HEADER: &str = "should-retry";
+/// The template of a client that names none.
+pub const BASE_TEMPLATE: &str = "base";
+
+/// The body of every failed call.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ErrorBody {
+    /// The HTTP status.
+    pub code: u16,
+    /// The cause, and what to do about it.
+    pub message: String,
+    /// A stable name for the failures that a program may need to tell apart.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error_code: Option<String>,
+}
