@@ -1,0 +1,68 @@
+"""The fixtures of the end-to-end tests. docs/testing.md describes them."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Generator, Iterator, Mapping
+
+import pytest
+from e2b import Sandbox
+
+from harness import SLOWDOWN, Node, Server
+
+LOG_LINES = 80
+
+
+def pytest_configure() -> None:
+    # Fixtures are torn down after Ctrl-C, so SIGTERM is made to act like it.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def pytest_runtest_logfinish() -> None:
+    Server.recent[:] = [server for server in Server.recent if server.running]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed:
+        for server in Server.recent:
+            report.sections.append((server.name, "\n".join(server.log.splitlines()[-LOG_LINES:])))
+    return report
+
+
+@pytest.fixture(scope="session")
+def node() -> Iterator[Node]:
+    """A healthy node that all tests share. The E2B_* variables point at it."""
+    with contextlib.closing(Node()) as shared:
+        shared.start()
+        os.environ.update(shared.env)
+        yield shared
+
+
+@pytest.fixture
+def new_node() -> Iterator[Callable[..., Node]]:
+    """Makes nodes of the test's own. Each one that is started costs a guest's boot."""
+    with contextlib.ExitStack() as stack:
+
+        def make(config: str = "", env: Mapping[str, str] | None = None, start: bool = True) -> Node:
+            own = stack.enter_context(contextlib.closing(Node(config, env)))
+            if start:
+                own.start()
+            return own
+
+        yield make
+
+
+@pytest.fixture
+def sandbox(node: Node) -> Iterator[Sandbox]:
+    """A fresh sandbox on the shared node."""
+    with Sandbox.create(timeout=300 * SLOWDOWN) as fresh:
+        yield fresh
+
+
+@pytest.fixture(scope="module")
+def shared_sandbox(node: Node) -> Iterator[Sandbox]:
+    """One sandbox for all the tests of a file."""
+    with Sandbox.create(timeout=3600) as shared:
+        yield shared

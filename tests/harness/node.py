@@ -1,0 +1,192 @@
+"""Runs the real binary as a server."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar
+
+import httpx
+
+from .setup import HOTBED, NODE_VARIABLES, SLOWDOWN, wait_for
+
+START_TIMEOUT = 240
+STOP_TIMEOUT = 60
+
+
+class Server:
+    """One `hotbed` process, with its output in a file."""
+
+    # Those whose log a failing test shows.
+    recent: ClassVar[list["Server"]] = []
+
+    def __init__(self, args: list[str], variables: Mapping[str, str], log_path: Path) -> None:
+        self.name = f"hotbed {' '.join(args)}"
+        self._log_path = log_path
+        with log_path.open("wb") as log:
+            # In a session of its own, Ctrl-C leaves the order of stopping to the fixtures.
+            self.process = subprocess.Popen(
+                [HOTBED, *args],
+                env={**os.environ, **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        Server.recent.append(self)
+
+    @property
+    def log(self) -> str:
+        """All that it has written to stdout and stderr."""
+        return self._log_path.read_text(errors="replace")
+
+    @property
+    def running(self) -> bool:
+        return self.process.poll() is None
+
+    def assert_running(self) -> None:
+        assert self.running, f"`{self.name}` exited with {self.process.returncode}:\n{self.log[-4000:]}"
+
+    def stop(self, how: signal.Signals = signal.SIGTERM) -> int:
+        """Sends the signal if it still runs, and returns its exit code."""
+        self.process.send_signal(how)
+        try:
+            return self.process.wait(STOP_TIMEOUT * SLOWDOWN)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+            raise AssertionError(f"`{self.name}` did not stop on {how.name}:\n{self.log[-4000:]}") from None
+
+
+class Node:
+    """`hotbed up` on a data directory of its own.
+
+    `config` is the text of its settings file, and `env` holds more variables for it.
+    """
+
+    def __init__(self, config: str = "", env: Mapping[str, str] | None = None) -> None:
+        # Short, because the paths of sockets are.
+        self.home = Path(tempfile.mkdtemp(prefix="n"))
+        self.home.chmod(0o755)
+        self.data_dir = self.home / "data"
+        self.config_path = self.home / "hotbed.toml"
+        self.config_path.write_text(config)
+        # A variable beats the file, so a default must stand back where the test's file has the setting.
+        in_file = _variable_names(config)
+        self.variables = {name: value for name, value in NODE_VARIABLES.items() if name not in in_file}
+        self.variables.update(env or {})
+        self.url = ""
+        self.api_key = ""
+        self.http = httpx.Client(timeout=60 * SLOWDOWN, trust_env=False)
+        self._servers: list[Server] = []
+
+    def spawn(self, *args: str, env: Mapping[str, str] | None = None) -> Server:
+        """Starts a serving subcommand with this node's directory and settings, and does not wait for it."""
+        server = Server(
+            [*args, "--data-dir", str(self.data_dir), "--config", str(self.config_path)],
+            {**self.variables, **(env or {})},
+            Path(tempfile.mkstemp(prefix="log", dir=self.home.parent)[1]),
+        )
+        self._servers.append(server)
+        return server
+
+    def start(self) -> None:
+        """Starts the node and waits until it is healthy. After a restart `url` has another port."""
+        endpoint = self.data_dir / "endpoint"
+        endpoint.unlink(missing_ok=True)
+        self.server = self.spawn("up", "--listen", "127.0.0.1:0")
+
+        def url() -> str:
+            self.server.assert_running()
+            return endpoint.read_text().strip() if endpoint.exists() else ""
+
+        self.attach(wait_for(url, START_TIMEOUT), self.server)
+
+    def attach(self, url: str, *servers: Server) -> None:
+        """Waits until `servers` answer at `url` that they are healthy, and points the clients there."""
+        self.url = url
+        self.http.base_url = httpx.URL(url)
+
+        def healthy() -> bool:
+            for server in servers:
+                server.assert_running()
+            try:
+                return self.http.get("/health").is_success
+            except httpx.TransportError:
+                return False
+
+        wait_for(healthy, START_TIMEOUT)
+        self.api_key = (self.data_dir / "api-key").read_text().strip()
+        self.http.headers["X-API-Key"] = self.api_key
+
+    def stop(self, how: signal.Signals = signal.SIGTERM) -> int:
+        """Stops the node, keeps its directory, and returns its exit code."""
+        return self.server.stop(how)
+
+    def close(self) -> None:
+        """Stops all that was started, and removes the directory."""
+        self.http.close()
+        codes = {server.name: server.stop() for server in reversed(self._servers) if server.running}
+        shutil.rmtree(self.home, ignore_errors=True)
+        assert not any(codes.values()), f"SIGTERM did not give a clean exit: {codes}"
+
+    @property
+    def pid(self) -> int:
+        return self.server.process.pid
+
+    @property
+    def log(self) -> str:
+        """The output since the last start."""
+        return self.server.log
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The variables that point every E2B client at this node."""
+        return {
+            "E2B_API_URL": self.url,
+            "E2B_SANDBOX_URL": self.url,
+            "E2B_VOLUME_API_URL": self.url,
+            "E2B_API_KEY": self.api_key,
+            "E2B_DOMAIN": "localhost",
+        }
+
+    @property
+    def sdk(self) -> dict[str, str]:
+        """The same as keyword arguments, for a node that is not the shared one: `Sandbox.create(**node.sdk)`."""
+        return {"api_url": self.url, "sandbox_url": self.url, "api_key": self.api_key, "domain": "localhost"}
+
+    @property
+    def vmm(self) -> str:
+        """`firecracker` or `qemu`."""
+        return self.announced("vmm").split()[0]
+
+    def announced(self, what: str) -> str:
+        """The rest of the line, printed at the start, that begins with `what: `."""
+        lines = [line for line in self.log.splitlines() if line.startswith(f"{what}: ")]
+        assert lines, f"the node printed no `{what}:` line:\n{self.log[:4000]}"
+        return lines[0].removeprefix(f"{what}: ")
+
+    def cli(
+        self, *args: str | Path, input: bytes | None = None, check: bool = True
+    ) -> subprocess.CompletedProcess[bytes]:
+        """Runs a client verb against this node."""
+        done = subprocess.run(
+            [HOTBED, *args],
+            input=input or b"",
+            env={**os.environ, **self.env},
+            capture_output=True,
+            timeout=120 * SLOWDOWN,
+        )
+        if check:
+            assert done.returncode == 0, f"{args} exited with {done.returncode}: {done.stderr.decode(errors='replace')}"
+        return done
+
+
+def _variable_names(config: str) -> set[str]:
+    """The HOTBED_* name of each setting in a section of the file."""
+    sections = {name: keys for name, keys in tomllib.loads(config).items() if isinstance(keys, dict)}
+    return {f"HOTBED_{name}_{key}".upper() for name, keys in sections.items() for key in keys}
