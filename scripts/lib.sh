@@ -4,6 +4,7 @@
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 mkdir -p "$ROOT/target"
 TARGET=$(cd "$ROOT/target" && pwd -P)
+# shellcheck disable=SC2034
 GUEST=${HOTBED_GUEST_ASSETS_DIR:-$TARGET/guest}
 
 say() { printf '%s\n' "$*" >&2; }
@@ -17,12 +18,11 @@ as_root() {
     if [[ $EUID == 0 ]]; then "$@"; else sudo -- "$@"; fi
 }
 
-# Starts the calling script again as root, with the variables that steer tests.
+# Starts the calling script again as root, with the variables that steer nodes and tests.
 become_root() {
     [[ $EUID != 0 ]] || return 0
-    local name kept=("PATH=$PATH")
-    for name in "${!E2E_@}" "${!LAB_@}" "${!HOTBED_@}"; do kept+=("$name=${!name}"); done
-    exec sudo -- env "${kept[@]}" "$0" "$@"
+    local names=(LANG "${!E2E_@}" "${!LAB_@}" "${!HOTBED_@}") IFS=,
+    exec sudo --preserve-env="${names[*]}" -- env "PATH=$PATH:/usr/sbin:/sbin" "$0" "$@"
 }
 
 # refresh DIR KEY COMMAND...: empties DIR and runs COMMAND to fill it, unless that was already done for KEY.
@@ -105,10 +105,4 @@ fill_js() {
     say "Installing tests/js/package-lock.json"
     cp "$ROOT"/tests/js/package{,-lock}.json "$1"
     npm ci --loglevel error --ignore-scripts --no-audit --no-fund --prefix "$1"
-}
-
-# Builds the guest's kernel and image in target/guest, or finds them up to date. It needs root and Debian's mirror.
-prepare_guest() {
-    [[ -x $TARGET/release/hotbed ]] || die "target/release/hotbed is missing; run \`make build\`"
-    as_root env HOTBED_GUEST_ASSETS_DIR="$GUEST" "$TARGET/release/hotbed" prepare --data-dir "$TARGET/guest-data"
 }

@@ -9,6 +9,7 @@ import pytest
 from e2b import Sandbox
 
 from harness import SLOWDOWN, Node, Server
+from harness.host import Footprint
 
 LOG_LINES = 80
 
@@ -16,6 +17,11 @@ LOG_LINES = 80
 def pytest_configure() -> None:
     # Fixtures are torn down after Ctrl-C, so SIGTERM is made to act like it.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    # The shared node lives from its first use to the end of the run, so tests that need it absent go first.
+    items.sort(key=lambda item: "quiet_host" not in getattr(item, "fixturenames", ()))
 
 
 def pytest_runtest_logfinish() -> None:
@@ -52,6 +58,13 @@ def new_node() -> Iterator[Callable[..., Node]]:
             return own
 
         yield make
+
+
+@pytest.fixture
+def quiet_host() -> Footprint:
+    """What the host holds while no node runs."""
+    assert not any(server.running for server in Server.recent), "another node is running"
+    return Footprint.take()
 
 
 @pytest.fixture

@@ -51,6 +51,13 @@ class Server:
     def assert_running(self) -> None:
         assert self.running, f"`{self.name}` exited with {self.process.returncode}:\n{self.log[-4000:]}"
 
+    def failure(self) -> str:
+        """Waits for it to give up by itself, and returns its output."""
+        code = self.process.wait(STOP_TIMEOUT * SLOWDOWN)
+        assert code > 0, f"`{self.name}` ended with {code}"
+        assert "panicked" not in self.log
+        return self.log
+
     def stop(self, how: signal.Signals = signal.SIGTERM) -> int:
         """Sends the signal if it still runs, and returns its exit code."""
         self.process.send_signal(how)
@@ -170,17 +177,21 @@ class Node:
         assert lines, f"the node printed no `{what}:` line:\n{self.log[:4000]}"
         return lines[0].removeprefix(f"{what}: ")
 
+    def fill_pool(self, size: int | None) -> None:
+        """Sets the size of the pool of `base`, or with None returns to the settings, and waits until it is reached."""
+        wanted = self.http.put("/templates/base/pool", json={"size": size}).raise_for_status().json()["size"]
+        wait_for(lambda: self.http.get("/templates/base/pool").json() == {"size": wanted, "warm": wanted}, 120)
+
+    def run(self, *command: str | Path, input: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+        """Runs a client program that is pointed at this node, and has a home with no account in it."""
+        variables = {**os.environ, **self.env, "HOME": str(self.home), "NO_UPDATE_NOTIFIER": "1"}
+        return subprocess.run(command, input=input, env=variables, capture_output=True, timeout=120 * SLOWDOWN)
+
     def cli(
         self, *args: str | Path, input: bytes | None = None, check: bool = True
     ) -> subprocess.CompletedProcess[bytes]:
         """Runs a client verb against this node."""
-        done = subprocess.run(
-            [HOTBED, *args],
-            input=input or b"",
-            env={**os.environ, **self.env},
-            capture_output=True,
-            timeout=120 * SLOWDOWN,
-        )
+        done = self.run(HOTBED, *args, input=input or b"")
         if check:
             assert done.returncode == 0, f"{args} exited with {done.returncode}: {done.stderr.decode(errors='replace')}"
         return done

@@ -1,0 +1,47 @@
+# `make` lists the targets. Each installs what this Debian or Ubuntu host lacks, through sudo where that needs root.
+
+.DEFAULT_GOAL := help
+.NOTPARALLEL:
+.PHONY: help run build test lint unit e2e lab bench guest
+
+export PATH := $(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH):/usr/sbin:/sbin
+export CARGO_TARGET_DIR := $(or $(realpath target),$(CURDIR)/target)
+
+# One profile for everything, so that the dependencies are compiled once.
+CARGO_FLAGS := --release --locked --workspace
+
+help:
+	@sed -n 's/^\([a-z0-9]*\):.*## \(.*\)/make \1\t\2/p' Makefile
+
+run: install-run build ## Build, serve, and print how to connect. Takes DATA_DIR, LISTEN and CONFIG
+	@exec scripts/run $(if $(DATA_DIR),--data-dir "$(DATA_DIR)") $(if $(LISTEN),--listen "$(LISTEN)") $(if $(CONFIG),--config "$(CONFIG)")
+
+build: install-build ## Build target/release/hotbed
+	cargo build $(CARGO_FLAGS)
+
+test: lint unit e2e lab ## Run the four below
+
+lint: install-test ## Check formats, lints and types
+	cargo fmt --all --check
+	scripts/lint
+	cargo clippy $(CARGO_FLAGS) --all-targets -- --deny warnings
+
+# Compiled as the caller and run as root, which the tests of mounts and namespaces need.
+unit: install-test ## Run the Rust tests
+	cargo test $(CARGO_FLAGS) --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/isolated"]'
+
+e2e: guest ## Run the end-to-end tests, with the newest and the oldest Python SDK
+	scripts/e2e --durations 10
+	E2E_SDK=oldest scripts/e2e -m sdk
+
+lab: guest ## Run the core tests on Firecracker and ublk, in an emulated host. ARGS picks others
+	scripts/lab $(ARGS)
+
+bench: install-run build ## Time creates on a new node. ARGS go to `hotbed-loadtest create`
+	scripts/bench $(ARGS)
+
+guest: install-test build
+	scripts/prepare
+
+install-%:
+	@scripts/install $*
