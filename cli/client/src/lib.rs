@@ -1,0 +1,16 @@
+//! A client of a Hotbed node: its API through [`Client`], and the inside of a sandbox through [`Envd`].
+//!
+//! Whatever comes from a sandbox is treated as hostile: replies have a size limit, and redirects are not followed.
+
+mod api;
+mod envd;
+mod error;
+mod http;
+mod process;
+
+pub use self::{
+    api::{Client, Created, Filter},
+    envd::{Download, Envd},
+    error::Error,
+    process::{Events, Process, exit_code},
+};

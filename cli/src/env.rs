@@ -1,0 +1,91 @@
+//! `hotbed env`: the variables that point a client at the node in a data directory.
+
+use std::{fs, io, net::IpAddr, path::Path};
+
+use anyhow::{Context, anyhow};
+use hotbed_pool_manager::API_KEY_FILE;
+use reqwest::Url;
+
+/// The file of a data directory that holds the URL at which its node last listened.
+pub(crate) const ENDPOINT_FILE: &str = "endpoint";
+
+/// Lines for a POSIX shell to evaluate, each with its newline.
+pub(crate) fn exports(data_dir: &Path) -> anyhow::Result<String> {
+    let endpoint = read(data_dir, ENDPOINT_FILE)?;
+    let key = read(data_dir, API_KEY_FILE)?;
+    let (url, domain) = addresses(&endpoint).with_context(|| {
+        format!("{} does not hold a URL; `hotbed up` writes it again", data_dir.join(ENDPOINT_FILE).display())
+    })?;
+    let variables = [("E2B_API_URL", &url), ("E2B_SANDBOX_URL", &url), ("E2B_API_KEY", &key), ("E2B_DOMAIN", &domain)];
+    Ok(variables.map(|(name, value)| format!("export {name}={}\n", quote(value))).concat())
+}
+
+fn read(data_dir: &Path, name: &str) -> anyhow::Result<String> {
+    let path = data_dir.join(name);
+    let (dir, file) = (quote(&data_dir.to_string_lossy()), path.display());
+    match fs::read_to_string(&path) {
+        Ok(text) if text.trim().is_empty() => Err(anyhow!("{file} is empty")),
+        Ok(text) => Ok(text.trim().to_owned()),
+        Err(error) => Err(match error.kind() {
+            io::ErrorKind::NotFound if name == ENDPOINT_FILE => anyhow!(
+                "no node has been started in {dir}; start one with `hotbed up`, or name another folder with --data-dir"
+            ),
+            io::ErrorKind::PermissionDenied => {
+                anyhow!("permission denied on {file}; use sudo: eval \"$(sudo hotbed env --data-dir {dir})\"")
+            }
+            _ => anyhow!(error).context(format!("cannot read {file}")),
+        }),
+    }
+}
+
+/// The URL that a client on this host should use, and the domain under which guest ports are reached.
+fn addresses(endpoint: &str) -> Option<(String, String)> {
+    let url = Url::parse(endpoint).ok()?;
+    let (host, port) = (url.host_str()?, url.port_or_known_default()?);
+    let ip = host.trim_matches(['[', ']']).parse::<IpAddr>().ok();
+    let host = match ip {
+        Some(IpAddr::V4(ip)) if ip.is_unspecified() => "127.0.0.1",
+        Some(IpAddr::V6(ip)) if ip.is_unspecified() => "[::1]",
+        _ => host,
+    };
+    // Every name under `localhost` resolves to loopback, so `{port}-{id}.localhost` needs no DNS.
+    let domain = if ip.is_some_and(|ip| ip.is_loopback() || ip.is_unspecified()) { "localhost" } else { host };
+    Some((format!("{}://{host}:{port}", url.scheme()), format!("{domain}:{port}")))
+}
+
+/// One word of a shell command that stands for exactly `text`.
+fn quote(text: &str) -> String {
+    if !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-./:".contains(&byte)) {
+        text.to_owned()
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_node_on_loopback_or_on_every_address_is_reached_through_localhost() {
+        for (endpoint, url, domain) in [
+            ("http://127.0.0.1:8080", "http://127.0.0.1:8080", "localhost:8080"),
+            ("http://0.0.0.0:80", "http://127.0.0.1:80", "localhost:80"),
+            ("http://[::]:81", "http://[::1]:81", "localhost:81"),
+            ("http://192.0.2.7:8080", "http://192.0.2.7:8080", "192.0.2.7:8080"),
+        ] {
+            assert_eq!(addresses(endpoint), Some((url.to_owned(), domain.to_owned())));
+        }
+        assert_eq!(addresses("127.0.0.1:8080"), None);
+    }
+
+    #[test]
+    fn a_shell_reads_back_exactly_what_was_quoted() {
+        for text in ["", "plain", "it's", "$HOME `id` \"x\" \\", "a b\nc", "[::1]", "~", "*"] {
+            let output = Command::new("sh").args(["-c", &format!("printf '<%s>' {}", quote(text))]).output().unwrap();
+            assert_eq!(String::from_utf8(output.stdout).unwrap(), format!("<{text}>"));
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! The commands that use a node, through its public API alone.
+
+mod archive;
+mod args;
+mod command;
+mod connect;
+mod download;
+mod exec;
+mod sandboxes;
+mod signals;
+mod transfer;
+mod upload;
+
+use std::process::ExitCode;
+
+use clap::Subcommand;
+use hotbed_client::Client;
+
+/// What `exec` and `connect` exit with when they fail themselves, so that a script can tell that from a command's 1.
+const OWN_FAILURE: u8 = 125;
+
+#[derive(Subcommand)]
+pub(crate) enum Verb {
+    /// Start a sandbox
+    Start(sandboxes::Start),
+    /// Run a command in a sandbox, with this stdin, stdout, stderr and exit code
+    Exec(exec::Exec),
+    /// Open a shell in a sandbox, in this terminal
+    Connect(connect::Connect),
+    /// List sandboxes, newest first
+    Ls(sandboxes::List),
+    /// Copy a file or a folder into a sandbox
+    Upload(upload::Upload),
+    /// Copy a file or a folder out of a sandbox
+    Download(download::Download),
+    /// Set how much longer a sandbox lives
+    Timeout(sandboxes::Timeout),
+    /// End sandboxes
+    Rm(sandboxes::Remove),
+}
+
+impl Verb {
+    /// The exit code that reports an error from [`Self::run`].
+    pub(crate) fn failure(&self) -> ExitCode {
+        if matches!(self, Self::Exec(_) | Self::Connect(_)) { OWN_FAILURE.into() } else { ExitCode::FAILURE }
+    }
+
+    pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
+        let client = &Client::from_env()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let outcome = runtime.block_on(async {
+            match self {
+                Self::Start(verb) => verb.run(client).await,
+                Self::Exec(verb) => verb.run(client).await,
+                Self::Connect(verb) => verb.run(client).await,
+                Self::Ls(verb) => verb.run(client).await,
+                Self::Upload(verb) => verb.run(client).await,
+                Self::Download(verb) => verb.run(client).await,
+                Self::Timeout(verb) => verb.run(client).await,
+                Self::Rm(verb) => verb.run(client).await,
+            }
+        });
+        // A read of stdin cannot be cancelled, and an orderly shutdown would wait for it.
+        runtime.shutdown_background();
+        outcome
+    }
+}
