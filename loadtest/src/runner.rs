@@ -1,0 +1,62 @@
+//! The runner of a node on this host, which takes the baselines.
+
+use std::{fs, net::SocketAddr, path::Path, time::Duration};
+
+use anyhow::{Context, bail};
+use hotbed_protocol::{
+    Secret, SnapshotId,
+    node::{Baseline, Report},
+};
+use reqwest::Method;
+use serde::de::DeserializeOwned;
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(300);
+
+pub(crate) struct Runner {
+    http: reqwest::Client,
+    address: SocketAddr,
+    token: Secret,
+}
+
+impl Runner {
+    /// The runner that `hotbed up` started on this data directory.
+    pub(crate) fn find(data_dir: &Path) -> anyhow::Result<Self> {
+        let read = |name: &str, advice: &str| {
+            let path = data_dir.join(name);
+            let text =
+                fs::read_to_string(&path).with_context(|| format!("cannot read {} ({advice})", path.display()))?;
+            anyhow::Ok(text.trim().to_owned())
+        };
+        let address = read("runner-address", "run as root, with the --data-dir of `hotbed up`")?;
+        let token = match std::env::var("HOTBED_CLUSTER_TOKEN") {
+            Ok(token) if !token.trim().is_empty() => token.trim().to_owned(),
+            _ => read("cluster-token", "run as root; if the settings hold the token, set HOTBED_CLUSTER_TOKEN")?,
+        };
+        Ok(Self {
+            http: reqwest::Client::builder().no_proxy().timeout(CALL_TIMEOUT).build()?,
+            address: address.parse().with_context(|| format!("runner-address holds {address:?}"))?,
+            token: token.into(),
+        })
+    }
+
+    pub(crate) async fn report(&self) -> anyhow::Result<Report> {
+        self.call(Method::GET, "/v1/report").await
+    }
+
+    pub(crate) async fn baseline(&self, snapshot: &SnapshotId) -> anyhow::Result<Baseline> {
+        self.call(Method::POST, &format!("/v1/baselines/{snapshot}")).await
+    }
+
+    async fn call<T: DeserializeOwned>(&self, method: Method, path: &str) -> anyhow::Result<T> {
+        let request =
+            self.http.request(method, format!("http://{}{path}", self.address)).bearer_auth(self.token.expose());
+        let response = request.send().await.with_context(|| format!("cannot reach the runner at {}", self.address))?;
+        let status = response.status();
+        if !status.is_success() {
+            let reason =
+                response.json::<hotbed_protocol::Error>().await.map_or(status.to_string(), |error| error.message);
+            bail!("the runner refused {path}: {reason}");
+        }
+        Ok(response.json().await?)
+    }
+}

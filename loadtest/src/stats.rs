@@ -1,0 +1,40 @@
+//! Percentiles of measured times.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+/// Exact percentiles, by nearest rank: each is one of the samples, and below 100 samples p99 is the largest.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub(crate) struct Summary {
+    pub(crate) count: usize,
+    pub(crate) p50_ms: f64,
+    pub(crate) p99_ms: f64,
+    pub(crate) max_ms: f64,
+}
+
+impl Summary {
+    /// `None` without samples.
+    pub(crate) fn of(samples: impl IntoIterator<Item = Duration>) -> Option<Self> {
+        let mut samples: Vec<_> = samples.into_iter().collect();
+        samples.sort_unstable();
+        let count = samples.len();
+        let at =
+            |percent: usize| Some(samples[(count * percent).div_ceil(100).checked_sub(1)?].as_micros() as f64 / 1e3);
+        Some(Self { count, p50_ms: at(50)?, p99_ms: at(99)?, max_ms: at(100)? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn percentiles_are_samples_by_nearest_rank() {
+        let of = |last: u64| Summary::of((1..=last).rev().map(Duration::from_millis));
+        assert_eq!(of(200), Some(Summary { count: 200, p50_ms: 100.0, p99_ms: 198.0, max_ms: 200.0 }));
+        assert_eq!(of(5), Some(Summary { count: 5, p50_ms: 3.0, p99_ms: 5.0, max_ms: 5.0 }));
+        assert_eq!(of(1), Some(Summary { count: 1, p50_ms: 1.0, p99_ms: 1.0, max_ms: 1.0 }));
+        assert_eq!(of(0), None);
+    }
+}
