@@ -1,8 +1,106 @@
 //! The public API, the catalog and placement.
+//!
+//! The catalog says which sandboxes exist, and the runners' reports say which VMs do. Each change to a sandbox tells
+//! both, under that sandbox's lock. Whatever a failure leaves half done, the next report puts right.
 
+mod admission;
+mod catalog;
+mod create;
+mod error;
+mod fleet;
+mod http;
+mod keys;
+mod lifecycle;
+mod locks;
+mod placement;
+mod reconcile;
+mod runners;
 mod settings;
+mod templates;
+#[cfg(test)]
+mod tests;
 
-pub use settings::Settings;
+use std::{io, path::Path, sync::Arc, time::Duration};
 
-/// The file in the data directory that holds the owner's copy of the first API key.
+use axum::serve::ListenerExt;
+use hotbed_protocol::{SandboxId, Secret};
+use tokio::net::TcpListener;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{catalog::Catalog, fleet::Fleet, keys::Keys, locks::Locks, runners::Runners, templates::Templates};
+pub use crate::{error::OpenError, settings::Settings};
+
+/// The file in the data directory that holds the owner's copy of the API key.
 pub const API_KEY_FILE: &str = "api-key";
+const CATALOG_FILE: &str = "catalog.db";
+/// How long a stop waits for the calls that are under way.
+const STOP_GRACE: Duration = Duration::from_secs(5);
+
+/// The role that serves the public API and decides where sandboxes run.
+pub struct PoolManager(Arc<Manager>);
+
+/// What every request shares.
+struct Manager {
+    settings: Settings,
+    cluster_token: Secret,
+    catalog: Catalog,
+    keys: Keys,
+    templates: Templates,
+    fleet: Fleet,
+    runners: Runners,
+    /// Held for each change to a sandbox.
+    changing: Locks<SandboxId>,
+    /// Held while a sandbox's row may exist ahead of its VM.
+    starting: Locks<SandboxId>,
+    /// Held by a create, by tenant and idempotency key.
+    keyed_creates: Locks<(String, String)>,
+    /// Changes, which run to their end even if their caller goes away.
+    tasks: TaskTracker,
+}
+
+impl PoolManager {
+    /// Opens the catalog in `data_dir`. The first start makes it, and the API key.
+    pub async fn open(settings: Settings, data_dir: &Path, cluster_token: Secret) -> Result<Self, OpenError> {
+        settings.check().map_err(OpenError::Settings)?;
+        let catalog = Catalog::open(&data_dir.join(CATALOG_FILE)).await?;
+        Ok(Self(Arc::new(Manager {
+            keys: Keys::open(&catalog, &data_dir.join(API_KEY_FILE)).await?,
+            templates: Templates::open(catalog.clone()).await?,
+            runners: Runners::new(cluster_token.clone())?,
+            fleet: Fleet::default(),
+            changing: Locks::default(),
+            starting: Locks::default(),
+            keyed_creates: Locks::default(),
+            tasks: TaskTracker::new(),
+            settings,
+            cluster_token,
+            catalog,
+        })))
+    }
+
+    /// Serves edges and runners until `stop` is cancelled.
+    pub async fn serve(self, listener: TcpListener, stop: CancellationToken) -> io::Result<()> {
+        let manager = self.0;
+        let listener = listener.tap_io(|stream| {
+            // It fails only on a connection that is already broken.
+            let _ = stream.set_nodelay(true);
+        });
+        let serving = async {
+            let router = http::router(manager.clone());
+            axum::serve(listener, router).with_graceful_shutdown(stop.clone().cancelled_owned()).await?;
+            manager.tasks.close();
+            manager.tasks.wait().await;
+            manager.tidy().await;
+            manager.catalog.close().await;
+            Ok(())
+        };
+        let tidying = async {
+            stop.run_until_cancelled(manager.keep_tidy()).await;
+            tokio::time::sleep(STOP_GRACE).await;
+        };
+        tokio::select! {
+            result = serving => result,
+            () = tidying => Ok(()),
+        }
+    }
+}

@@ -7,6 +7,9 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+/// The most warm VMs that a template can have.
+pub(crate) const MAX_POOL_SIZE: u32 = 10_000;
+
 /// How the pool manager runs.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -31,6 +34,24 @@ impl Default for Settings {
             pool_size: 4,
             pool_sizes: BTreeMap::new(),
             max_timeout_s: 7 * 24 * 3600,
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn check(&self) -> Result<(), String> {
+        if self.max_timeout_s == 0 {
+            return Err("pool_manager.max_timeout_s must be at least 1".into());
+        }
+        if self.pool_sizes.values().chain([&self.pool_size]).any(|&size| size > MAX_POOL_SIZE) {
+            return Err(format!("pool_manager.pool_size and pool_sizes must be at most {MAX_POOL_SIZE}"));
+        }
+        let in_domain = |byte: u8| byte.is_ascii_alphanumeric() || b".-:".contains(&byte);
+        match &self.domain {
+            Some(domain) if domain.is_empty() || !domain.bytes().all(in_domain) => {
+                Err(format!("pool_manager.domain is {domain:?}; it must be a host name, with an optional :port"))
+            }
+            _ => Ok(()),
         }
     }
 }

@@ -1,0 +1,90 @@
+//! The replies that the edge makes itself. The SDKs pick their exception by the status and by the exact words.
+
+use bytes::Bytes;
+use hotbed_protocol::{Error, ErrorKind, SandboxId, api::SHOULD_RETRY_HEADER, envd::RpcError};
+use http::header::{
+    ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_MAX_AGE,
+    ACCESS_CONTROL_REQUEST_HEADERS, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER,
+};
+use pingora_core::Result;
+use pingora_http::ResponseHeader;
+use pingora_proxy::Session;
+use serde_json::{Value, json};
+
+const NOT_FOUND: &str = "The sandbox was not found";
+/// Ends a stream whose sandbox has gone.
+pub(crate) const STREAM_NOT_FOUND: &str =
+    "The sandbox was not found: the sandbox was killed or reached its end of life";
+
+#[derive(Debug)]
+pub(crate) struct Failure {
+    pub(crate) status: u16,
+    body: Value,
+}
+
+impl Failure {
+    pub(crate) fn new(status: u16, message: impl Into<String>) -> Self {
+        Self { status, body: json!({ "code": status, "message": message.into() }) }
+    }
+
+    pub(crate) fn rpc(error: &RpcError) -> Self {
+        Self { status: error.code.status(), body: json!(error) }
+    }
+
+    /// It is 502, since the SDKs read a 404 as envd's answer about a file or a process.
+    pub(crate) fn not_found(id: &str) -> Self {
+        Self::new(502, NOT_FOUND).with("sandboxId", id)
+    }
+
+    pub(crate) fn port_closed(id: &SandboxId, port: u16) -> Self {
+        Self::new(502, "The sandbox is running but port is not open").with("sandboxId", id.as_str()).with("port", port)
+    }
+
+    /// Another role's error on the way to a guest's port.
+    pub(crate) fn reaching(id: &SandboxId, port: u16, error: &Error) -> Self {
+        match error.kind {
+            _ if is_gone(error) => Self::not_found(id.as_str()),
+            ErrorKind::PortClosed => Self::port_closed(id, port),
+            ErrorKind::Full => Self::new(429, &error.message).with("sandboxId", id.as_str()),
+            _ => Self::new(502, format!("The sandbox cannot be reached: {error}")).with("sandboxId", id.as_str()),
+        }
+    }
+
+    fn with(mut self, field: &str, value: impl Into<Value>) -> Self {
+        self.body[field] = value.into();
+        self
+    }
+
+    pub(crate) async fn send(&self, session: &mut Session) -> Result<()> {
+        let body = Bytes::from(self.body.to_string());
+        let mut head = ResponseHeader::build(self.status, None)?;
+        head.insert_header(CONTENT_TYPE, "application/json")?;
+        head.insert_header(CONTENT_LENGTH, body.len())?;
+        head.insert_header(ACCESS_CONTROL_ALLOW_ORIGIN, "*")?;
+        // The edge sends these two only when nothing was done. After a 502 the call may have run.
+        let retry = matches!(self.status, 429 | 503);
+        head.insert_header(SHOULD_RETRY_HEADER, if retry { "true" } else { "false" })?;
+        if retry {
+            head.insert_header(RETRY_AFTER, "1")?;
+        }
+        session.write_response_header(Box::new(head), false).await?;
+        session.write_response_body(Some(body), true).await
+    }
+}
+
+/// Whether an error says that the sandbox is not where it was looked for.
+pub(crate) fn is_gone(error: &Error) -> bool {
+    matches!(error.kind, ErrorKind::NotFound | ErrorKind::Conflict)
+}
+
+/// Lets any page call envd. That gives nothing away, since a page needs the token and no cookie stands in for it.
+pub(crate) async fn allow_preflight(session: &mut Session) -> Result<()> {
+    let mut head = ResponseHeader::build(204, None)?;
+    head.insert_header(ACCESS_CONTROL_ALLOW_ORIGIN, "*")?;
+    head.insert_header(ACCESS_CONTROL_ALLOW_METHODS, "GET, HEAD, POST")?;
+    head.insert_header(ACCESS_CONTROL_MAX_AGE, "7200")?;
+    if let Some(asked) = session.get_header(ACCESS_CONTROL_REQUEST_HEADERS) {
+        head.insert_header(ACCESS_CONTROL_ALLOW_HEADERS, asked)?;
+    }
+    session.write_response_header(Box::new(head), true).await
+}

@@ -1,0 +1,126 @@
+//! Asks the pool manager where sandboxes are, and remembers the answers for a short time.
+
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use hotbed_protocol::{
+    Error, ErrorKind, SandboxId, Secret,
+    route::{Route, SignedUrl},
+};
+use parking_lot::RwLock;
+use reqwest::{Client, RequestBuilder};
+
+use crate::{failure::is_gone, rate::Rate};
+
+/// A runner refuses a route that has gone stale, so this only bounds how long a killed sandbox stays in reach on a
+/// runner that could not be told.
+const FRESH: Duration = Duration::from_secs(5);
+const MAX_ROUTES: usize = 16_384;
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
+/// A search for a signature is work done for a caller with no credentials.
+const SEARCHES_PER_SECOND: u32 = 50;
+const SEARCH_BURST: u32 = 100;
+
+pub(crate) struct Routes {
+    client: Client,
+    base_url: String,
+    cluster_token: Secret,
+    known: RwLock<HashMap<SandboxId, (Arc<Route>, Instant)>>,
+    searches: Rate,
+}
+
+impl Routes {
+    pub(crate) fn new(pool_manager: SocketAddr, cluster_token: Secret) -> reqwest::Result<Self> {
+        let client = Client::builder().no_proxy().tcp_nodelay(true).pool_idle_timeout(None).pool_max_idle_per_host(32);
+        Ok(Self {
+            client: client.timeout(LOOKUP_TIMEOUT).build()?,
+            base_url: format!("http://{pool_manager}/internal/v1/routes"),
+            cluster_token,
+            known: RwLock::default(),
+            searches: Rate::new(SEARCHES_PER_SECOND, SEARCH_BURST),
+        })
+    }
+
+    pub(crate) async fn find(&self, id: &SandboxId) -> Result<Arc<Route>, Error> {
+        let known = self.known.read().get(id).cloned();
+        match known {
+            Some((route, since)) if since.elapsed() < FRESH => Ok(route),
+            // An old route is better than none while the pool manager restarts.
+            Some((route, _)) => {
+                self.refresh(id).await.or_else(|error| if is_gone(&error) { Err(error) } else { Ok(route) })
+            }
+            None => self.refresh(id).await,
+        }
+    }
+
+    pub(crate) async fn refresh(&self, id: &SandboxId) -> Result<Arc<Route>, Error> {
+        let answer = self.ask(self.client.get(format!("{}/{id}", self.base_url))).await;
+        if answer.as_ref().is_err_and(is_gone) {
+            self.forget(id);
+        }
+        answer
+    }
+
+    /// The sandbox whose token made a signature.
+    pub(crate) async fn search(&self, url: &SignedUrl) -> Result<Arc<Route>, Error> {
+        if !self.searches.admit(Instant::now()) {
+            let message = format!(
+                "signed URLs that name no sandbox are limited to {SEARCHES_PER_SECOND} a second; \
+                 host routing has no such limit"
+            );
+            return Err(Error::new(ErrorKind::Full, message));
+        }
+        self.ask(self.client.post(format!("{}/by-signature", self.base_url)).json(url)).await
+    }
+
+    pub(crate) fn forget(&self, id: &SandboxId) {
+        self.known.write().remove(id);
+    }
+
+    async fn ask(&self, request: RequestBuilder) -> Result<Arc<Route>, Error> {
+        let no_answer = |error: reqwest::Error| {
+            tracing::debug!("route lookup: {}", Error::from_cause(ErrorKind::Unavailable, &error));
+            Error::new(ErrorKind::Unavailable, "the pool manager did not answer")
+        };
+        let response = request.bearer_auth(self.cluster_token.expose()).send().await.map_err(no_answer)?;
+        if !response.status().is_success() {
+            return Err(response.json().await.map_err(no_answer)?);
+        }
+        let route = Arc::new(response.json::<Route>().await.map_err(no_answer)?);
+        self.remember(route.clone(), Instant::now());
+        Ok(route)
+    }
+
+    fn remember(&self, route: Arc<Route>, now: Instant) {
+        let mut known = self.known.write();
+        if known.len() >= MAX_ROUTES {
+            // Half go at once, so that the cost of finding the oldest is spread over many lookups.
+            let mut ages: Vec<_> = known.values().map(|(_, since)| *since).collect();
+            let median = *ages.select_nth_unstable(MAX_ROUTES / 2).1;
+            known.retain(|_, (_, since)| *since > median);
+        }
+        known.insert(route.sandbox.clone(), (route, now));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cache_stays_bounded_and_keeps_the_newest_routes() {
+        let runner = "127.0.0.1:1".parse().unwrap();
+        let (routes, start) = (Routes::new(runner, Secret::random()).unwrap(), Instant::now());
+        let id = |n: usize| n.to_string().parse::<SandboxId>().unwrap();
+        for n in 0..3 * MAX_ROUTES {
+            let route = Route { sandbox: id(n), epoch: 1, runner, envd_token: None };
+            routes.remember(Arc::new(route), start + Duration::from_micros(n as u64));
+            let known = routes.known.read();
+            assert!(known.len() <= MAX_ROUTES && known.contains_key(&id(n.saturating_sub(1000))));
+        }
+    }
+}

@@ -1,0 +1,149 @@
+-- Runs unchanged on SQLite and PostgreSQL, so it uses two types only. Times are BIGINT Unix microseconds, and flags
+-- are BIGINT 0 or 1. A released migration never changes: its checksum is stored.
+
+CREATE TABLE tenants (
+    id         TEXT PRIMARY KEY,
+    created_at BIGINT NOT NULL
+);
+
+CREATE TABLE api_keys (
+    -- SHA-256 in hex. A key is random, so there is nothing for a slow hash to protect.
+    hash       TEXT PRIMARY KEY,
+    tenant_id  TEXT NOT NULL REFERENCES tenants (id),
+    name       TEXT NOT NULL,
+    created_at BIGINT NOT NULL,
+    revoked_at BIGINT
+);
+
+CREATE TABLE nodes (
+    id         TEXT PRIMARY KEY,
+    tenant_id  TEXT NOT NULL REFERENCES tenants (id),
+    address    TEXT NOT NULL,
+    vmm        TEXT NOT NULL,
+    emulated   BIGINT NOT NULL,
+    created_at BIGINT NOT NULL
+);
+
+-- The layers of a snapshot are listed in its manifest.
+CREATE TABLE snapshots (
+    id         TEXT PRIMARY KEY,
+    tenant_id  TEXT NOT NULL REFERENCES tenants (id),
+    parent_id  TEXT REFERENCES snapshots (id) ON DELETE SET NULL,
+    -- The node that made it, and the VMM that it needs.
+    node_id    TEXT REFERENCES nodes (id) ON DELETE SET NULL,
+    vmm        TEXT NOT NULL,
+    -- resident, local or committed
+    durability TEXT NOT NULL,
+    created_at BIGINT NOT NULL
+);
+
+CREATE TABLE templates (
+    id              TEXT PRIMARY KEY,
+    tenant_id       TEXT NOT NULL REFERENCES tenants (id),
+    is_public       BIGINT NOT NULL,
+    -- Whether each runner makes it by itself.
+    is_builtin      BIGINT NOT NULL,
+    -- NULL follows the settings.
+    pool_size       BIGINT,
+    spawn_count     BIGINT NOT NULL,
+    last_spawned_at BIGINT,
+    created_at      BIGINT NOT NULL,
+    updated_at      BIGINT NOT NULL
+);
+
+CREATE TABLE template_names (
+    tenant_id   TEXT NOT NULL REFERENCES tenants (id),
+    name        TEXT NOT NULL,
+    template_id TEXT NOT NULL REFERENCES templates (id) ON DELETE CASCADE,
+    PRIMARY KEY (tenant_id, name)
+);
+
+CREATE TABLE builds (
+    id              TEXT PRIMARY KEY,
+    tenant_id       TEXT NOT NULL REFERENCES tenants (id),
+    template_id     TEXT NOT NULL REFERENCES templates (id) ON DELETE CASCADE,
+    -- waiting, building, ready or error. A ready build has a snapshot.
+    status          TEXT NOT NULL,
+    snapshot_id     TEXT REFERENCES snapshots (id),
+    vcpus           BIGINT NOT NULL,
+    memory_mib      BIGINT NOT NULL,
+    disk_mib        BIGINT NOT NULL,
+    default_user    TEXT NOT NULL,
+    default_workdir TEXT,
+    created_at      BIGINT NOT NULL,
+    finished_at     BIGINT,
+    UNIQUE (template_id, snapshot_id)
+);
+
+CREATE TABLE tags (
+    tenant_id   TEXT NOT NULL REFERENCES tenants (id),
+    template_id TEXT NOT NULL REFERENCES templates (id) ON DELETE CASCADE,
+    tag         TEXT NOT NULL,
+    build_id    TEXT NOT NULL REFERENCES builds (id) ON DELETE CASCADE,
+    created_at  BIGINT NOT NULL,
+    PRIMARY KEY (template_id, tag)
+);
+
+-- A sandbox can outlive its template, build and parent, so those ids are history and not foreign keys.
+CREATE TABLE sandboxes (
+    id                    TEXT PRIMARY KEY,
+    tenant_id             TEXT NOT NULL REFERENCES tenants (id),
+    template_id           TEXT NOT NULL,
+    build_id              TEXT NOT NULL,
+    parent_id             TEXT,
+    -- running, paused or ended
+    state                 TEXT NOT NULL,
+    -- The epoch of its newest placement.
+    epoch                 BIGINT NOT NULL,
+    vcpus                 BIGINT NOT NULL,
+    memory_mib            BIGINT NOT NULL,
+    disk_mib              BIGINT NOT NULL,
+    -- In the clear, since connect returns it and signatures are made from it.
+    envd_token            TEXT,
+    -- A JSON object.
+    metadata              TEXT NOT NULL,
+    allow_internet_access BIGINT,
+    -- kill or pause
+    on_timeout            TEXT NOT NULL,
+    auto_resume           BIGINT NOT NULL,
+    -- The timeout that its create asked for.
+    timeout_s             BIGINT NOT NULL,
+    started_at            BIGINT NOT NULL,
+    deadline              BIGINT NOT NULL,
+    ended_at              BIGINT,
+    -- JSON.
+    end_reason            TEXT
+);
+CREATE INDEX sandboxes_listed ON sandboxes (tenant_id, started_at, id) WHERE ended_at IS NULL;
+CREATE INDEX sandboxes_ended ON sandboxes (ended_at) WHERE ended_at IS NOT NULL;
+
+-- The metadata again, a pair to a row: the two databases share no way to filter by JSON.
+CREATE TABLE sandbox_labels (
+    tenant_id  TEXT NOT NULL REFERENCES tenants (id),
+    sandbox_id TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
+    name       TEXT NOT NULL,
+    value      TEXT NOT NULL,
+    PRIMARY KEY (sandbox_id, name)
+);
+
+-- One stay of a sandbox on a node, from a snapshot. At most the newest has not ended.
+CREATE TABLE placements (
+    tenant_id   TEXT NOT NULL REFERENCES tenants (id),
+    sandbox_id  TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
+    epoch       BIGINT NOT NULL,
+    node_id     TEXT NOT NULL REFERENCES nodes (id),
+    snapshot_id TEXT NOT NULL,
+    started_at  BIGINT NOT NULL,
+    ended_at    BIGINT,
+    PRIMARY KEY (sandbox_id, epoch)
+);
+CREATE INDEX placements_open ON placements (node_id) WHERE ended_at IS NULL;
+
+CREATE TABLE idempotency_keys (
+    tenant_id    TEXT NOT NULL REFERENCES tenants (id),
+    name         TEXT NOT NULL,
+    request_hash TEXT NOT NULL,
+    sandbox_id   TEXT NOT NULL UNIQUE REFERENCES sandboxes (id) ON DELETE CASCADE,
+    created_at   BIGINT NOT NULL,
+    PRIMARY KEY (tenant_id, name)
+);

@@ -1,0 +1,134 @@
+//! What a request may ask for. Anything that Hotbed would not carry out is refused by name.
+
+use std::collections::BTreeMap;
+
+use hotbed_protocol::{api::NewSandbox, node::Resources};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::Value;
+
+use crate::{
+    Settings,
+    error::{ApiError, Result},
+};
+
+pub(crate) const MAX_METADATA_PAIRS: usize = 64;
+const MAX_METADATA_BYTES: usize = 32 << 10;
+const MAX_ENV_VARS: usize = 1024;
+/// Below the 128 KiB that Linux allows for one variable.
+const MAX_ENV_BYTES: usize = 120 << 10;
+const MAX_NAME_BYTES: usize = 256;
+
+const NO_PAUSE: &str = "Hotbed cannot pause a sandbox yet";
+const NO_NETWORK: &str = "Hotbed has no network settings yet, and sandboxes have no outbound network";
+
+pub(crate) fn check_create(request: &NewSandbox) -> Result<()> {
+    let unbuilt = [
+        ("autoPause", request.auto_pause == Some(true), NO_PAUSE),
+        ("autoPauseMemory", request.auto_pause_memory == Some(false), NO_PAUSE),
+        ("autoResume", request.auto_resume.is_some_and(|resume| resume.enabled), NO_PAUSE),
+        ("pausedRetentionSeconds", request.paused_retention_seconds.is_some(), NO_PAUSE),
+        ("volumeMounts", request.volume_mounts.iter().flatten().next().is_some(), "Hotbed has no volumes"),
+        (
+            "iam",
+            request.iam.iter().flatten().any(|(name, value)| name != "tokens" || !is_empty(value)),
+            "Hotbed issues no identity tokens",
+        ),
+    ];
+    if let Some((field, _, why)) = unbuilt.into_iter().find(|(_, asked, _)| *asked) {
+        return Err(unsupported(field, why));
+    }
+    for (name, value) in request.network.iter().flatten() {
+        let is_default = match name.as_str() {
+            "allowPublicTraffic" => matches!(value, Value::Null | Value::Bool(true)),
+            "allowOut"
+            | "denyOut"
+            | "dnsServers"
+            | "egressProxy"
+            | "exposeLocalhostPorts"
+            | "httpsPorts"
+            | "maskRequestHost"
+            | "rules" => is_empty(value),
+            _ => return Err(ApiError::invalid(format!("network: unknown field {name:?}"))),
+        };
+        if !is_default {
+            return Err(unsupported(&format!("network.{name}"), NO_NETWORK));
+        }
+    }
+    if request.timeout == Some(0) {
+        return Err(ApiError::invalid("timeout must be at least 1 second, or the sandbox would end as it starts"));
+    }
+    if let Some(metadata) = &request.metadata {
+        check_pairs("metadata", metadata, MAX_METADATA_PAIRS, MAX_METADATA_BYTES)?;
+    }
+    if let Some(env) = &request.env_vars {
+        check_pairs("envVars", env, MAX_ENV_VARS, MAX_ENV_BYTES)?;
+        if let Some(name) = env.keys().find(|name| name.contains('=')) {
+            return Err(ApiError::invalid(format!("envVars: the name {name:?} holds \"=\"")));
+        }
+    }
+    Ok(())
+}
+
+/// A guest starts from a snapshot, which fixes its size.
+pub(crate) fn check_size(cpu_count: Option<u32>, memory_mb: Option<u32>, fixed: Resources) -> Result<()> {
+    for (field, asked, fixed) in [("cpuCount", cpu_count, fixed.vcpus), ("memoryMB", memory_mb, fixed.memory_mib)] {
+        if let Some(asked) = asked.filter(|&asked| asked != fixed) {
+            return Err(unsupported(&format!("{field} {asked}"), &format!("the template fixes it at {fixed}")));
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn check_connect_memory(memory: Option<bool>) -> Result<()> {
+    if memory == Some(false) { Err(unsupported("memory: false", NO_PAUSE)) } else { Ok(()) }
+}
+
+/// A span that a client asked for in `field`, or else `default_s`, within the operator's limit.
+pub(crate) fn lifetime(
+    field: &str,
+    asked_s: Option<u32>,
+    default_s: u32,
+    settings: &Settings,
+) -> Result<SignedDuration> {
+    let most = settings.max_timeout_s;
+    match asked_s.unwrap_or(default_s.min(most)) {
+        seconds if seconds <= most => Ok(SignedDuration::from_secs(seconds.into())),
+        seconds => Err(ApiError::invalid(format!(
+            "{field} is {seconds} seconds, and the limit is {most} (pool_manager.max_timeout_s)"
+        ))),
+    }
+}
+
+pub(crate) fn deadline(now: Timestamp, lifetime: SignedDuration) -> Timestamp {
+    now.checked_add(lifetime).unwrap_or(Timestamp::MAX)
+}
+
+fn unsupported(field: &str, why: &str) -> ApiError {
+    ApiError::invalid(format!("{field} is not supported: {why}"))
+}
+
+fn is_empty(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::String(text) => text.is_empty(),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.is_empty(),
+        Value::Bool(_) | Value::Number(_) => false,
+    }
+}
+
+fn check_pairs(field: &str, pairs: &BTreeMap<String, String>, max_pairs: usize, max_bytes: usize) -> Result<()> {
+    let bytes: usize = pairs.iter().map(|(name, value)| name.len() + value.len()).sum();
+    let problem = if pairs.len() > max_pairs {
+        format!("it has {} entries, and the limit is {max_pairs}", pairs.len())
+    } else if bytes > max_bytes {
+        format!("it holds {bytes} bytes, and the limit is {max_bytes}")
+    } else if pairs.keys().any(|name| !(1..=MAX_NAME_BYTES).contains(&name.len())) {
+        format!("a name must have 1 to {MAX_NAME_BYTES} bytes")
+    } else if let Some((name, _)) = pairs.iter().find(|(name, value)| name.contains('\0') || value.contains('\0')) {
+        format!("the entry {name:?} holds a NUL character")
+    } else {
+        return Ok(());
+    };
+    Err(ApiError::invalid(format!("{field}: {problem}")))
+}

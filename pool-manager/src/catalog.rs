@@ -1,0 +1,178 @@
+//! The durable record, in SQL that SQLite and PostgreSQL both accept. Only [`Catalog::open`] knows which it is.
+
+mod sandboxes;
+mod templates;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    fs::{DirBuilder, OpenOptions},
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{DirBuilderExt, OpenOptionsExt},
+    },
+    path::Path,
+    str::FromStr,
+};
+
+use hotbed_protocol::node::{Report, Resources};
+use jiff::Timestamp;
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use sqlx::{
+    AnyPool, Error, Executor, Result, Row, SqlSafeStr,
+    any::{AnyPoolOptions, AnyRow},
+    migrate::{Migration, MigrationType, Migrator},
+    query,
+};
+
+pub(crate) use self::{
+    sandboxes::{Filter, IdempotencyKey, Position, Sandbox},
+    templates::{Build, DEFAULT_TAG, Spawns, Template},
+};
+use crate::OpenError;
+
+/// The tenant of whoever runs Hotbed. It owns the nodes, the built-in templates and the first key.
+pub(crate) const OPERATOR: &str = "default";
+const MIGRATIONS: [(&str, &str); 1] = [("catalog", include_str!("../migrations/0001_catalog.sql"))];
+const SQLITE_SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON";
+
+#[derive(Clone)]
+pub(crate) struct Catalog {
+    /// SQLite has one writer, and makes the others poll. A pool of one queues them in order instead.
+    writer: AnyPool,
+    readers: AnyPool,
+}
+
+impl Catalog {
+    pub(crate) async fn open(path: &Path) -> Result<Self, OpenError> {
+        create_owner_only(path).map_err(|source| OpenError::File { path: path.into(), source })?;
+        sqlx::any::install_default_drivers();
+        let url = format!("sqlite:{}", percent_encode(path.as_os_str().as_bytes(), NON_ALPHANUMERIC));
+        let pool = |size| {
+            AnyPoolOptions::new()
+                .min_connections(size)
+                .max_connections(size)
+                .idle_timeout(None)
+                .max_lifetime(None)
+                .test_before_acquire(false)
+                .after_connect(|connection, _| {
+                    Box::pin(async move { connection.execute(SQLITE_SETUP).await.map(drop) })
+                })
+                .connect(&url)
+        };
+        Self { writer: pool(1).await?, readers: pool(4).await? }.migrated().await
+    }
+
+    async fn migrated(self) -> Result<Self, OpenError> {
+        let migrations = (1..).zip(MIGRATIONS).map(|(version, (name, sql))| {
+            Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
+        });
+        Migrator::with_migrations(migrations.collect()).run(&self.writer).await?;
+        self.add_tenant(OPERATOR).await?;
+        Ok(self)
+    }
+
+    pub(crate) async fn close(&self) {
+        self.readers.close().await;
+        self.writer.close().await;
+    }
+
+    async fn add_tenant(&self, id: &str) -> Result<()> {
+        let insert = query("INSERT INTO tenants (id, created_at) VALUES ($1, $2) ON CONFLICT DO NOTHING");
+        insert.bind(id).bind(now().as_microsecond()).execute(&self.writer).await.map(drop)
+    }
+
+    /// The hash and the tenant of each key that is not revoked.
+    pub(crate) async fn keys(&self) -> Result<Vec<(String, String)>> {
+        sqlx::query_as("SELECT hash, tenant_id FROM api_keys WHERE revoked_at IS NULL").fetch_all(&self.readers).await
+    }
+
+    /// Makes `hash` the tenant's one key called `name`, and revokes the one that was.
+    pub(crate) async fn replace_key(&self, tenant: &str, name: &str, hash: &str) -> Result<()> {
+        let mut tx = self.writer.begin().await?;
+        for sql in [
+            "UPDATE api_keys SET revoked_at = $4
+             WHERE tenant_id = $1 AND name = $2 AND hash <> $3 AND revoked_at IS NULL",
+            "INSERT INTO api_keys (tenant_id, name, hash, created_at) VALUES ($1, $2, $3, $4)
+             ON CONFLICT (hash) DO UPDATE SET revoked_at = NULL",
+        ] {
+            query(sql).bind(tenant).bind(name).bind(hash).bind(now().as_microsecond()).execute(&mut *tx).await?;
+        }
+        tx.commit().await
+    }
+
+    pub(crate) async fn put_node(&self, report: &Report) -> Result<()> {
+        query(
+            "INSERT INTO nodes (id, tenant_id, address, vmm, emulated, created_at) VALUES ($1, $2, $3, $4, $5, $6)
+             ON CONFLICT (id) DO UPDATE SET address = $3, vmm = $4, emulated = $5",
+        )
+        .bind(report.node.as_str())
+        .bind(OPERATOR)
+        .bind(report.address.to_string())
+        .bind(&report.vmm)
+        .bind(i64::from(report.emulated))
+        .bind(now().as_microsecond())
+        .execute(&self.writer)
+        .await
+        .map(drop)
+    }
+}
+
+/// The time, no finer than the catalog stores it, so that a value reads back equal.
+pub(crate) fn now() -> Timestamp {
+    let now = Timestamp::now();
+    Timestamp::from_microsecond(now.as_microsecond()).unwrap_or(now)
+}
+
+/// SQLite gives its other files the mode of this one.
+fn create_owner_only(path: &Path) -> std::io::Result<()> {
+    if let Some(dir) = path.parent() {
+        DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    }
+    OpenOptions::new().create(true).append(true).mode(0o600).open(path).map(drop)
+}
+
+/// Reads the columns whose Rust type is narrower than their SQL type.
+trait Columns {
+    fn number<T: TryFrom<i64, Error = std::num::TryFromIntError>>(&self, column: &str) -> Result<T>;
+    fn parsed<T: FromStr<Err: std::error::Error + Send + Sync + 'static>>(&self, column: &str) -> Result<T>;
+    fn time(&self, column: &str) -> Result<Timestamp>;
+    fn flag(&self, column: &str) -> Result<bool>;
+    fn nullable<T>(&self, column: &str, read: impl FnOnce(&Self, &str) -> Result<T>) -> Result<Option<T>>;
+    fn json<T: serde::de::DeserializeOwned>(&self, column: &str) -> Result<T>;
+
+    fn resources(&self) -> Result<Resources> {
+        Ok(Resources {
+            vcpus: self.number("vcpus")?,
+            memory_mib: self.number("memory_mib")?,
+            disk_mib: self.number("disk_mib")?,
+        })
+    }
+}
+
+impl Columns for AnyRow {
+    fn number<T: TryFrom<i64, Error = std::num::TryFromIntError>>(&self, column: &str) -> Result<T> {
+        self.try_get::<i64, _>(column)?.try_into().map_err(Error::decode)
+    }
+
+    fn parsed<T: FromStr<Err: std::error::Error + Send + Sync + 'static>>(&self, column: &str) -> Result<T> {
+        self.try_get::<&str, _>(column)?.parse().map_err(Error::decode)
+    }
+
+    fn time(&self, column: &str) -> Result<Timestamp> {
+        Timestamp::from_microsecond(self.try_get(column)?).map_err(Error::decode)
+    }
+
+    fn flag(&self, column: &str) -> Result<bool> {
+        Ok(self.try_get::<i64, _>(column)? != 0)
+    }
+
+    fn nullable<T>(&self, column: &str, read: impl FnOnce(&Self, &str) -> Result<T>) -> Result<Option<T>> {
+        let null = sqlx::ValueRef::is_null(&self.try_get_raw(column)?);
+        if null { Ok(None) } else { read(self, column).map(Some) }
+    }
+
+    fn json<T: serde::de::DeserializeOwned>(&self, column: &str) -> Result<T> {
+        serde_json::from_str(self.try_get(column)?).map_err(Error::decode)
+    }
+}

@@ -1,0 +1,1 @@
+//! The catalog, on a real SQLite file.

@@ -1,0 +1,125 @@
+//! Failures, and the one place where they become HTTP.
+
+use std::{io, path::PathBuf};
+
+use axum::{
+    Json,
+    http::{HeaderValue, StatusCode, header::RETRY_AFTER},
+    response::{IntoResponse, Response},
+};
+use hotbed_protocol::{
+    Error, ErrorKind,
+    api::{ErrorBody, SHOULD_RETRY_HEADER},
+};
+
+/// Messages quote the caller's text, which may be as long as a whole request.
+const MAX_MESSAGE_CHARS: usize = 1000;
+
+/// Why the pool manager cannot start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum OpenError {
+    /// A setting is out of range.
+    #[error("{0}")]
+    Settings(String),
+    /// A file in the data directory cannot be read or written.
+    #[error("cannot use {}", path.display())]
+    File {
+        /// Which one.
+        path: PathBuf,
+        /// Why.
+        source: io::Error,
+    },
+    /// The key file holds something else.
+    #[error("{} must hold one API key: \"e2b_\" and 40 lowercase hex digits", .0.display())]
+    BadKey(PathBuf),
+    /// The database failed.
+    #[error("cannot open the catalog")]
+    Catalog(#[from] sqlx::Error),
+    /// The schema cannot be brought up to date.
+    #[error("cannot migrate the catalog, which may be damaged or come from a newer Hotbed")]
+    Migrate(#[from] sqlx::migrate::MigrateError),
+    /// The HTTP client cannot be made.
+    #[error("cannot make the client for runners")]
+    Client(#[from] reqwest::Error),
+}
+
+pub(crate) type Result<T, E = ApiError> = std::result::Result<T, E>;
+
+/// A failed call of the public API.
+#[derive(Debug)]
+pub(crate) struct ApiError {
+    pub(crate) status: StatusCode,
+    pub(crate) message: String,
+    error_code: Option<&'static str>,
+    /// Whether the same call is safe to repeat, and may then succeed.
+    retry: bool,
+}
+
+impl ApiError {
+    pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        let retry = matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
+        Self { status, message: message.into(), error_code: None, retry }
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub(crate) fn not_found(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::NOT_FOUND, message)
+    }
+
+    pub(crate) fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
+    pub(crate) fn conflict(error_code: &'static str, message: impl Into<String>) -> Self {
+        Self { error_code: Some(error_code), ..Self::new(StatusCode::CONFLICT, message) }
+    }
+
+    pub(crate) fn worth_a_retry(self) -> Self {
+        Self { retry: true, ..self }
+    }
+}
+
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
+        let status = match error.kind {
+            // Between roles these mean that Hotbed is set up wrongly. They must not read as the caller's fault.
+            ErrorKind::Unauthenticated | ErrorKind::Conflict => None,
+            kind => StatusCode::from_u16(kind.status()).ok(),
+        };
+        Self::new(status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), error.message)
+    }
+}
+
+impl From<sqlx::Error> for ApiError {
+    fn from(error: sqlx::Error) -> Self {
+        catalog_failed(error).into()
+    }
+}
+
+pub(crate) fn catalog_failed(error: sqlx::Error) -> Error {
+    Error::new(ErrorKind::Internal, format!("the catalog failed: {error}"))
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let Self { status, mut message, error_code, retry } = self;
+        if status == StatusCode::INTERNAL_SERVER_ERROR {
+            tracing::error!("{message}");
+        }
+        if let Some((cut, _)) = message.char_indices().nth(MAX_MESSAGE_CHARS) {
+            message.replace_range(cut.., "...");
+        }
+        let body = ErrorBody { code: status.as_u16(), message, error_code: error_code.map(Into::into) };
+        let mut response = (status, Json(body)).into_response();
+        let headers = response.headers_mut();
+        headers.insert(SHOULD_RETRY_HEADER, HeaderValue::from_static(if retry { "true" } else { "false" }));
+        if retry {
+            headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+}

@@ -1,0 +1,97 @@
+//! The routes for runners and edges. They take the cluster token, and fail with [`Error`] as their body.
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    extract::{DefaultBodyLimit, Path, Request, State, rejection::JsonRejection},
+    http::{StatusCode, header::AUTHORIZATION},
+    middleware::{self, Next},
+    response::{IntoResponse, Response},
+    routing::{get, post},
+};
+use hotbed_protocol::{
+    Error, ErrorKind, SandboxId,
+    node::{Orders, REPORTS_PATH, Report},
+    route::{Route, SignedUrl},
+};
+
+use super::{App, detached};
+use crate::{Manager, catalog, error::catalog_failed};
+
+const MAX_REPORT_BYTES: usize = 16 << 20;
+/// How many sandboxes' tokens are tried against a signed URL that names none.
+const MAX_SEARCHED: u32 = 1000;
+
+struct Failure(Error);
+
+impl<E: Into<Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self(error.into())
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let status = StatusCode::from_u16(self.0.kind.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        (status, Json(self.0)).into_response()
+    }
+}
+
+pub(super) fn router(manager: Arc<Manager>) -> Router<Arc<Manager>> {
+    Router::new()
+        .route(REPORTS_PATH, post(report).layer(DefaultBodyLimit::max(MAX_REPORT_BYTES)))
+        .route("/internal/v1/routes/by-signature", post(route_by_signature))
+        .route("/internal/v1/routes/{id}", get(route_by_id))
+        .route_layer(middleware::from_fn_with_state(manager, authenticate))
+}
+
+async fn authenticate(State(manager): App, request: Request, next: Next) -> Result<Response, Failure> {
+    let token = request.headers().get(AUTHORIZATION).and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
+    if !token.is_some_and(|token| manager.cluster_token.matches(token)) {
+        let message = "the pool manager refused the cluster token; every role needs the same cluster_token";
+        return Err(Error::new(ErrorKind::Unauthenticated, message).into());
+    }
+    Ok(next.run(request).await)
+}
+
+fn body<T>(json: Result<Json<T>, JsonRejection>) -> Result<T, Error> {
+    json.map(|Json(value)| value).map_err(|bad| Error::new(ErrorKind::Invalid, bad.body_text()))
+}
+
+async fn report(State(manager): App, report: Result<Json<Report>, JsonRejection>) -> Result<Json<Orders>, Failure> {
+    let report = body(report)?;
+    let orders = detached(&manager, |manager| async move { Ok(manager.hear(&report).await?) }).await;
+    Ok(Json(orders.map_err(|error| Error::new(ErrorKind::Internal, error.message))?))
+}
+
+async fn route_by_id(State(manager): App, Path(id): Path<SandboxId>) -> Result<Json<Route>, Failure> {
+    route(&manager, &id).await
+}
+
+async fn route_by_signature(
+    State(manager): App,
+    url: Result<Json<SignedUrl>, JsonRejection>,
+) -> Result<Json<Route>, Failure> {
+    let url = body(url)?;
+    let tokens = manager.catalog.tokens(MAX_SEARCHED + 1, catalog::now()).await.map_err(catalog_failed)?;
+    match tokens.iter().take(MAX_SEARCHED as usize).find(|(_, token)| url.is_signed_by(token)) {
+        Some((id, _)) => route(&manager, id).await,
+        None if tokens.len() > MAX_SEARCHED as usize => {
+            let message = format!(
+                "this URL names no sandbox, and none of the newest {MAX_SEARCHED} signed it; \
+                 use host routing: 49983-{{id}}.{{domain}}"
+            );
+            Err(Error::new(ErrorKind::Invalid, message).into())
+        }
+        None => Err(Error::new(ErrorKind::NotFound, "no running sandbox made this signature").into()),
+    }
+}
+
+async fn route(manager: &Manager, id: &SandboxId) -> Result<Json<Route>, Failure> {
+    let sandbox = manager.catalog.sandbox(id).await.map_err(catalog_failed)?;
+    let sandbox = sandbox.filter(|sandbox| sandbox.gone(catalog::now()).is_none());
+    let sandbox = sandbox.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("sandbox {id} was not found")))?;
+    let runner = manager.fleet.address(&sandbox.node)?;
+    Ok(Json(Route { sandbox: sandbox.id, epoch: sandbox.epoch, runner, envd_token: sandbox.envd_token }))
+}
