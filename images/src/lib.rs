@@ -1,1 +1,12 @@
-//! .
+//! Bytes at rest: layers, snapshots, the store that serves them to VMMs, and the guest's kernel and base image.
+//!
+//! Everything here blocks. Call it from a thread that may.
+
+mod error;
+pub mod files;
+pub mod guest;
+pub mod layer;
+pub mod snapshot;
+pub mod store;
+
+pub use error::{Context, Error};

@@ -1,0 +1,39 @@
+//! `hotbed doctor`: what this host lacks, and how to fix it.
+
+use std::process::ExitCode;
+
+use hotbed_runner::{
+    Error,
+    host::{self, Check},
+};
+
+use crate::{output, serve, settings::Settings};
+
+/// Prints every finding. Fails if a node could not start.
+pub(crate) fn run(settings: Settings) -> anyhow::Result<ExitCode> {
+    let mut checks = host::checks(&settings.runner, &settings.guest, &settings.data_dir);
+    let port =
+        serve::bind(settings.edge.listen).map(|_| format!("{} is free", settings.edge.listen)).map_err(|error| {
+            let fix = "if that is not this host's node, choose another address with --listen".into();
+            Error::Host { problem: error.to_string().split(';').next().unwrap_or_default().into(), fix }
+        });
+    checks.push(Check::needed("port", port));
+
+    if output::wants_json(false) {
+        output::print_json(&checks)?;
+    } else {
+        let verdict = |check: &Check| match (check.ok, check.needed) {
+            (true, _) => "ok",
+            (false, true) => "MISSING",
+            (false, false) => "warning",
+        };
+        let row = |check: &Check| [check.check.clone(), verdict(check).into(), check.detail.clone()];
+        output::print_table(["CHECK", "RESULT", "DETAIL"], checks.iter().map(row))?;
+        let fixes: String =
+            checks.iter().filter_map(|it| Some(format!("  {}: {}\n", it.check, it.fix.as_ref()?))).collect();
+        if !fixes.is_empty() {
+            output::print(&format!("\nTo fix:\n{fixes}"))?;
+        }
+    }
+    Ok(if checks.iter().all(|check| check.ok || !check.needed) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -1,0 +1,207 @@
+//! The roles, alone and wired together as one node.
+
+mod display;
+mod process;
+
+use std::{
+    net::{Ipv4Addr, SocketAddr, TcpListener},
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Command, ExitCode},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Context;
+use hotbed_images::{files, store::Layout};
+use hotbed_pool_manager::PoolManager;
+use hotbed_protocol::Secret;
+use hotbed_runner::{Runner, Setup};
+use tokio_util::sync::CancellationToken;
+
+use self::{display::Display, process::until_signal};
+use crate::{env, output, settings::Settings};
+
+const ENVD: &[u8] = include_bytes!(env!("ENVD_PATH"));
+const CLUSTER_TOKEN_FILE: &str = "cluster-token";
+/// Where benchmarks find the runner of `hotbed up`.
+const RUNNER_ADDRESS_FILE: &str = "runner-address";
+
+/// Runs every role in this process. They reach each other as in a cluster, over loopback.
+pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<ExitCode> {
+    hotbed_runner::host::require_root()?;
+    let edge_listener = bind(settings.edge.listen)?;
+    until_signal(&settings.log.clone(), async move |stop| {
+        let display = Display::new(stop.clone());
+        let Some(runner) = open_runner(&settings, &display, &stop).await? else { return Ok(()) };
+        let (data_dir, token) = (&settings.data_dir, cluster_token(&settings)?);
+        let manager = PoolManager::open(settings.pool_manager.clone(), data_dir, token.clone()).await?;
+
+        let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        let (manager_listener, runner_listener) = (bind_async(any_port)?, bind_async(any_port)?);
+        let (manager_address, url) =
+            (manager_listener.local_addr()?, format!("http://{}", edge_listener.local_addr()?));
+        settings.edge.pool_manager = manager_address;
+        files::write_durably(data_dir, RUNNER_ADDRESS_FILE, format!("{}\n", runner_listener.local_addr()?).as_bytes())?;
+        files::write_durably(data_dir, env::ENDPOINT_FILE, format!("{url}\n").as_bytes())?;
+
+        // The runner stops first, while the pool manager can still hear why the sandboxes ended and the edge can still
+        // tell their clients. A role that fails stops the others in the same order.
+        let runner_stopped = CancellationToken::new();
+        let (ran, managed, served, ()) = tokio::join!(
+            then_cancel(runner.serve(runner_listener, manager_address, token.clone(), stop.clone()), &runner_stopped),
+            then_cancel(manager.serve(manager_listener, runner_stopped.clone()), &stop),
+            then_cancel(
+                hotbed_edge_proxy::serve(settings.edge.clone(), edge_listener, token, runner_stopped.clone()),
+                &stop
+            ),
+            async {
+                if runner_stopped.run_until_cancelled(wait_until_healthy(manager_address)).await.is_some() {
+                    announce(&display, &url, data_dir, print_env);
+                }
+            },
+        );
+        ran.and(managed).and(served)
+    })
+}
+
+/// Runs the edge alone.
+pub(crate) fn edge(settings: Settings) -> anyhow::Result<ExitCode> {
+    let (listener, token) = (bind(settings.edge.listen)?, cluster_token(&settings)?);
+    until_signal(&settings.log, async |stop| {
+        let url = format!("http://{}", listener.local_addr()?);
+        if settings.data_dir.is_dir() {
+            files::write_durably(&settings.data_dir, env::ENDPOINT_FILE, format!("{url}\n").as_bytes())?;
+        }
+        tracing::info!("the edge listens on {url}");
+        Ok(hotbed_edge_proxy::serve(settings.edge, listener, token, stop).await?)
+    })
+}
+
+/// Runs the pool manager alone.
+pub(crate) fn pool_manager(settings: Settings) -> anyhow::Result<ExitCode> {
+    until_signal(&settings.log.clone(), async |stop| {
+        let (listener, token) = (bind_async(settings.pool_manager.listen)?, cluster_token(&settings)?);
+        let manager = PoolManager::open(settings.pool_manager, &settings.data_dir, token).await?;
+        tracing::info!("the pool manager listens on {}", listener.local_addr()?);
+        Ok(manager.serve(listener, stop).await?)
+    })
+}
+
+/// Runs the runner alone.
+pub(crate) fn runner(settings: Settings) -> anyhow::Result<ExitCode> {
+    until_signal(&settings.log, async |stop| {
+        let listener = bind_async(settings.runner.listen)?;
+        let Some(runner) = open_runner(&settings, &Display::plain(stop.clone()), &stop).await? else { return Ok(()) };
+        tracing::info!("the runner listens on {}", listener.local_addr()?);
+        Ok(runner.serve(listener, settings.runner.pool_manager, cluster_token(&settings)?, stop).await?)
+    })
+}
+
+/// Builds the guest's assets.
+pub(crate) fn prepare(settings: Settings) -> anyhow::Result<ExitCode> {
+    until_signal(&settings.log.clone(), async |stop| {
+        let display = Display::new(stop);
+        let build = move || hotbed_runner::prepare_assets(&settings.guest, &settings.data_dir, &*display);
+        Ok(tokio::task::spawn_blocking(build).await??)
+    })
+}
+
+/// Runs the store, until the runner tells it to stop.
+pub(crate) fn store(data_dir: PathBuf) -> anyhow::Result<ExitCode> {
+    process::set_up("warn")?;
+    hotbed_images::store::serve(&Layout::new(&data_dir))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Takes a port, or says why it cannot be had.
+pub(crate) fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    let listener = TcpListener::bind(address).map_err(|error| match error.kind() {
+        std::io::ErrorKind::AddrInUse => {
+            anyhow::anyhow!("{address} is in use; stop what listens there, or choose another address with --listen")
+        }
+        _ => anyhow::anyhow!("cannot listen on {address}: {error}"),
+    })?;
+    // The standard library's queue of 128 is too short for a batch of clients that start together.
+    rustix::net::listen(&listener, 4096)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+fn bind_async(address: SocketAddr) -> anyhow::Result<tokio::net::TcpListener> {
+    Ok(tokio::net::TcpListener::from_std(bind(address)?)?)
+}
+
+/// `None` if the node was stopped first.
+async fn open_runner(
+    settings: &Settings,
+    display: &Arc<Display>,
+    stop: &CancellationToken,
+) -> anyhow::Result<Option<Runner>> {
+    let setup = Setup {
+        settings: settings.runner.clone(),
+        guest: settings.guest.clone(),
+        data_dir: settings.data_dir.clone(),
+        envd: ENVD,
+        store_command,
+        progress: display.clone(),
+    };
+    let runner = stop.run_until_cancelled(Runner::open(setup)).await.transpose()?;
+    runner.iter().flat_map(Runner::summary).for_each(|line| display.say(&line));
+    Ok(runner)
+}
+
+fn store_command(data_dir: &Path) -> Command {
+    // This very program, even if an upgrade has replaced its file.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("hotbed").args(["store", "--data-dir"]).arg(data_dir);
+    command
+}
+
+/// The token from the settings, or else the data directory's, which the first role to start makes.
+fn cluster_token(settings: &Settings) -> anyhow::Result<Secret> {
+    if let Some(token) = &settings.cluster_token {
+        return Ok(token.clone());
+    }
+    let (dir, path) = (&settings.data_dir, settings.data_dir.join(CLUSTER_TOKEN_FILE));
+    if !path.exists() {
+        files::create_private_dir(dir)?;
+        let file =
+            tempfile::NamedTempFile::new_in(dir).with_context(|| format!("cannot write in {}", dir.display()))?;
+        std::fs::write(&file, Secret::random().expose())?;
+        file.as_file().sync_all()?;
+        // If another role was quicker, its token stands.
+        let _ = file.persist_noclobber(&path);
+    }
+    let token = std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
+    anyhow::ensure!(!token.trim().is_empty(), "{} is empty; remove it, and a new token is made", path.display());
+    Ok(token.trim().to_owned().into())
+}
+
+async fn then_cancel<E: Into<anyhow::Error>>(
+    role: impl Future<Output = Result<(), E>>,
+    next: &CancellationToken,
+) -> anyhow::Result<()> {
+    let _next = next.drop_guard_ref();
+    role.await.map_err(Into::into)
+}
+
+async fn wait_until_healthy(pool_manager: SocketAddr) {
+    let Ok(client) = reqwest::Client::builder().no_proxy().tls_built_in_root_certs(false).build() else { return };
+    while !client.get(format!("http://{pool_manager}/health")).send().await.is_ok_and(|it| it.status().is_success()) {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+fn announce(display: &Display, url: &str, data_dir: &Path, print_env: bool) {
+    if !print_env {
+        let dir = env::quote(&data_dir.to_string_lossy());
+        return display.say(&format!(
+            "Hotbed is ready at {url}. To connect:\n\n  eval \"$(sudo hotbed env --data-dir {dir})\"\n"
+        ));
+    }
+    display.say(&format!("Hotbed is ready at {url}. Paste these lines into another shell:\n"));
+    if let Err(error) = env::exports(data_dir).and_then(|lines| Ok(output::print(&lines)?)) {
+        output::report(&error);
+    }
+}

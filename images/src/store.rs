@@ -1,0 +1,55 @@
+//! The store: a process of its own that presents layers to VMMs as files and block devices.
+//!
+//! It is apart from the runner so that guests' disks do not depend on the runner's life. The runner drives it through a
+//! [`Client`], over a Unix socket.
+
+mod client;
+mod fuse;
+mod server;
+mod ublk;
+mod wire;
+
+use std::path::{Path, PathBuf};
+
+pub use client::{Client, DiskExport, MemoryExport};
+pub use server::serve;
+pub use wire::Transport;
+
+use crate::{Error, files, layer::LayerDir};
+
+/// The device that a host has if it offers ublk.
+pub const UBLK_CONTROL: &str = "/dev/ublk-control";
+
+/// Where a node's store keeps things.
+#[derive(Debug, Clone)]
+pub struct Layout {
+    /// The node's layers.
+    pub layers: PathBuf,
+    run: PathBuf,
+    mount: PathBuf,
+}
+
+impl Layout {
+    /// The places under the data directory `data_dir`.
+    pub fn new(data_dir: &Path) -> Self {
+        Self { layers: data_dir.join("layers"), run: data_dir.join("run"), mount: data_dir.join("run/exports") }
+    }
+
+    /// Frees what a store that has ended left: its mount, its block devices and its writable layers. The VMs that used
+    /// them must have ended too.
+    pub fn clean(&self) -> Result<(), Error> {
+        fuse::unmount(&self.mount);
+        ublk::remove_devices(self.tag())?;
+        files::remove(&self.run.join(wire::SOCKET))?;
+        LayerDir::new(self.layers.clone()).remove_scratch_files()
+    }
+
+    /// Marks this node's block devices among those of the whole host.
+    fn tag(&self) -> u64 {
+        let hash = blake3::hash(self.run.as_os_str().as_encoded_bytes());
+        hash.as_bytes()[..8].iter().fold(0, |tag, &byte| tag << 8 | u64::from(byte))
+    }
+}
+
+#[cfg(test)]
+mod tests;

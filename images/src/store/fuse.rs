@@ -1,0 +1,243 @@
+//! Disks and memory as the files of one FUSE mount. A file's name is its inode number.
+
+use std::{
+    cell::RefCell,
+    collections::HashMap,
+    ffi::OsStr,
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, UNIX_EPOCH},
+};
+
+use fuser::{
+    BackgroundSession, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, LockOwner,
+    MountOption, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request, SessionACL,
+    WriteFlags,
+};
+use parking_lot::RwLock;
+use rustix::mount::UnmountFlags;
+
+use super::wire::ExportId;
+use crate::{
+    Context, Error,
+    layer::{BLOCK, Disk, Stack},
+};
+
+/// Names are never reused and attributes never change, so the kernel may keep both.
+const TTL: Duration = Duration::from_secs(86_400);
+
+#[derive(Debug, Clone)]
+pub(super) enum Content {
+    Disk(Arc<Disk>),
+    Memory(Arc<Stack>),
+}
+
+impl Content {
+    fn size(&self) -> u64 {
+        match self {
+            Self::Disk(disk) => disk.size(),
+            Self::Memory(stack) => stack.size(),
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+struct Files(Arc<RwLock<HashMap<ExportId, Content>>>);
+
+/// The mount, until this is dropped.
+pub(super) struct Mount {
+    path: PathBuf,
+    files: Files,
+    next_id: AtomicU64,
+    session: BackgroundSession,
+}
+
+impl Mount {
+    pub(super) fn new(path: &Path) -> Result<Self, Error> {
+        let mut config = fuser::Config::default();
+        config.mount_options = vec![MountOption::FSName("hotbed".into()), MountOption::NoAtime];
+        // A jailed VMM is not root. It reaches only the files that are bound into its jail, since the folder above the
+        // mount is private.
+        config.acl = SessionACL::All;
+        config.n_threads = Some(std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16));
+        let files = Files::default();
+        let session = fuser::spawn_mount(files.clone(), path, &config).context("mount FUSE on", path)?;
+        Ok(Self { path: path.to_owned(), files, next_id: AtomicU64::new(u64::from(INodeNo::ROOT) + 1), session })
+    }
+
+    pub(super) fn next_id(&self) -> ExportId {
+        self.next_id.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub(super) fn add(&self, content: Content) -> ExportId {
+        let id = self.next_id();
+        self.files.0.write().insert(id, content);
+        id
+    }
+
+    pub(super) fn get(&self, id: ExportId) -> Option<Content> {
+        self.files.get(INodeNo(id))
+    }
+
+    pub(super) fn remove(&self, id: ExportId) {
+        let removed = self.files.0.write().remove(&id);
+        if removed.is_some() {
+            // The kernel would keep the name, and the file's cached pages with it.
+            let _ = self.session.notifier().delete(INodeNo::ROOT, INodeNo(id), id.to_string().as_ref());
+        }
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        unmount(&self.path);
+    }
+}
+
+/// Takes away the mount at `path`, if there is one, even while it is in use or its server is dead.
+pub(super) fn unmount(path: &Path) {
+    let _ = rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
+}
+
+impl Files {
+    fn get(&self, inode: INodeNo) -> Option<Content> {
+        self.0.read().get(&inode.into()).cloned()
+    }
+
+    fn attributes(&self, inode: INodeNo) -> Option<FileAttr> {
+        let (kind, perm, size) = match inode {
+            INodeNo::ROOT => (FileType::Directory, 0o700, 0),
+            _ => (FileType::RegularFile, 0o666, self.get(inode)?.size()),
+        };
+        // A time that changed would make the kernel drop the pages that VMs share.
+        let time = UNIX_EPOCH;
+        Some(FileAttr {
+            ino: inode,
+            size,
+            blocks: size / 512,
+            atime: time,
+            mtime: time,
+            ctime: time,
+            crtime: time,
+            kind,
+            perm,
+            nlink: 1,
+            uid: 0,
+            gid: 0,
+            rdev: 0,
+            flags: 0,
+            blksize: BLOCK as u32,
+        })
+    }
+}
+
+fn report(error: &Error) -> Errno {
+    tracing::error!("a guest's request failed: {}", error.describe());
+    Errno::from_i32(error.errno())
+}
+
+impl Filesystem for Files {
+    fn lookup(&self, _: &Request, _parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let inode = name.to_str().and_then(|name| name.parse().ok()).map(INodeNo).filter(|&it| it != INodeNo::ROOT);
+        match inode.and_then(|inode| self.attributes(inode)) {
+            Some(attributes) => reply.entry(&TTL, &attributes, Generation(0)),
+            None => reply.error(Errno::ENOENT),
+        }
+    }
+
+    fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        match self.attributes(inode) {
+            Some(attributes) => reply.attr(&TTL, &attributes),
+            None => reply.error(Errno::ENOENT),
+        }
+    }
+
+    fn open(&self, _: &Request, inode: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+        let caching = match self.get(inode) {
+            // The layers' own files are cached, once for all sandboxes.
+            Some(Content::Disk(_)) => FopenFlags::FOPEN_DIRECT_IO,
+            // Without this, each open would drop the pages that the other VMs have mapped.
+            Some(Content::Memory(_)) => FopenFlags::FOPEN_KEEP_CACHE,
+            None => return reply.error(Errno::ENOENT),
+        };
+        reply.opened(FileHandle(0), caching | FopenFlags::FOPEN_NOFLUSH);
+    }
+
+    fn read(
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        len: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+        let Some(content) = self.get(inode) else { return reply.error(Errno::EIO) };
+        let offset = offset.min(content.size());
+        let len = u64::from(len).min(content.size() - offset) as usize;
+        BUFFER.with_borrow_mut(|buffer| {
+            buffer.resize(buffer.len().max(len), 0);
+            let read = match content {
+                Content::Disk(disk) => disk.read_at(&mut buffer[..len], offset),
+                Content::Memory(stack) => stack.read_at(&mut buffer[..len], offset),
+            };
+            match read {
+                Ok(()) => reply.data(&buffer[..len]),
+                Err(error) => reply.error(report(&error)),
+            }
+        });
+    }
+
+    fn write(
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        bytes: &[u8],
+        _: WriteFlags,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let Some(Content::Disk(disk)) = self.get(inode) else { return reply.error(Errno::EROFS) };
+        match disk.write_at(bytes, offset) {
+            Ok(()) => reply.written(bytes.len() as u32),
+            Err(error) => reply.error(report(&error)),
+        }
+    }
+
+    fn fallocate(
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        len: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        let zeroes = mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) != 0;
+        let outcome = match self.get(inode) {
+            Some(Content::Disk(disk)) if zeroes => disk.zero(offset, len).map_err(|error| report(&error)),
+            // QEMU's balloon punches holes in a file that it maps privately, and frees nothing unless that succeeds.
+            Some(_) => Ok(()),
+            None => Err(Errno::EIO),
+        };
+        match outcome {
+            Ok(()) => reply.ok(),
+            Err(errno) => reply.error(errno),
+        }
+    }
+
+    fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        // A disk has nothing to flush. This answer counts as success, and the kernel does not ask again.
+        reply.error(Errno::ENOSYS);
+    }
+}

@@ -1,0 +1,136 @@
+//! The store's process: it takes requests, and keeps the table of exports.
+
+use std::{
+    collections::HashMap,
+    os::unix::net::UnixStream,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread,
+};
+
+use hotbed_protocol::LayerId;
+use parking_lot::Mutex;
+
+use super::{
+    Layout,
+    fuse::{Content, Mount},
+    ublk::Device,
+    wire::{self, ExportId, Reply, Request, SOCKET, Transport},
+};
+use crate::{
+    Context, Error, files,
+    layer::{Disk, LayerDir, Stack},
+};
+
+type StackKey = (Vec<LayerId>, u64);
+
+struct Store {
+    layout: Layout,
+    layers: Arc<LayerDir>,
+    mount: Mount,
+    /// Sandboxes of one snapshot share one map of its layers.
+    stacks: Mutex<HashMap<StackKey, Weak<Stack>>>,
+    devices: Mutex<HashMap<ExportId, (Device, Arc<Disk>)>>,
+    stopping: AtomicBool,
+}
+
+/// Runs the store of `layout` until it is told to stop.
+pub fn serve(layout: &Layout) -> Result<(), Error> {
+    for dir in [&layout.layers, &layout.run, &layout.mount] {
+        files::create_private_dir(dir)?;
+    }
+    // The socket is taken first, so that a second store fails before it mounts over this one.
+    let listener = files::listen(&layout.run, SOCKET).context("listen in", &layout.run)?;
+    let store = Store {
+        layout: layout.clone(),
+        layers: Arc::new(LayerDir::new(layout.layers.clone())),
+        mount: Mount::new(&layout.mount)?,
+        stacks: Mutex::default(),
+        devices: Mutex::default(),
+        stopping: AtomicBool::new(false),
+    };
+    thread::scope(|scope| {
+        for stream in listener.incoming().take_while(|_| !store.stopping.load(Ordering::SeqCst)) {
+            let store = &store;
+            let spawned =
+                stream.and_then(|stream| thread::Builder::new().spawn_scoped(scope, move || store.answer(&stream)));
+            if let Err(error) = spawned {
+                tracing::warn!("cannot take a request: {error}");
+                thread::sleep(std::time::Duration::from_millis(100));
+            }
+        }
+    });
+    drop(store);
+    files::remove(&layout.run.join(SOCKET))
+}
+
+impl Store {
+    fn answer(&self, stream: &UnixStream) {
+        let Ok(request) = wire::receive(stream) else { return };
+        let reply = self.carry_out(request).unwrap_or_else(|error| Reply::Failed(error.describe()));
+        if let (Err(_), Reply::Opened { export, .. }) = (wire::send(stream, &reply), &reply) {
+            self.close(*export);
+        }
+    }
+
+    fn carry_out(&self, request: Request) -> Result<Reply, Error> {
+        match request {
+            Request::Ping => Ok(Reply::Done),
+            Request::OpenDisk { layers, size, transport } => {
+                let disk = Arc::new(Disk::open(self.layers.clone(), self.stack((layers, size))?)?);
+                match transport {
+                    Transport::Fuse => Ok(self.export_file(Content::Disk(disk))),
+                    Transport::Ublk => {
+                        let device = Device::add(disk.clone(), self.layout.tag())?;
+                        let (export, path) = (self.mount.next_id(), device.path());
+                        self.devices.lock().insert(export, (device, disk));
+                        Ok(Reply::Opened { export, path })
+                    }
+                }
+            }
+            Request::OpenMemory { layers, size } => Ok(self.export_file(Content::Memory(self.stack((layers, size))?))),
+            Request::Seal { export } => {
+                let on_device = self.devices.lock().get(&export).map(|(_, disk)| Content::Disk(disk.clone()));
+                match on_device.or_else(|| self.mount.get(export)) {
+                    Some(Content::Disk(disk)) => disk.seal().map(Reply::Sealed),
+                    _ => Ok(Reply::Failed(format!("export {export} is not a disk"))),
+                }
+            }
+            Request::Close { export } => {
+                self.close(export);
+                Ok(Reply::Done)
+            }
+            Request::Stop => {
+                self.stopping.store(true, Ordering::SeqCst);
+                // Only a connection wakes the listener.
+                files::connect(&self.layout.run, SOCKET).context("stop listening in", &self.layout.run)?;
+                Ok(Reply::Done)
+            }
+        }
+    }
+
+    fn export_file(&self, content: Content) -> Reply {
+        let export = self.mount.add(content);
+        Reply::Opened { export, path: self.layout.mount.join(export.to_string()) }
+    }
+
+    fn close(&self, export: ExportId) {
+        // Removing a device waits for the kernel, so it happens outside the lock.
+        let device = self.devices.lock().remove(&export);
+        drop(device);
+        self.mount.remove(export);
+    }
+
+    fn stack(&self, key: StackKey) -> Result<Arc<Stack>, Error> {
+        if let Some(stack) = self.stacks.lock().get(&key).and_then(Weak::upgrade) {
+            return Ok(stack);
+        }
+        let stack = Arc::new(self.layers.stack(&key.0, key.1)?);
+        let mut stacks = self.stacks.lock();
+        stacks.retain(|_, stack| stack.strong_count() > 0);
+        stacks.insert(key, Arc::downgrade(&stack));
+        Ok(stack)
+    }
+}

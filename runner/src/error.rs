@@ -1,0 +1,128 @@
+//! What can go wrong on a node.
+
+use std::{io, path::PathBuf, time::Duration};
+
+use hotbed_protocol::ErrorKind;
+
+/// A failure of the runner.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The host lacks something.
+    #[error("{problem}; {fix}")]
+    Host {
+        /// What it lacks.
+        problem: String,
+        /// What to do about it.
+        fix: String,
+    },
+    /// A setting has a value that cannot work.
+    #[error("{0}")]
+    Setting(String),
+    /// Another runner has the data directory.
+    #[error("the data directory {0} is in use by another node; stop that one, or give this one its own --data-dir")]
+    DataDirInUse(PathBuf),
+    /// The pinned Firecracker release could not be fetched, or is not the one that was pinned.
+    #[error("cannot get Firecracker from {url}: {reason}; runner.firecracker can name a binary instead")]
+    Download {
+        /// Where it was asked for.
+        url: String,
+        /// What went wrong.
+        reason: String,
+    },
+    /// A layer, a snapshot, the guest's assets or the store failed.
+    #[error(transparent)]
+    Images(#[from] hotbed_images::Error),
+    /// The operating system refused.
+    #[error("cannot {action}")]
+    Io {
+        /// What was tried.
+        action: &'static str,
+        /// The refusal.
+        source: io::Error,
+    },
+    /// The VMM refused a request.
+    #[error("the VMM refused {request}: {reason}")]
+    Vmm {
+        /// What it was asked.
+        request: String,
+        /// What it said.
+        reason: String,
+    },
+    /// envd refused a request, or answered nonsense.
+    #[error("envd: {0}")]
+    Envd(String),
+    /// Something took too long.
+    #[error("{what} took more than {} s", limit.as_secs())]
+    Timeout {
+        /// What was waited for.
+        what: &'static str,
+        /// For how long.
+        limit: Duration,
+    },
+    /// A VM failed while it was starting.
+    #[error("{reason}; its console ends with:\n{console}")]
+    Start {
+        /// The failure.
+        reason: String,
+        /// The last output of the guest and the VMM.
+        console: String,
+    },
+    /// The host has too little memory for another VM.
+    #[error(
+        "the node is at its maximum number of concurrent sandboxes: it has {available_mib} MiB of memory available, and \
+         runner.min_free_memory_mib is {floor_mib}"
+    )]
+    NoMemory {
+        /// What the host has.
+        available_mib: u64,
+        /// What it must keep.
+        floor_mib: u32,
+    },
+    /// The store is not running.
+    #[error("the node's store is restarting or stopping")]
+    StoreDown,
+}
+
+impl From<Error> for hotbed_protocol::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error {
+            Error::NoMemory { .. } => ErrorKind::Full,
+            Error::StoreDown => ErrorKind::Unavailable,
+            _ => ErrorKind::Internal,
+        };
+        Self::from_cause(kind, &error)
+    }
+}
+
+/// An error followed by its causes.
+pub(crate) fn describe(error: &dyn std::error::Error) -> String {
+    hotbed_protocol::Error::from_cause(ErrorKind::Internal, error).message
+}
+
+/// Names the action in an I/O error.
+pub(crate) trait Doing<T> {
+    fn doing(self, action: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, action: &'static str) -> Result<T, Error> {
+        self.map_err(|source| Error::Io { action, source: source.into() })
+    }
+}
+
+/// Gives up on `work` after `limit`.
+pub(crate) async fn within<T>(
+    limit: Duration,
+    what: &'static str,
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    tokio::time::timeout(limit, work).await.map_err(|_| Error::Timeout { what, limit })?
+}
+
+/// Runs `work` on a thread that may block.
+pub(crate) async fn blocking<T: Send + 'static, E: Into<Error> + Send + 'static>(
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.doing("finish a blocking task")?.map_err(Into::into)
+}

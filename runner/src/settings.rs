@@ -1,0 +1,164 @@
+//! The `[runner]` and `[guest]` sections of the settings.
+
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    ops::RangeInclusive,
+    path::{Path, PathBuf},
+};
+
+use hotbed_images::guest::Recipe;
+use hotbed_protocol::node::Resources;
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+/// Which VMM runs the guests.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum VmmChoice {
+    /// Firecracker where KVM is usable, else QEMU.
+    #[default]
+    Auto,
+    /// Firecracker, or an error.
+    Firecracker,
+    /// QEMU, with software emulation.
+    Qemu,
+}
+
+/// How disks are presented to the VMM.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ExportChoice {
+    /// ublk where the host has it, else FUSE.
+    #[default]
+    Auto,
+    /// A ublk block device, or an error.
+    Ublk,
+    /// A FUSE file.
+    Fuse,
+}
+
+/// The settings of a runner.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Where `hotbed runner` listens.
+    pub listen: SocketAddr,
+    /// The pool manager that `hotbed runner` reports to.
+    pub pool_manager: SocketAddr,
+    /// Which VMM runs the guests.
+    pub vmm: VmmChoice,
+    /// How disks are presented to the VMM.
+    pub disk_export: ExportChoice,
+    /// The most sandboxes at one time. Warm VMs do not count.
+    pub max_sandboxes: u32,
+    /// No VM is started while the host has less memory available than this, in MiB.
+    pub min_free_memory_mib: u32,
+    /// How long a guest may take to boot, or to become warm, in seconds.
+    pub boot_timeout_s: u32,
+    /// A `firecracker` binary with its `jailer` beside it. Unset, the pinned release is downloaded.
+    pub firecracker: Option<PathBuf>,
+    /// Where the pinned release is downloaded from. It is checked against its hash wherever it comes from.
+    pub firecracker_releases: String,
+    /// The user and group id that a jailed Firecracker runs as. No account needs to have it.
+    pub jail_uid: u32,
+    /// The QEMU binary.
+    pub qemu: PathBuf,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            listen: (Ipv4Addr::LOCALHOST, 9091).into(),
+            pool_manager: (Ipv4Addr::LOCALHOST, 9090).into(),
+            vmm: VmmChoice::Auto,
+            disk_export: ExportChoice::Auto,
+            max_sandboxes: 256,
+            min_free_memory_mib: 256,
+            boot_timeout_s: 300,
+            firecracker: None,
+            firecracker_releases: "https://github.com/firecracker-microvm/firecracker/releases/download".into(),
+            jail_uid: 65_123,
+            qemu: "qemu-system-x86_64".into(),
+        }
+    }
+}
+
+/// What the `base` template is made of.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct GuestSettings {
+    /// Where the kernel and the base image are kept. Nodes may share it. Unset, `guest` in the data directory.
+    pub assets_dir: Option<PathBuf>,
+    /// Number of vCPUs, from 1 to 32.
+    pub vcpus: u32,
+    /// RAM in MiB, from 128 to 262144.
+    pub memory_mib: u32,
+    /// The sparse root disk in MiB, from 1024 to 1048576.
+    pub disk_mib: u32,
+    /// The URL of a Debian mirror. Unset, Debian's own.
+    pub mirror: Option<String>,
+    /// More Debian packages to install.
+    pub packages: Vec<String>,
+    /// Another kernel, as ELF or bzImage, with virtio-mmio, virtio-blk, virtio-net and ext4 built in.
+    pub kernel: Option<PathBuf>,
+}
+
+impl Default for GuestSettings {
+    fn default() -> Self {
+        Self {
+            assets_dir: None,
+            vcpus: 2,
+            memory_mib: 1024,
+            disk_mib: 20 * 1024,
+            mirror: None,
+            packages: Vec::new(),
+            kernel: None,
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        in_range("runner.boot_timeout_s", self.boot_timeout_s, 1..=86_400)?;
+        in_range("runner.jail_uid", self.jail_uid, 1..=u32::MAX - 1)
+    }
+}
+
+impl GuestSettings {
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        in_range("guest.vcpus", self.vcpus, 1..=32)?;
+        in_range("guest.memory_mib", self.memory_mib, 128..=256 << 10)?;
+        in_range("guest.disk_mib", self.disk_mib, 1 << 10..=1 << 20)?;
+        let is_name = |name: &&String| {
+            name.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(&byte))
+        };
+        match self.packages.iter().find(|name| !is_name(name)) {
+            Some(name) => Err(Error::Setting(format!("guest.packages has {name:?}, which is not a package's name"))),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn assets_dir(&self, data_dir: &Path) -> PathBuf {
+        let dir = self.assets_dir.clone().unwrap_or_else(|| data_dir.join("guest"));
+        std::path::absolute(&dir).unwrap_or(dir)
+    }
+
+    pub(crate) fn resources(&self) -> Resources {
+        Resources { vcpus: self.vcpus, memory_mib: self.memory_mib, disk_mib: self.disk_mib }
+    }
+
+    pub(crate) fn recipe(&self) -> Recipe {
+        Recipe {
+            mirror: self.mirror.clone(),
+            packages: self.packages.clone(),
+            disk_size: u64::from(self.disk_mib) << 20,
+        }
+    }
+}
+
+fn in_range(key: &str, value: u32, range: RangeInclusive<u32>) -> Result<(), Error> {
+    let problem = || Error::Setting(format!("{key} is {value}, and must be from {} to {}", range.start(), range.end()));
+    range.contains(&value).then_some(()).ok_or_else(problem)
+}

@@ -1,0 +1,163 @@
+//! QEMU's `microvm` under software emulation, for hosts with no usable KVM.
+
+mod memory;
+mod qmp;
+
+use std::{
+    fs::{self, File},
+    os::{fd::OwnedFd, unix::fs::symlink},
+    path::{Path, PathBuf},
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use async_trait::async_trait;
+use hotbed_images::{Context, files};
+use rustix::process::Pid;
+use serde_json::json;
+
+use self::qmp::Qmp;
+use super::{DISK, INITRAMFS, KERNEL, KERNEL_ARGUMENTS, MEMORY, Machine, Origin, STATE, Spec, Version, Vmm, guest_mac};
+use crate::{
+    error::{Error, blocking},
+    net::TAP,
+};
+
+pub(crate) const OLDEST: Version = Version(6, 2, 0);
+const SOCKET: &str = "qmp.sock";
+
+pub(crate) struct Qemu {
+    pub(crate) program: PathBuf,
+    pub(crate) version: Version,
+}
+
+#[async_trait]
+impl Vmm for Qemu {
+    fn name(&self) -> &'static str {
+        "qemu"
+    }
+
+    fn version(&self) -> Version {
+        self.version
+    }
+
+    fn devices(&self) -> u32 {
+        1
+    }
+
+    fn command(&self, spec: &Spec) -> Result<Command, Error> {
+        let (dir, memory_mib) = (&spec.dir, spec.resources.memory_mib);
+        let mut command = Command::new(&self.program);
+        // QEMU inherits a socket that listens already, so there is nothing to wait for before connecting.
+        command.current_dir(dir).stdin(OwnedFd::from(files::listen(dir, SOCKET).context("listen in", dir)?));
+        command.args(["-name", spec.id.as_str(), "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
+        command.args(["-chardev", "socket,id=qmp,fd=0,server=on,wait=off", "-mon", "chardev=qmp,mode=control"]);
+        command.args(["-serial", "file:/dev/stderr"]);
+        command.args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"]);
+        command.args(["-machine", "microvm,memory-backend=ram", "-accel", "tcg", "-cpu", "max"]);
+        command.args(["-smp", &spec.resources.vcpus.to_string(), "-m", &format!("{memory_mib}M")]);
+        command
+            .args(["-object", &format!("memory-backend-file,id=ram,size={memory_mib}M,mem-path={MEMORY},share=off")]);
+        // The state that is saved has no section for the machine's configuration.
+        command.args(["-global", "migration.send-configuration=off", "-global", "virtio-mmio.force-legacy=false"]);
+        let driver = if spec.disk.starts_with("/dev") { "host_device" } else { "file" };
+        command.args(["-blockdev", &format!("{driver},node-name=root,filename={DISK},discard=unmap,locking=off")]);
+        // A full host disk fails the guest's write. By default it would pause the VM, and nobody would continue it.
+        command.args(["-device", "virtio-blk-device,drive=root,werror=report"]);
+        command.args(["-netdev", &format!("tap,id=net,ifname={TAP},script=no,downscript=no")]);
+        command.args(["-device", &format!("virtio-net-device,netdev=net,mac={}", guest_mac())]);
+
+        let lay_out = |command: &mut Command| -> std::io::Result<()> {
+            symlink(&spec.disk, dir.join(DISK))?;
+            match &spec.origin {
+                Origin::Boot(boot) => {
+                    command.args(["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &kernel_arguments()]);
+                    fs::write(dir.join(KERNEL), &boot.kernel)?;
+                    fs::write(dir.join(INITRAMFS), &boot.initramfs)?;
+                    File::create(dir.join(MEMORY))?.set_len(u64::from(memory_mib) << 20)
+                }
+                Origin::Restore { memory, .. } => {
+                    command.args(["-S", "-incoming", "defer"]);
+                    symlink(memory, dir.join(MEMORY))
+                }
+            }
+        };
+        lay_out(&mut command).context("write in", dir)?;
+        Ok(command)
+    }
+
+    async fn attach(&self, spec: &Spec, pid: Pid) -> Result<Box<dyn Machine>, Error> {
+        let mut qmp = Qmp::connect(files::connect(&spec.dir, SOCKET).context("reach QEMU in", &spec.dir)?).await?;
+        if let Origin::Restore { snapshot, .. } = &spec.origin {
+            qmp.send_bytes(STATE, &snapshot.state).await?;
+            qmp.call("migrate-incoming", json!({"uri": format!("fd:{STATE}")})).await?;
+            while qmp.call("query-status", json!({})).await?["status"] == "inmigrate" {
+                tokio::time::sleep(Duration::from_micros(500)).await;
+            }
+        }
+        Ok(Box::new(QemuMachine {
+            qmp,
+            pid,
+            dir: spec.dir.clone(),
+            memory_size: u64::from(spec.resources.memory_mib) << 20,
+        }))
+    }
+}
+
+struct QemuMachine {
+    qmp: Qmp,
+    pid: Pid,
+    dir: PathBuf,
+    memory_size: u64,
+}
+
+#[async_trait]
+impl Machine for QemuMachine {
+    async fn pause(&mut self) -> Result<(), Error> {
+        self.qmp.call("stop", json!({})).await.map(drop)
+    }
+
+    async fn resume(&mut self) -> Result<(), Error> {
+        self.qmp.call("cont", json!({})).await.map(drop)
+    }
+
+    async fn capture(&mut self, memory: &Path) -> Result<Vec<u8>, Error> {
+        // Despite its name, this is the one command that saves the devices and leaves the RAM out.
+        self.qmp.call("xen-save-devices-state", json!({"filename": STATE, "live": false})).await?;
+        let (pid, size, dir, memory) = (self.pid, self.memory_size, self.dir.clone(), memory.to_owned());
+        blocking(move || {
+            let out = File::create(&memory).context("create", &memory)?;
+            memory::copy_changed_pages(pid, &dir.join(MEMORY), size, &out)
+                .context("copy the guest's memory to", &memory)?;
+            fs::read(dir.join(STATE)).context("read the VM's state in", &dir)
+        })
+        .await
+    }
+}
+
+/// Without `norandmaps`, code lands at a new address in every process and has to be translated again. The guest cannot
+/// measure its TSC under emulation, and there is no real speculation to mitigate.
+fn kernel_arguments() -> String {
+    let tsc_khz = host_tsc_khz();
+    format!(
+        "{KERNEL_ARGUMENTS} reboot=t norandmaps mitigations=off no_timer_check tsc=reliable tsc_early_khz={tsc_khz}"
+    )
+}
+
+/// An emulated guest reads the host's own TSC.
+fn host_tsc_khz() -> u128 {
+    // Of several readings, the one that was least interrupted.
+    let reading = || {
+        let attempt = |_| {
+            let before = Instant::now();
+            // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
+            let ticks = unsafe { std::arch::x86_64::_rdtsc() };
+            (before.elapsed(), before, ticks)
+        };
+        (1..16).map(attempt).fold(attempt(0), Ord::min)
+    };
+    let (_, start, start_ticks) = reading();
+    std::thread::sleep(Duration::from_millis(100));
+    let (_, end, end_ticks) = reading();
+    u128::from(end_ticks - start_ticks) * 1_000_000 / (end - start).as_nanos()
+}

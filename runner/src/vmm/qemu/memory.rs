@@ -1,0 +1,62 @@
+//! The pages that a QEMU guest has changed.
+//!
+//! Guest RAM is a private mapping of a file, so a page that was written is an anonymous one, and the process's page map
+//! tells which those are.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::fs::{FileExt, MetadataExt},
+    path::Path,
+};
+
+use hotbed_images::layer::BLOCK as PAGE;
+use rustix::process::Pid;
+
+const PRESENT: u64 = 1 << 63;
+const SWAPPED: u64 = 1 << 62;
+const FROM_FILE: u64 = 1 << 61;
+const PAGES_AT_ONCE: u64 = 512;
+
+/// Writes each page that the process has changed in its mapping of `backing` to `out`, at the page's own offset.
+pub(super) fn copy_changed_pages(pid: Pid, backing: &Path, size: u64, out: &File) -> io::Result<()> {
+    let process = Path::new("/proc").join(pid.as_raw_nonzero().to_string());
+    let maps = fs::read(process.join("maps"))?;
+    let base = find_mapping(&String::from_utf8_lossy(&maps), fs::metadata(backing)?.ino(), size)
+        .ok_or_else(|| io::Error::other("QEMU has no mapping of the guest's memory file"))?;
+    let (page_map, memory) = (File::open(process.join("pagemap"))?, File::open(process.join("mem"))?);
+    out.set_len(size)?;
+
+    let (mut entries, mut pages) = ([[0; 8]; PAGES_AT_ONCE as usize], vec![0; (PAGES_AT_ONCE * PAGE) as usize]);
+    for start in (0..size).step_by(pages.len()) {
+        let entries = &mut entries[..PAGES_AT_ONCE.min((size - start) / PAGE) as usize];
+        page_map.read_exact_at(entries.as_flattened_mut(), (base + start) / PAGE * 8)?;
+        let mut offset = start;
+        for run in entries.chunk_by(|a, b| is_changed(*a) == is_changed(*b)) {
+            let pages = &mut pages[..run.len() * PAGE as usize];
+            if is_changed(run[0]) {
+                memory.read_exact_at(pages, base + offset)?;
+                out.write_all_at(pages, offset)?;
+            }
+            offset += pages.len() as u64;
+        }
+    }
+    Ok(())
+}
+
+fn is_changed(entry: [u8; 8]) -> bool {
+    let entry = u64::from_ne_bytes(entry);
+    entry & (PRESENT | SWAPPED) != 0 && entry & FROM_FILE == 0
+}
+
+/// The address of the writable private mapping of all `size` bytes of a file, from the text of `/proc/PID/maps`.
+fn find_mapping(maps: &str, inode: u64, size: u64) -> Option<u64> {
+    maps.lines().find_map(|line| {
+        let [range, "rw-p", _offset, _device, mapped, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let (start, end) = range.split_once('-')?;
+        let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
+        (mapped.parse() == Ok(inode) && end - start == size).then_some(start)
+    })
+}
