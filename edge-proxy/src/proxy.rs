@@ -56,7 +56,8 @@ pub(crate) struct Edge {
 pub(crate) struct Context {
     /// Without it, the request is for the pool manager.
     guest: Option<Guest>,
-    connect_failed: bool,
+    /// Why no connection could be made, if none could.
+    refused: Option<Error>,
 }
 
 struct Guest {
@@ -136,7 +137,7 @@ impl Edge {
             return Failure::new(400, format!("cannot read the request: {}", error.etype().as_str()));
         }
         let Some(Guest { route, port, .. }) = &context.guest else {
-            return if context.connect_failed {
+            return if context.refused.is_some() {
                 Failure::new(503, "the pool manager cannot be reached")
             } else {
                 Failure::new(502, "the connection to the pool manager broke; the call may or may not have run")
@@ -195,9 +196,12 @@ impl ProxyHttp for Edge {
         let mut peer = match &mut context.guest {
             None => HttpPeer::new(self.pool_manager, false, String::new()),
             Some(Guest { route, port, .. }) => {
-                if context.connect_failed {
-                    let fresh = self.routes.refresh(&route.sandbox).await;
-                    *route = fresh.map_err(|error| ProxyError::because(ErrorType::ConnectError, "route", error))?;
+                if let Some(refusal) = &context.refused {
+                    let moved = self.routes.refresh(&route.sandbox).await.and_then(|fresh| {
+                        let same = (fresh.epoch, fresh.runner) == (route.epoch, route.runner);
+                        if same { Err(refusal.clone()) } else { Ok(fresh) }
+                    });
+                    *route = moved.map_err(|error| ProxyError::because(ErrorType::ConnectError, "route", error))?;
                 }
                 let mut peer = HttpPeer::new(route.runner, false, String::new());
                 // A runner's sandboxes share its address, so the address alone must not pick a pooled connection.
@@ -218,14 +222,15 @@ impl ProxyHttp for Edge {
         context: &mut Context,
         mut error: Box<ProxyError>,
     ) -> Box<ProxyError> {
-        let refusal = tunnel::refusal(&error);
-        if let Some(guest) = context.guest.as_ref().filter(|_| refusal.is_some_and(is_gone)) {
+        let refusal = tunnel::refusal(&error).cloned();
+        let refusal = refusal.unwrap_or_else(|| Error::new(ErrorKind::Internal, error.to_string()));
+        if let Some(guest) = context.guest.as_ref().filter(|_| is_gone(&refusal)) {
             self.routes.forget(&guest.route.sandbox);
         }
-        // Nothing was sent, so it is safe to try again wherever the sandbox is now.
-        let stale = refusal.is_some_and(|refusal| is_gone(refusal) || refusal.kind == ErrorKind::Unavailable);
-        error.set_retry(stale && !context.connect_failed);
-        context.connect_failed = true;
+        // Nothing was sent, so it is safe to try again if the sandbox turns out to have moved.
+        let stale = is_gone(&refusal) || refusal.kind == ErrorKind::Unavailable;
+        error.set_retry(stale && context.refused.is_none());
+        context.refused = Some(refusal);
         error
     }
 

@@ -41,16 +41,16 @@ impl Manager {
         let Some(name) = &create.idempotency_key else { return self.place(create, None).await };
         let Some(_only) = self.keyed_creates.try_lock(&(create.tenant.clone(), name.clone())) else {
             let message = "a create with this Idempotency-Key is still under way";
-            return Err(ApiError::conflict("idempotency_in_progress", message).worth_a_retry());
+            return Err(ApiError::new(StatusCode::CONFLICT, message).coded("idempotency_in_progress").worth_a_retry());
         };
         let key = IdempotencyKey { name: name.clone(), request_hash: create.hash() };
         match self.catalog.keyed_sandbox(&create.tenant, name).await? {
             None => self.place(create, Some(&key)).await,
             Some((hash, sandbox)) if hash == key.request_hash => self.repeat(sandbox).await,
-            Some(_) => Err(ApiError::conflict(
-                "idempotency_request_mismatch",
-                "this Idempotency-Key was used for a create with another body; use a new key",
-            )),
+            Some(_) => {
+                let message = "this Idempotency-Key was used for a create with another body; use a new key";
+                Err(ApiError::new(StatusCode::CONFLICT, message).coded("idempotency_request_mismatch"))
+            }
         }
     }
 
@@ -68,7 +68,7 @@ impl Manager {
                  use a new key",
                 sandbox.id
             );
-            return Err(ApiError::conflict("idempotency_outcome_unknown", message));
+            return Err(ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, message).coded("idempotency_outcome_unknown"));
         }
         Ok(Created { sandbox, warm: None })
     }
@@ -154,7 +154,7 @@ impl Manager {
             }
             Err(error) => {
                 self.catalog.forget_sandbox(&sandbox.id).await?;
-                Ok(Err(refusal(error, choice)))
+                Ok(Err(refusal(error)))
             }
         }
     }
@@ -169,16 +169,8 @@ impl Create {
     }
 }
 
-fn refusal(error: Error, choice: &Choice) -> ApiError {
+fn refusal(error: Error) -> ApiError {
     match error.kind {
-        // Harbor waits, instead of failing, when it reads "maximum number of concurrent".
-        ErrorKind::Full => ApiError::new(
-            StatusCode::TOO_MANY_REQUESTS,
-            format!(
-                "the node runs its maximum number of concurrent sandboxes ({}); kill one, or raise runner.max_sandboxes",
-                choice.max_sandboxes
-            ),
-        ),
         // The runner has dropped the snapshot since its report. The template is not unknown.
         ErrorKind::NotFound => ApiError::unavailable(error.message),
         _ => error.into(),

@@ -74,8 +74,8 @@ impl ApiError {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
-    pub(crate) fn conflict(error_code: &'static str, message: impl Into<String>) -> Self {
-        Self { error_code: Some(error_code), ..Self::new(StatusCode::CONFLICT, message) }
+    pub(crate) fn coded(self, error_code: &'static str) -> Self {
+        Self { error_code: Some(error_code), ..self }
     }
 
     pub(crate) fn worth_a_retry(self) -> Self {

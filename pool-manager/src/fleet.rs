@@ -14,7 +14,6 @@ pub(crate) struct Fleet(Mutex<BTreeMap<NodeId, Node>>);
 pub(crate) struct Choice {
     pub(crate) node: NodeId,
     pub(crate) address: SocketAddr,
-    pub(crate) max_sandboxes: u32,
     pub(crate) snapshot: SnapshotId,
 }
 
@@ -43,12 +42,7 @@ impl Fleet {
     pub(crate) fn place(&self, wanted: Wanted<'_>, refused: &[NodeId]) -> Option<Choice> {
         let mut nodes = self.0.lock();
         let (node, held) = placement::choose(nodes.values(), wanted, refused, Instant::now())?;
-        let choice = Choice {
-            node: node.id.clone(),
-            address: node.address,
-            max_sandboxes: node.max_sandboxes,
-            snapshot: held.id.clone(),
-        };
+        let choice = Choice { node: node.id.clone(), address: node.address, snapshot: held.id.clone() };
         let node = nodes.get_mut(&choice.node)?;
         node.headroom = node.headroom.saturating_sub(1);
         let held = node.snapshots.iter_mut().find(|held| held.id == choice.snapshot)?;

@@ -39,7 +39,8 @@ impl Default for Settings {
 }
 
 impl Settings {
-    pub(crate) fn check(&self) -> Result<(), String> {
+    /// Says what is wrong, if a value is out of range.
+    pub fn check(&self) -> Result<(), String> {
         if self.max_timeout_s == 0 {
             return Err("pool_manager.max_timeout_s must be at least 1".into());
         }
