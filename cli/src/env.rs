@@ -54,7 +54,7 @@ fn addresses(endpoint: &str) -> Option<(String, String)> {
 }
 
 /// One word of a shell command that stands for exactly `text`.
-fn quote(text: &str) -> String {
+pub(crate) fn quote(text: &str) -> String {
     if !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-./:".contains(&byte)) {
         text.to_owned()
     } else {

@@ -17,8 +17,7 @@ use crate::settings::{Flag, Settings};
 const CLOSED_PIPE: u8 = 128 + 13;
 
 const EXAMPLE: &str = "\
-Example:
-  sudo hotbed up &
+Example, with `sudo hotbed up` running in another terminal:
   eval \"$(sudo hotbed env)\"
   id=$(hotbed start -q)
   hotbed exec \"$id\" -- python3 -c 'print(6 * 7)'

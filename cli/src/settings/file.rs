@@ -66,7 +66,13 @@ fn decode(bytes: &[u8]) -> String {
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
     };
-    text.replace("\r\n", "\n").replace('\r', "\n")
+    text.replace("\r\n", "\n").split(['\r', '\n']).map(plain_spaces).collect::<Vec<_>>().join("\n")
+}
+
+/// Text copied from a web page has no-break spaces, which TOML does not take for spaces. Those in quotes stay.
+fn plain_spaces(line: &str) -> String {
+    let quoted = line.find(['"', '\'']).unwrap_or(0)..line.rfind(['"', '\'']).unwrap_or(0);
+    line.char_indices().map(|(at, c)| if c == '\u{a0}' && !quoted.contains(&at) { ' ' } else { c }).collect()
 }
 
 struct Document<'a> {

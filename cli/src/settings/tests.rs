@@ -144,6 +144,7 @@ fn a_file_from_another_editor_loads_as_the_clean_one_does() {
         format!("\u{feff}{}", clean.replace('\n', "\r\n")).into_bytes(),
         clean.replace('\n', "\r").into_bytes(),
         clean.replace('\n', " \t\n  ").replace("qemu", " qemu ").into_bytes(),
+        clean.replace(' ', "\u{a0}").into_bytes(),
         clean.chars().map(|c| c as u8).collect(),
         utf16(u16::to_le_bytes),
         utf16(u16::to_be_bytes),

@@ -84,9 +84,9 @@ async fn send_keys(process: &Process, mut queue: mpsc::Receiver<Vec<u8>>, mut re
     let mut batch = Vec::new();
     loop {
         tokio::select! {
-            // What is typed after a resize must find the new size.
+            // What is typed after a resize must find the new size. A resize that fails is not worth the session.
             biased;
-            _ = resizes.recv() => process.resize(size()).await?,
+            _ = resizes.recv() => drop(process.resize(size()).await),
             count = queue.recv_many(&mut batch, 64) => {
                 if count == 0 {
                     return Ok(());
