@@ -32,7 +32,7 @@ pub fn prepare_assets(settings: &GuestSettings, data_dir: &Path, progress: &dyn 
 }
 
 fn assets(settings: &GuestSettings, data_dir: &Path, progress: &dyn Progress) -> Result<Assets, Error> {
-    settings.check()?;
+    settings.check().map_err(Error::Setting)?;
     let (cache, recipe) = (settings.assets_dir(data_dir), settings.recipe());
     if Assets::find(&cache, &recipe).is_none() {
         host::require_root()?;

@@ -54,8 +54,8 @@ pub struct Runner {
 impl Runner {
     /// Checks the host and takes the data directory. It starts nothing.
     pub async fn open(mut setup: Setup) -> Result<Self, Error> {
-        setup.settings.check()?;
-        setup.guest.check()?;
+        setup.settings.check().map_err(Error::Setting)?;
+        setup.guest.check().map_err(Error::Setting)?;
         host::require_root()?;
         host::require_devices()?;
         files::create_private_dir(&setup.data_dir.join("run"))?;

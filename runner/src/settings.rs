@@ -10,8 +10,6 @@ use hotbed_images::guest::Recipe;
 use hotbed_protocol::node::Resources;
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
-
 /// Which VMM runs the guests.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -119,14 +117,16 @@ impl Default for GuestSettings {
 }
 
 impl Settings {
-    pub(crate) fn check(&self) -> Result<(), Error> {
+    /// The rules that the keys' types do not express.
+    pub fn check(&self) -> Result<(), String> {
         in_range("runner.boot_timeout_s", self.boot_timeout_s, 1..=86_400)?;
         in_range("runner.jail_uid", self.jail_uid, 1..=u32::MAX - 1)
     }
 }
 
 impl GuestSettings {
-    pub(crate) fn check(&self) -> Result<(), Error> {
+    /// The rules that the keys' types do not express.
+    pub fn check(&self) -> Result<(), String> {
         in_range("guest.vcpus", self.vcpus, 1..=32)?;
         in_range("guest.memory_mib", self.memory_mib, 128..=256 << 10)?;
         in_range("guest.disk_mib", self.disk_mib, 1 << 10..=1 << 20)?;
@@ -135,7 +135,7 @@ impl GuestSettings {
                 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(&byte))
         };
         match self.packages.iter().find(|name| !is_name(name)) {
-            Some(name) => Err(Error::Setting(format!("guest.packages has {name:?}, which is not a package's name"))),
+            Some(name) => Err(format!("guest.packages has {name:?}, which is not a package's name")),
             None => Ok(()),
         }
     }
@@ -158,7 +158,7 @@ impl GuestSettings {
     }
 }
 
-fn in_range(key: &str, value: u32, range: RangeInclusive<u32>) -> Result<(), Error> {
-    let problem = || Error::Setting(format!("{key} is {value}, and must be from {} to {}", range.start(), range.end()));
+fn in_range(key: &str, value: u32, range: RangeInclusive<u32>) -> Result<(), String> {
+    let problem = || format!("{key} is {value}, and must be from {} to {}", range.start(), range.end());
     range.contains(&value).then_some(()).ok_or_else(problem)
 }

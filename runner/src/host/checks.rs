@@ -64,7 +64,7 @@ pub fn checks(settings: &Settings, guest: &GuestSettings, data_dir: &Path) -> Ve
         }
         other => Check::needed("ublk", other.map(|(_, reason)| reason)),
     });
-    let assets = guest.check().and_then(|()| match Assets::find(&cache, &guest.recipe()) {
+    let assets = guest.check().map_err(Error::Setting).and_then(|()| match Assets::find(&cache, &guest.recipe()) {
         Some(_) => Ok(format!("built, in {}", cache.display())),
         None => base::require_build_tools().map(|()| "will be built at the first start".into()),
     });
