@@ -52,7 +52,7 @@ def test_e2bs_cli_takes_a_sandbox_through_its_life(node):
     assert sandbox_id in listed()
     assert json.loads(e2b("sandbox", "info", "--format", "json", sandbox_id))["state"] == "running"
     assert e2b("sandbox", "exec", sandbox_id, "tr a-z A-Z; exit 3", input=b"quiet", code=3) == "QUIET"
-    assert "tr a-z A-Z" in e2b("sandbox", "logs", "--level", "DEBUG", sandbox_id)
+    assert "exit status 3" in e2b("sandbox", "logs", sandbox_id)
     wait_for(lambda: "memTotal" in e2b("sandbox", "metrics", "--format", "json", sandbox_id))
     assert "base" in e2b("template", "list")
 

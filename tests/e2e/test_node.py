@@ -42,7 +42,7 @@ def test_the_node_picks_the_vmm_and_disks_that_suit_the_host_and_says_why(node):
     node.fill_pool(None)
     process = host.vmms(node.pid)[0]
     assert process.name.startswith(vmm)
-    assert any("ublkb" in target or "rootfs" in target for target in process.descriptors()) or disks == "fuse"
+    assert any(path.is_block_device() for path in Path(f"/proc/{process.pid}/fd").iterdir()) == (disks == "ublk")
     if vmm == "firecracker":
         assert not Path(f"/proc/{process.pid}/root/etc").exists(), "it is not in a jail"
         assert "\nUid:\t0\t" not in Path(f"/proc/{process.pid}/status").read_text()

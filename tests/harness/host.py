@@ -105,7 +105,7 @@ class Footprint:
             namespaces.update(link for link in held if link.startswith(("net:", "mnt:")))
             for kind in ("net", "mnt"):
                 namespaces.update(_links(Path(f"/proc/{process.pid}"), f"task/*/ns/{kind}"))
-            if data_dir and process.name == "hotbed":
+            if data_dir and process.args and Path(process.args[0]).name == "hotbed":
                 # Pooled connections come and go, so sockets and pipes count by kind and not by inode.
                 kinds = (re.sub(r"^(socket|pipe):.*", r"\1", link) for link in held)
                 things.update(f"descriptor of {process.pid}: {kind}" for kind in kinds)
