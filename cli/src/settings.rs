@@ -144,10 +144,13 @@ impl Assignment {
         let assignment = Self { key, value };
         let mut alone = Table::new();
         assignment.clone().apply(&mut alone);
-        match alone.try_into().map_err(|error| explain(&error)).and_then(|settings| Settings::check(&settings)) {
-            Ok(()) => Ok(assignment),
-            Err(problem) => Err(Error::invalid(origin, format!("wrong value for {}: {problem}", assignment.key))),
-        }
+        let wrong = |problem| Error::invalid(origin, format!("wrong value for {}: {problem}", assignment.key));
+        let settings: Settings = alone.try_into().map_err(|error| wrong(explain(&error)))?;
+        settings.check().map_err(wrong)?;
+        // The sections' own messages name the key.
+        let sections = settings.pool_manager.check().and(settings.runner.check()).and(settings.guest.check());
+        sections.map_err(|problem| Error::invalid(origin, problem))?;
+        Ok(assignment)
     }
 
     /// Reads unquoted text as the first thing that the key accepts: a string, a TOML value, or a list with commas.

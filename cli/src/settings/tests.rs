@@ -115,6 +115,8 @@ fn a_wrong_value_is_named_with_its_source_and_what_would_do() {
         (file_error("[guest]\r\n\r\nvcpus = -1"), "FILE, line 3: wrong value for guest.vcpus", "a whole number"),
         (file_error("[guest]\nmemory_mib = '1G'"), "FILE, line 2: wrong value for guest.memory_mib", "a whole number"),
         (file_error("[runner]\nvmm = 'xen'"), "FILE, line 2: wrong value for runner.vmm", "`firecracker`"),
+        (file_error("[guest]\nvcpus = 0"), "FILE, line 2: guest.vcpus", "32"),
+        (variable_error("HOTBED_POOL_MANAGER_MAX_TIMEOUT_S", "0"), "HOTBED_POOL_MANAGER_MAX_TIMEOUT_S: ", "at least 1"),
         (file_error("log = 'loud'"), "FILE, line 1: wrong value for log", "warn, info"),
         (file_error("data_dir = '~/x'"), "FILE, line 1: wrong value for data_dir", "whole path"),
         (file_error("cluster_token = ''"), "FILE, line 1: wrong value for cluster_token", "one or more"),
