@@ -14,6 +14,10 @@ pub enum ErrorKind {
     NotFound,
     /// The request does not fit the thing's state, or carries an older epoch.
     Conflict,
+    /// The sandbox is paused, and the request needs it running.
+    Paused,
+    /// The request needs the guest's help, and envd does not answer. Nothing was done.
+    Unresponsive,
     /// The request is over a size limit.
     TooLarge,
     /// A count or rate limit is reached. Nothing was done, and a later retry can succeed.
@@ -34,7 +38,7 @@ impl ErrorKind {
             Self::Invalid => 400,
             Self::Unauthenticated => 401,
             Self::NotFound => 404,
-            Self::Conflict => 409,
+            Self::Conflict | Self::Paused | Self::Unresponsive => 409,
             Self::TooLarge => 413,
             Self::Full => 429,
             Self::Internal => 500,

@@ -62,11 +62,17 @@ pub enum Request {
     /// Prepares for a capture: freezes the users' processes, and notes that the client connections open now belong to
     /// this life. Other control connections are closed when a later life makes its first request.
     Freeze,
-    /// Undoes [`Request::Freeze`] in the VM that was captured. Its connections go on.
-    Thaw,
+    /// Writes all that the guest's filesystems have cached to its disk. It follows a [`Request::Freeze`] when the disk
+    /// is captured without the memory.
+    Sync,
+    /// Undoes [`Request::Freeze`], if there was one, in the VM that was captured. Its connections go on.
+    Thaw {
+        /// The host's time, since the guest's clock may have stood still.
+        now: Timestamp,
+    },
     /// Starts a new life in a restored VM. In order: sets the clock, reseeds the kernel's random number generator,
-    /// drops the connections that were open at the freeze, puts the identity in place, forgets logs, metrics and
-    /// whatever a rehearsal ran, and thaws the users' processes.
+    /// drops the connections that were open at the freeze, puts the identity in place, forgets whatever a rehearsal
+    /// ran, forgets logs and metrics unless the sandbox's id stays the same, and thaws the users' processes.
     Adopt {
         /// Who the VM is from now on.
         identity: Identity,

@@ -6,23 +6,43 @@
 //! | Served by | Route | Request | Reply |
 //! |---|---|---|---|
 //! | pool manager | `POST /internal/v1/reports` | [`Report`] | [`Orders`] |
+//! | runner | `GET /v1/report` | | [`Report`] |
 //! | runner | `PUT /v1/sandboxes/{id}` | [`Start`] | [`Started`] |
-//! | runner | `PUT /v1/sandboxes/{id}/deadline` | [`SetDeadline`] | 204 |
-//! | runner | `DELETE /v1/sandboxes/{id}?epoch=N` | | 204, once the VM has stopped |
+//! | runner | `GET /v1/sandboxes/{id}?epoch=N` | | [`Status`], at once |
+//! | runner | `DELETE /v1/sandboxes/{id}?epoch=N` | | 204, once the VM and the pause are gone |
+//! | runner | `PUT /v1/sandboxes/{id}/deadline` | [`SetDeadline`] | [`Status`] |
+//! | runner | `POST /v1/sandboxes/{id}/pause` | [`Pause`] | [`Status`] |
+//! | runner | `POST /v1/sandboxes/{id}/wait` | [`Wait`] | [`Status`] |
+//! | runner | `POST /v1/sandboxes/{id}/resume` | [`Resume`] | [`Resumed`] |
+//! | runner | `POST /v1/sandboxes/{id}/fork` | [`Fork`] | [`Forked`] |
+//! | runner | `POST /v1/sandboxes/{id}/snapshots` | [`TakeSnapshot`] | [`SnapshotTaken`] |
+//! | runner | `POST /v1/sandboxes/{id}/rollback` | [`Rollback`] | [`Status`] |
 //! | runner | `GET /v1/sandboxes/{id}/metrics` | | a list of [`Metric`](crate::Metric) |
 //! | runner | `GET /v1/sandboxes/{id}/logs` | | a list of [`LogEntry`](crate::LogEntry) |
+//! | runner | `GET /v1/sandboxes/{id}/usage` | | [`Usage`] |
+//! | runner | `DELETE /v1/snapshots/{id}` | | 204. Sandboxes that came from it go on |
 //! | runner | `POST /v1/baselines/{snapshot}` | | [`Baseline`] |
+//!
+//! The runner decides whether a sandbox runs or is paused, and the catalog follows. A paused sandbox keeps its
+//! placement. A call that needs it running fails with `Paused`, and one with another epoch fails with `Conflict`.
+
+mod capture;
+mod status;
 
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
+pub use capture::{
+    Capture, Child, Fork, Forked, MAX_CHILDREN, Pause, Resume, Resumed, Rollback, SnapshotTaken, TakeSnapshot, Wait,
+};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+pub use status::{Durability, OnDeadline, PauseCause, Paused, State, Status};
 
 use crate::{NodeId, SandboxId, SnapshotId, guest::Identity};
 
 /// Where a runner sends its [`Report`].
 pub const REPORTS_PATH: &str = "/internal/v1/reports";
-/// A runner reports at least this often, and at once when a sandbox ends without being told to.
+/// A runner reports at least this often, and at once when something changes without its being told to.
 pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Counts a sandbox's placements, from 1. Anything that carries an older epoch is refused.
@@ -50,12 +70,12 @@ pub struct Report {
     pub vmm: String,
     /// Whether guests run under software emulation.
     pub emulated: bool,
-    /// The most sandboxes that it admits.
+    /// The most sandboxes that it runs at one time. Paused ones do not count.
     pub max_sandboxes: u32,
     /// The snapshots that it can start.
     pub snapshots: Vec<HeldSnapshot>,
-    /// The sandboxes that it runs or is starting.
-    pub sandboxes: Vec<Placed>,
+    /// The sandboxes that it has: starting, running or paused.
+    pub sandboxes: Vec<HeldSandbox>,
     /// Sandboxes that ended without being told to. Each is repeated until a report that holds it is answered.
     pub ended: Vec<Ended>,
 }
@@ -71,6 +91,19 @@ pub struct HeldSnapshot {
     pub resources: Resources,
     /// How many warm VMs of it are ready.
     pub warm: u32,
+    /// How safe it is.
+    pub durability: Durability,
+}
+
+/// A sandbox that a runner has.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HeldSandbox {
+    /// Which one.
+    pub id: SandboxId,
+    /// The epoch of its placement there.
+    pub epoch: Epoch,
+    /// How it is.
+    pub status: Status,
 }
 
 /// A sandbox on a runner.
@@ -99,10 +132,8 @@ pub struct Ended {
 pub enum EndReason {
     /// A client deleted it.
     Killed,
-    /// Its deadline passed.
+    /// Its deadline passed, or the time for which its pause was kept.
     Expired,
-    /// Its node was stopped.
-    NodeStopped,
     /// Its VM went away, with this cause.
     Lost(String),
 }
@@ -113,7 +144,10 @@ pub struct Orders {
     /// How many warm VMs to keep of each snapshot. One that is not named gets none.
     pub pools: BTreeMap<SnapshotId, u32>,
     /// Reported sandboxes that the catalog does not place on this node at that epoch. The runner kills them.
+    /// A paused one is named only if the catalog knows that it has ended, so that a lost catalog costs no data.
     pub strays: Vec<Placed>,
+    /// Reported snapshots that the catalog knows to be deleted. The runner removes them.
+    pub deleted_snapshots: Vec<SnapshotId>,
 }
 
 /// Starts a sandbox from a warm VM, or else by restoring the snapshot. Fails with `Full` if the node has no room.
@@ -123,10 +157,12 @@ pub struct Start {
     pub epoch: Epoch,
     /// What to start.
     pub snapshot: SnapshotId,
-    /// Who it will be.
+    /// Who it will be. Its variables are added to those of the sandbox that the snapshot was taken of.
     pub identity: Identity,
-    /// When the runner ends it.
+    /// When its time is up.
     pub deadline: Timestamp,
+    /// What the runner does then.
+    pub on_deadline: OnDeadline,
 }
 
 /// A sandbox has its identity, and envd is usable.
@@ -136,7 +172,7 @@ pub struct Started {
     pub warm: bool,
 }
 
-/// Replaces a sandbox's deadline.
+/// Replaces a running sandbox's deadline.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SetDeadline {
     /// The epoch of the placement.
@@ -145,8 +181,17 @@ pub struct SetDeadline {
     pub deadline: Timestamp,
 }
 
-/// One timed restore of a snapshot by the bare VMM, with no pool, catalog or proxy. Its network slot and disk are
-/// ready before the clock starts.
+/// The host memory of a running sandbox's VMM.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// Bytes of every page that it has mapped.
+    pub rss: u64,
+    /// The same, with each shared page divided among those who share it.
+    pub pss: u64,
+}
+
+/// One timed restore of a snapshot by the bare VMM, with no pool, catalog or proxy. Its memory is a flat file in the
+/// page cache, and its network slot and disk are ready before the clock starts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Baseline {
     /// Microseconds from starting the VMM until envd answered a ping.

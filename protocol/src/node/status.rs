@@ -1,0 +1,80 @@
+//! Whether a sandbox runs, and how safe its pause is.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// How much a pause or a snapshot survives. Each level includes those before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Durability {
+    /// It is in the node's memory.
+    Resident,
+    /// It is on the node's disk, and survives a loss of power.
+    Local,
+    /// Every chunk of it has a hash, which reads are checked against.
+    Committed,
+}
+
+/// What a runner does when a sandbox's time is up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnDeadline {
+    /// Ends it.
+    Kill,
+    /// Pauses it.
+    Pause,
+    /// Pauses it, and keeps only its disk.
+    PauseDisk,
+}
+
+/// How a sandbox is at one moment.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    /// Grows with every change, also across restarts of the runner, and stays below 2^63. Of two statuses of one
+    /// placement, the one with the larger revision is the later.
+    pub revision: u64,
+    /// What it is doing.
+    pub state: State,
+}
+
+/// What a sandbox is doing.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// It runs, or is starting for the first time.
+    Running {
+        /// When its time is up.
+        deadline: Timestamp,
+    },
+    /// It is paused, or is being resumed.
+    Paused(Paused),
+}
+
+/// A sandbox's pause.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Paused {
+    /// When it began.
+    pub at: Timestamp,
+    /// Why.
+    pub cause: PauseCause,
+    /// Whether it keeps the memory. If not, resuming boots the guest from its disk.
+    pub memory: bool,
+    /// Whether envd failed to answer as it began.
+    pub unresponsive: bool,
+    /// How safe it is so far.
+    pub durability: Durability,
+    /// Why it cannot be made safer just now. The runner keeps trying.
+    pub failure: Option<String>,
+}
+
+/// Why a sandbox was paused.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PauseCause {
+    /// A client asked.
+    Requested,
+    /// Its time was up.
+    Deadline,
+    /// Its node was stopped. The next start resumes it, with the time that it had left.
+    NodeStop,
+}
