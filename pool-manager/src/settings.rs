@@ -18,12 +18,16 @@ pub struct Settings {
     pub listen: SocketAddr,
     /// The domain that clients are told to reach guest ports under. Unset, they use their own `E2B_DOMAIN`.
     pub domain: Option<String>,
-    /// How many warm VMs to keep of a template that has no size of its own.
+    /// How many warm VMs to keep of `base`, unless it has a size of its own.
     pub pool_size: u32,
     /// How many warm VMs to keep, by template name.
     pub pool_sizes: BTreeMap<String, u32>,
     /// The longest timeout that a client may ask for, in seconds.
     pub max_timeout_s: u32,
+    /// Whether a deadline pauses a sandbox whose create does not say. If not, it kills.
+    pub auto_pause: bool,
+    /// How long such a pause is kept, in seconds.
+    pub auto_pause_retention_s: u32,
 }
 
 impl Default for Settings {
@@ -34,6 +38,8 @@ impl Default for Settings {
             pool_size: 4,
             pool_sizes: BTreeMap::new(),
             max_timeout_s: 7 * 24 * 3600,
+            auto_pause: true,
+            auto_pause_retention_s: 24 * 3600,
         }
     }
 }
@@ -43,6 +49,9 @@ impl Settings {
     pub fn check(&self) -> Result<(), String> {
         if self.max_timeout_s == 0 {
             return Err("pool_manager.max_timeout_s must be at least 1".into());
+        }
+        if self.auto_pause_retention_s == 0 {
+            return Err("pool_manager.auto_pause_retention_s must be at least 1".into());
         }
         if self.pool_sizes.values().chain([&self.pool_size]).any(|&size| size > MAX_POOL_SIZE) {
             return Err(format!("pool_manager.pool_size and pool_sizes must be at most {MAX_POOL_SIZE}"));

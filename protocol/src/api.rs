@@ -4,15 +4,17 @@
 //! an older client works with a newer server. An unset optional field is left out and not sent as null, except where
 //! the clients demand the key.
 
+mod capture;
 mod sandbox;
 mod template;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    capture::{Fork, ForkResult, NewSnapshot, Pause, Resume, Rollback, SetRetention, Snapshot},
     sandbox::{
-        AutoResume, Connect, Lifecycle, LogLine, Logs, LogsV2, MetricsBySandbox, NewSandbox, OnTimeout, Refresh,
-        Sandbox, SandboxDetail, SandboxState, SetTimeout,
+        AutoResume, Connect, Lifecycle, LogLine, Logs, LogsV2, MetricsBySandbox, NewSandbox, OnTimeout, PauseMode,
+        Refresh, Sandbox, SandboxDetail, SandboxState, SetTimeout,
     },
     template::{Alias, Build, BuildStatus, Pool, SetPool, Tag, Template, TemplateSummary, TemplateV2},
 };
@@ -25,6 +27,10 @@ pub const IDEMPOTENCY_KEY_HEADER: &str = "idempotency-key";
 pub const NEXT_TOKEN_HEADER: &str = "x-next-token";
 /// The reply header of a create that says `hit` if a warm VM served it, and else `miss`.
 pub const POOL_HEADER: &str = "hotbed-pool";
+/// The reply header of a fork or a snapshot that says for how many microseconds the source was stopped.
+pub const STOPPED_HEADER: &str = "hotbed-stopped-us";
+/// The reply header of a fork or a snapshot that says how many bytes of memory were written.
+pub const MEMORY_BYTES_HEADER: &str = "hotbed-memory-bytes";
 /// The reply header that tells a client whether to repeat a failed call.
 pub const SHOULD_RETRY_HEADER: &str = "should-retry";
 /// The template of a client that names none.

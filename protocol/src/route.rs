@@ -5,11 +5,13 @@
 //! | Served by | Route | Request | Reply |
 //! |---|---|---|---|
 //! | pool manager | `GET /internal/v1/routes/{id}` | | [`Route`] |
+//! | pool manager | `POST /internal/v1/routes/{id}/wake` | | [`Route`], once it runs. `Paused` if a request may not wake it |
 //! | pool manager | `POST /internal/v1/routes/by-signature` | [`SignedUrl`] | [`Route`] |
 //! | runner | `GET /v1/sandboxes/{id}/ports/{port}?epoch=N` with `Upgrade: hotbed-tunnel` | | 101 |
 //!
-//! After the 101, the connection is a plain byte stream to the guest's port, and closes when the sandbox ends. Instead
-//! of it the runner may answer `NotFound`, `Conflict` (another epoch), `PortClosed` or `Full`.
+//! After the 101, the connection is a plain byte stream to the guest's port, and closes when the sandbox ends, pauses
+//! or is rolled back. Instead of it the runner may answer `NotFound`, `Conflict` (another epoch), `Paused`,
+//! `PortClosed` or `Full`.
 
 use std::net::SocketAddr;
 
@@ -24,7 +26,7 @@ pub const INTERNAL_PREFIX: &str = "/internal/";
 /// The value of `Upgrade` that asks a runner for a tunnel.
 pub const TUNNEL_PROTOCOL: &str = "hotbed-tunnel";
 
-/// Where a running sandbox is, and what admits a request to it.
+/// Where a sandbox is, and what admits a request to it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Route {
     /// Which sandbox.
@@ -35,6 +37,10 @@ pub struct Route {
     pub runner: SocketAddr,
     /// The token for envd, unless the sandbox was created with `secure: false`.
     pub envd_token: Option<Secret>,
+    /// Whether a request may wake it from a pause.
+    pub auto_resume: bool,
+    /// Whether it was paused when the route was given. Only its runner knows whether it is now.
+    pub paused: bool,
 }
 
 /// The parts of a `/files` request that a signature covers, and the signature.

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{LogEntry, Metric, SandboxId, Secret};
+use crate::{LogEntry, Metric, SandboxId, Secret, node::Durability};
 
 /// The body of `POST /v2/sandboxes` and `POST /sandboxes`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -42,9 +42,9 @@ pub struct NewSandbox {
     /// Whether a request wakes it from a pause.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auto_resume: Option<AutoResume>,
-    /// How long it is kept while paused.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub paused_retention_seconds: Option<u64>,
+    /// How long any pause of it is kept. Null, unlike no key, is until it is deleted.
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub paused_retention_seconds: Option<Option<u64>>,
     /// Number of vCPUs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_count: Option<u32>,
@@ -62,6 +62,10 @@ pub struct NewSandbox {
     pub iam: Option<Map<String, Value>>,
 }
 
+fn present<'de, D: serde::Deserializer<'de>>(value: D) -> Result<Option<Option<u64>>, D::Error> {
+    Option::deserialize(value).map(Some)
+}
+
 /// Whether a request wakes a paused sandbox.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -74,7 +78,7 @@ pub struct AutoResume {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Connect {
-    /// The sandbox lives at least this much longer. With 0 its deadline stays as it is.
+    /// The sandbox lives at least this much longer. With 0 a running one keeps its deadline.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<u32>,
     /// Whether a paused sandbox gets its memory back.
@@ -147,7 +151,7 @@ pub struct SandboxDetail {
     pub state: SandboxState,
     /// When it was created.
     pub started_at: Timestamp,
-    /// Its deadline.
+    /// Its deadline, or when it was paused.
     pub end_at: Timestamp,
     /// The root disk in MiB.
     #[serde(rename = "diskSizeMB")]
@@ -165,6 +169,31 @@ pub struct SandboxDetail {
     pub paused_retention_seconds: Option<u64>,
     /// When it is deleted, if it is paused. Clients demand the key even when it is null.
     pub expires_at: Option<Timestamp>,
+    /// The sandbox that it was forked from.
+    #[serde(rename = "parentSandboxID", skip_serializing_if = "Option::is_none")]
+    pub parent_sandbox_id: Option<SandboxId>,
+    /// What its pause keeps.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pause_mode: Option<PauseMode>,
+    /// Whether envd failed to answer as its pause began.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub envd_unresponsive_at_pause: Option<bool>,
+    /// How safe its pause is so far.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub durability: Option<Durability>,
+    /// Why its pause cannot be saved, or read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub durability_error: Option<String>,
+}
+
+/// What a pause keeps.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PauseMode {
+    /// The memory and the disk.
+    Full,
+    /// The disk alone.
+    Filesystem,
 }
 
 /// Whether a sandbox runs.
