@@ -111,6 +111,14 @@ def test_a_download_takes_neither_its_name_nor_a_setuid_bit_from_the_guest(serve
     assert (tmp_path / "in/asked").stat().st_mode & 0o7777 == 0o755
 
 
+def test_a_download_to_dev_stdout_adds_to_the_file_that_the_shell_opened(server, tmp_path):
+    server.routes["/files"] = lambda call: call.reply(b"new")
+    (tmp_path / "log").write_text("old ")
+    with (tmp_path / "log").open("a") as log:
+        subprocess.run([HOTBED, "download", "abc", "file", "/dev/stdout"], env=server.env, stdout=log, check=True)
+    assert (tmp_path / "log").read_text() == "old new"
+
+
 def test_a_download_that_is_cut_short_leaves_the_old_file(server, tmp_path):
     server.routes["/files"] = lambda call: call.reply(b"part", headers={"Content-Length": 9})
     (tmp_path / "file").write_text("old")

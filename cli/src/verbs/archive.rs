@@ -4,7 +4,7 @@ use std::{
     cell::Cell,
     fs::{self, File},
     io::{self, Read, Write},
-    os::unix::fs::{OpenOptionsExt, symlink},
+    os::unix::fs::{FileTypeExt, OpenOptionsExt, symlink},
     path::{Component, Path, PathBuf},
     time::{Duration, SystemTime},
 };
@@ -30,7 +30,7 @@ pub(super) fn file_mode(remote: u32) -> u32 {
     remote & 0o777 | 0o600
 }
 
-/// Writes what is in `folder`, with modes, times and links.
+/// Writes what is in `folder`, with modes, times and links. Sockets have no content, and tar has no form for them.
 pub(super) fn pack(folder: &Path, writer: impl Write) -> io::Result<()> {
     let mut builder = Builder::new(io::BufWriter::with_capacity(64 << 10, writer));
     builder.follow_symlinks(false);
@@ -43,6 +43,9 @@ pub(super) fn pack(folder: &Path, writer: impl Write) -> io::Result<()> {
         let listed = folder.join(&inner);
         for entry in fs::read_dir(&listed).map_err(|error| named(&listed, error))? {
             let entry = entry?;
+            if entry.file_type()?.is_socket() {
+                continue;
+            }
             let name = inner.join(entry.file_name());
             builder.append_path_with_name(entry.path(), &name).map_err(|error| named(&entry.path(), error))?;
             if entry.file_type()?.is_dir() {
@@ -193,6 +196,7 @@ mod tests {
         fs::write(source.path().join(&long), "text").unwrap();
         fs::set_permissions(source.path().join(&long), fs::Permissions::from_mode(0o700)).unwrap();
         symlink(format!("../{long}"), source.path().join("a/link")).unwrap();
+        std::os::unix::net::UnixListener::bind(source.path().join("socket")).unwrap();
         let mut packed = Vec::new();
         pack(source.path(), &mut packed).unwrap();
 

@@ -67,7 +67,8 @@ impl Download {
     async fn copy(&self, envd: &Envd, progress: &ProgressBar) -> anyhow::Result<Copied> {
         let entry = envd.stat(&self.remote).await?;
         let is_folder = entry.kind == FileType::Directory;
-        if self.local == Path::new(STDIO) {
+        // /dev/stdout may lead to a file that the shell is appending to, which must not be replaced.
+        if [STDIO, "/dev/stdout"].map(Path::new).contains(&self.local.as_path()) {
             ensure!(!is_folder, "it is a folder; for an archive of it, run tar with `hotbed exec`");
             let mut content = envd.download(&self.remote).await?;
             while let Some(chunk) = content.next().await? {
