@@ -26,6 +26,8 @@ const MAX_SIGNED_BYTES: usize = 4096;
 pub(crate) enum Pass {
     /// The token, or the lack of any need for one.
     Whole,
+    /// Nothing: anyone may check health, though not wake a sandbox by it.
+    Health,
     /// A signature, which is good for one path, user and direction.
     Signed(SignedUrl),
 }
@@ -34,11 +36,9 @@ pub(crate) enum Pass {
 pub(crate) fn admit(request: &RequestHeader, route: &Route, now: Timestamp) -> Result<Pass, Failure> {
     let Some(token) = &route.envd_token else { return Ok(Pass::Whole) };
     let path = request.uri.path();
-    if request.method == Method::GET && path == "/health" {
-        return Ok(Pass::Whole);
-    }
     let problem = match request.headers.get(TOKEN_HEADER) {
         Some(presented) if token.matches(presented) => return Ok(Pass::Whole),
+        _ if request.method == Method::GET && path == "/health" => return Ok(Pass::Health),
         Some(_) => "the access token is not this sandbox's",
         None => match signed_url(request)? {
             None => "the access token is missing: send X-Access-Token",
@@ -93,7 +93,7 @@ pub(crate) fn strip(request: &mut RequestHeader, pass: Option<&Pass>) -> pingora
     }
     let query = match (pass, request.uri.query()) {
         (None, _) | (_, None) => return Ok(()),
-        (Some(Pass::Whole), Some(query)) => {
+        (Some(Pass::Whole | Pass::Health), Some(query)) => {
             let is_secret = |pair: &&str| {
                 form_urlencoded::parse(pair.as_bytes()).any(|(name, _)| name == SIGNATURE || name == EXPIRATION)
             };
@@ -126,7 +126,14 @@ mod tests {
     /// What envd would be asked, or the status of the refusal.
     fn forwarded(method: &str, uri: &str, token: Option<&str>, now: i64) -> Result<String, u16> {
         let (sandbox, runner) = ("a".parse().unwrap(), "127.0.0.1:1".parse().unwrap());
-        let route = Route { sandbox, epoch: 1, runner, envd_token: Some("tok".to_owned().into()) };
+        let route = Route {
+            sandbox,
+            epoch: 1,
+            runner,
+            envd_token: Some("tok".to_owned().into()),
+            auto_resume: false,
+            paused: false,
+        };
         let mut request = RequestHeader::build(method, uri.as_bytes(), None).unwrap();
         if let Some(token) = token {
             request.insert_header("X-Access-Token", token).unwrap();

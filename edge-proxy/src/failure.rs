@@ -15,6 +15,8 @@ const NOT_FOUND: &str = "The sandbox was not found";
 /// Ends a stream whose sandbox has gone.
 pub(crate) const STREAM_NOT_FOUND: &str =
     "The sandbox was not found: the sandbox was killed or reached its end of life";
+/// Ends a stream whose sandbox was paused. The SDKs have no exception but that one for it.
+pub(crate) const STREAM_PAUSED: &str = "The sandbox was not found: the sandbox was paused";
 
 #[derive(Debug)]
 pub(crate) struct Failure {
@@ -44,6 +46,7 @@ impl Failure {
     pub(crate) fn reaching(id: &SandboxId, port: u16, error: &Error) -> Self {
         match error.kind {
             _ if is_gone(error) => Self::not_found(id.as_str()),
+            ErrorKind::Paused => Self::not_found(id.as_str()),
             ErrorKind::PortClosed => Self::port_closed(id, port),
             ErrorKind::Full => Self::new(429, &error.message).with("sandboxId", id.as_str()),
             _ => Self::new(502, format!("The sandbox cannot be reached: {error}")).with("sandboxId", id.as_str()),

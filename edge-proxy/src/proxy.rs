@@ -23,7 +23,7 @@ use pingora_proxy::{FailToProxy, ProxyHttp, ProxyWarnLogContext, Session};
 
 use crate::{
     access::{self, Pass},
-    failure::{self, Failure, STREAM_NOT_FOUND, is_gone},
+    failure::{self, Failure, STREAM_NOT_FOUND, STREAM_PAUSED, is_gone},
     frames::Frames,
     routes::Routes,
     target::{self, Target},
@@ -94,10 +94,38 @@ impl Edge {
         };
         let pass = match port {
             CONTROL_PORT => return Err(Failure::port_closed(&route.sandbox, port)),
-            ENVD_PORT => Some(access::admit(request, &route, Timestamp::now())?),
+            ENVD_PORT => match access::admit(request, &route, Timestamp::now()) {
+                Ok(pass) => Some(pass),
+                Err(failure) => return Err(self.unless_paused(&route, failure).await),
+            },
             _ => None,
         };
         Ok(Admitted::Guest(Guest { route, port, pass, frames: None }))
+    }
+
+    /// Clients expect another reply to a wrong token if the sandbox is paused.
+    async fn unless_paused(&self, route: &Route, failure: Failure) -> Failure {
+        if failure.status != 401 || !(route.paused || route.auto_resume) {
+            return failure;
+        }
+        match self.routes.refresh(&route.sandbox).await {
+            Ok(route) if route.paused && route.auto_resume => {
+                Failure::new(403, "the sandbox is paused, and only its access token or a valid signature wakes it")
+            }
+            Ok(route) if route.paused => Failure::not_found(route.sandbox.as_str()),
+            _ => failure,
+        }
+    }
+
+    /// Where to try again after a tunnel was refused, if anywhere.
+    async fn reroute(&self, guest: &Guest, refusal: &Error) -> Result<Arc<Route>, Error> {
+        let Guest { route, pass, .. } = guest;
+        if refusal.kind == ErrorKind::Paused {
+            let may_wake = route.auto_resume && !matches!(pass, Some(Pass::Health));
+            return if may_wake { self.routes.wake(&route.sandbox).await } else { Err(refusal.clone()) };
+        }
+        let fresh = self.routes.refresh(&route.sandbox).await?;
+        if (fresh.epoch, fresh.runner) == (route.epoch, route.runner) { Err(refusal.clone()) } else { Ok(fresh) }
     }
 
     async fn signer(&self, request: &RequestHeader) -> Result<Arc<Route>, Failure> {
@@ -116,19 +144,25 @@ impl Edge {
         Tunnel { route: route.clone(), port, cluster_token: self.cluster_token.clone() }
     }
 
-    /// A broken tunnel does not say why it broke. The runner knows first, and the pool manager if the runner is down.
-    async fn sandbox_is_gone(&self, route: &Arc<Route>) -> bool {
+    /// What to say if a tunnel broke because its sandbox has gone or paused. The runner knows first, and the pool
+    /// manager if the runner is down.
+    async fn fate(&self, route: &Arc<Route>) -> Option<&'static str> {
         let probe = async {
             match self.tunnel(route, ENVD_PORT).open().await {
-                Err(error) if is_gone(&error) => true,
-                _ => self.routes.refresh(&route.sandbox).await.is_err_and(|error| is_gone(&error)),
+                Err(error) if is_gone(&error) => {
+                    self.routes.forget(&route.sandbox);
+                    Some(STREAM_NOT_FOUND)
+                }
+                Err(error) if error.kind == ErrorKind::Paused => Some(STREAM_PAUSED),
+                _ => self
+                    .routes
+                    .refresh(&route.sandbox)
+                    .await
+                    .is_err_and(|error| is_gone(&error))
+                    .then_some(STREAM_NOT_FOUND),
             }
         };
-        let gone = tokio::time::timeout(PROBE_TIMEOUT, probe).await.unwrap_or(false);
-        if gone {
-            self.routes.forget(&route.sandbox);
-        }
-        gone
+        tokio::time::timeout(PROBE_TIMEOUT, probe).await.ok().flatten()
     }
 
     /// What to tell a client that has had no reply yet.
@@ -145,7 +179,7 @@ impl Edge {
         };
         match tunnel::refusal(error) {
             Some(refusal) => Failure::reaching(&route.sandbox, *port, refusal),
-            None if self.sandbox_is_gone(route).await => Failure::not_found(route.sandbox.as_str()),
+            None if self.fate(route).await.is_some() => Failure::not_found(route.sandbox.as_str()),
             None => Failure::reaching(&route.sandbox, *port, &Error::new(ErrorKind::Unavailable, BROKE)),
         }
     }
@@ -153,7 +187,7 @@ impl Edge {
     /// Ends a reply that has begun, if it is a Connect stream. Any other is cut, so that it cannot pass for whole.
     async fn end_stream(&self, session: &mut Session, guest: &mut Guest) -> Result<()> {
         let Some(frames) = &mut guest.frames else { return Ok(()) };
-        let message = if self.sandbox_is_gone(&guest.route).await { STREAM_NOT_FOUND } else { BROKEN_STREAM };
+        let message = self.fate(&guest.route).await.unwrap_or(BROKEN_STREAM);
         match frames.ending(message) {
             Some(ending) => session.write_response_body(Some(ending), true).await,
             None => Ok(()),
@@ -195,14 +229,13 @@ impl ProxyHttp for Edge {
     async fn upstream_peer(&self, _: &mut Session, context: &mut Context) -> Result<Box<HttpPeer>> {
         let mut peer = match &mut context.guest {
             None => HttpPeer::new(self.pool_manager, false, String::new()),
-            Some(Guest { route, port, .. }) => {
+            Some(guest) => {
                 if let Some(refusal) = &context.refused {
-                    let moved = self.routes.refresh(&route.sandbox).await.and_then(|fresh| {
-                        let same = (fresh.epoch, fresh.runner) == (route.epoch, route.runner);
-                        if same { Err(refusal.clone()) } else { Ok(fresh) }
-                    });
-                    *route = moved.map_err(|error| ProxyError::because(ErrorType::ConnectError, "route", error))?;
+                    let route = self.reroute(guest, refusal).await;
+                    guest.route =
+                        route.map_err(|error| ProxyError::because(ErrorType::ConnectError, "route", error))?;
                 }
+                let Guest { route, port, .. } = guest;
                 let mut peer = HttpPeer::new(route.runner, false, String::new());
                 // A runner's sandboxes share its address, so the address alone must not pick a pooled connection.
                 peer.group_key = self.pool_keys.hash_one((&route.sandbox, route.epoch, *port));
@@ -227,9 +260,9 @@ impl ProxyHttp for Edge {
         if let Some(guest) = context.guest.as_ref().filter(|_| is_gone(&refusal)) {
             self.routes.forget(&guest.route.sandbox);
         }
-        // Nothing was sent, so it is safe to try again if the sandbox turns out to have moved.
-        let stale = is_gone(&refusal) || refusal.kind == ErrorKind::Unavailable;
-        error.set_retry(stale && context.refused.is_none());
+        // Nothing was sent, so it is safe to try again if the sandbox has moved or can be woken.
+        let stale = is_gone(&refusal) || matches!(refusal.kind, ErrorKind::Unavailable | ErrorKind::Paused);
+        error.set_retry(stale);
         context.refused = Some(refusal);
         error
     }

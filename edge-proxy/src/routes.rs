@@ -20,6 +20,8 @@ use crate::{failure::is_gone, rate::Rate};
 /// runner that could not be told.
 const FRESH: Duration = Duration::from_secs(5);
 const MAX_ROUTES: usize = 16_384;
+/// A wake may have to wait for a capture to finish, and then restore it.
+const WAKE_TIMEOUT: Duration = Duration::from_secs(300);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
 /// A search for a signature is work done for a caller with no credentials.
 const SEARCHES_PER_SECOND: u32 = 50;
@@ -63,6 +65,11 @@ impl Routes {
             self.forget(id);
         }
         answer
+    }
+
+    /// Has a paused sandbox resumed. The pool manager makes one resume of many such calls.
+    pub(crate) async fn wake(&self, id: &SandboxId) -> Result<Arc<Route>, Error> {
+        self.ask(self.client.post(format!("{}/{id}/wake", self.base_url)).timeout(WAKE_TIMEOUT)).await
     }
 
     /// The sandbox whose token made a signature.
@@ -117,7 +124,7 @@ mod tests {
         let (routes, start) = (Routes::new(runner, Secret::random()).unwrap(), Instant::now());
         let id = |n: usize| n.to_string().parse::<SandboxId>().unwrap();
         for n in 0..3 * MAX_ROUTES {
-            let route = Route { sandbox: id(n), epoch: 1, runner, envd_token: None };
+            let route = Route { sandbox: id(n), epoch: 1, runner, envd_token: None, auto_resume: false, paused: false };
             routes.remember(Arc::new(route), start + Duration::from_micros(n as u64));
             let known = routes.known.read();
             assert!(known.len() <= MAX_ROUTES && known.contains_key(&id(n.saturating_sub(1000))));

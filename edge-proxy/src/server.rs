@@ -63,9 +63,9 @@ async fn accept(
 ) -> io::Result<()> {
     listener.set_nonblocking(true)?;
     let listener = TcpListener::from_std(listener)?;
-    // The second try is for a route that turned out to be stale, before anything was sent.
+    // A sandbox may have to be looked up again, and then woken, before anything is sent.
     let conf =
-        ServerConf { threads, upstream_keepalive_pool_size: IDLE_UPSTREAMS, max_retries: 2, ..Default::default() };
+        ServerConf { threads, upstream_keepalive_pool_size: IDLE_UPSTREAMS, max_retries: 3, ..Default::default() };
     let proxy = Arc::new(pingora_proxy::http_proxy(&Arc::new(conf), edge));
     let (stopping, shutdown) = watch::channel(false);
     let connections = TaskTracker::new();

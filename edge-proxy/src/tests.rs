@@ -22,6 +22,7 @@ use crate::{Settings, failure::STREAM_NOT_FOUND};
 struct World {
     epoch: u32,
     gone: bool,
+    paused: bool,
     pool_manager_down: bool,
     lookups: usize,
     /// The path of each request that reached the guest, with the epoch of its tunnel.
@@ -111,13 +112,18 @@ fn answer(world: &mut World, tunnel: &mut Option<u32>, path: &str, address: Sock
         None if world.pool_manager_down => hang_up,
         _ if world.gone => refusal(404, "not_found"),
         Some((_, epoch)) if epoch != world.epoch.to_string() => refusal(409, "conflict"),
+        Some(_) if world.paused => refusal(409, "paused"),
         Some(_) => {
             *tunnel = Some(world.epoch);
             (b"HTTP/1.1 101 X\r\nconnection: upgrade\r\nupgrade: hotbed-tunnel\r\n\r\n".into(), false)
         }
         None => {
             world.lookups += 1;
-            reply(200, json!({ "sandbox": "abc", "epoch": world.epoch, "runner": address }))
+            world.paused &= !path.ends_with("/wake");
+            reply(
+                200,
+                json!({ "sandbox": "abc", "epoch": world.epoch, "runner": address, "auto_resume": true, "paused": world.paused }),
+            )
         }
     }
 }
@@ -178,4 +184,13 @@ async fn a_pool_manager_that_fails_is_not_mistaken_for_a_dead_sandbox_and_invite
     let response = rig.request(Method::POST, "/v2/sandboxes").send().await.unwrap();
     assert_eq!(response.status(), 502);
     assert_eq!(response.headers()["should-retry"], "false");
+}
+
+#[tokio::test]
+async fn a_sandbox_that_has_moved_and_paused_is_woken_and_gets_the_request_once() {
+    let rig = Rig::new().await;
+    assert_eq!(rig.status_and_message("/close").await.0, 200);
+    *rig.world.lock() = World { epoch: 2, paused: true, ..World::default() };
+    assert_eq!(rig.status_and_message("/ok").await.0, 200);
+    assert_eq!(rig.world.lock().seen, [(2, "/ok".into())]);
 }

@@ -28,23 +28,25 @@ CREATE TABLE nodes (
 CREATE TABLE snapshots (
     id         TEXT PRIMARY KEY,
     tenant_id  TEXT NOT NULL REFERENCES tenants (id),
-    parent_id  TEXT REFERENCES snapshots (id) ON DELETE SET NULL,
+    -- The sandbox that it was taken of, which it can outlive.
+    sandbox_id TEXT,
     -- The node that made it, and the VMM that it needs.
-    node_id    TEXT REFERENCES nodes (id) ON DELETE SET NULL,
+    node_id    TEXT NOT NULL REFERENCES nodes (id),
     vmm        TEXT NOT NULL,
-    -- resident, local or committed
+    -- JSON.
     durability TEXT NOT NULL,
-    created_at BIGINT NOT NULL
+    created_at BIGINT NOT NULL,
+    -- Set while no build refers to it. Its runner is told to remove it.
+    deleted_at BIGINT
 );
+CREATE INDEX snapshots_deleted ON snapshots (deleted_at) WHERE deleted_at IS NOT NULL;
 
 CREATE TABLE templates (
     id              TEXT PRIMARY KEY,
     tenant_id       TEXT NOT NULL REFERENCES tenants (id),
     is_public       BIGINT NOT NULL,
-    -- Whether each runner makes it by itself.
-    is_builtin      BIGINT NOT NULL,
-    -- NULL follows the settings.
-    pool_size       BIGINT,
+    -- builtin (each runner makes it by itself) or snapshot
+    kind            TEXT NOT NULL,
     spawn_count     BIGINT NOT NULL,
     last_spawned_at BIGINT,
     created_at      BIGINT NOT NULL,
@@ -57,6 +59,7 @@ CREATE TABLE template_names (
     template_id TEXT NOT NULL REFERENCES templates (id) ON DELETE CASCADE,
     PRIMARY KEY (tenant_id, name)
 );
+CREATE INDEX template_names_template ON template_names (template_id);
 
 CREATE TABLE builds (
     id              TEXT PRIMARY KEY,
@@ -80,6 +83,8 @@ CREATE TABLE tags (
     template_id TEXT NOT NULL REFERENCES templates (id) ON DELETE CASCADE,
     tag         TEXT NOT NULL,
     build_id    TEXT NOT NULL REFERENCES builds (id) ON DELETE CASCADE,
+    -- Warm VMs to keep of whichever build has the tag. NULL follows the settings.
+    pool_size   BIGINT,
     created_at  BIGINT NOT NULL,
     PRIMARY KEY (template_id, tag)
 );
@@ -98,18 +103,20 @@ CREATE TABLE sandboxes (
     vcpus                 BIGINT NOT NULL,
     memory_mib            BIGINT NOT NULL,
     disk_mib              BIGINT NOT NULL,
+    default_user          TEXT NOT NULL,
+    default_workdir       TEXT,
     -- In the clear, since connect returns it and signatures are made from it.
     envd_token            TEXT,
     -- A JSON object.
     metadata              TEXT NOT NULL,
     allow_internet_access BIGINT,
-    -- kill or pause
-    on_timeout            TEXT NOT NULL,
-    auto_resume           BIGINT NOT NULL,
-    -- The timeout that its create asked for.
-    timeout_s             BIGINT NOT NULL,
+    -- JSON: what its deadline does, and how long its pauses are kept.
+    policy                TEXT NOT NULL,
+    -- JSON: the newest status that its runner has told.
+    status                TEXT NOT NULL,
+    -- When it reads as gone, worked out from those two.
+    gone_at               BIGINT,
     started_at            BIGINT NOT NULL,
-    deadline              BIGINT NOT NULL,
     ended_at              BIGINT,
     -- JSON.
     end_reason            TEXT

@@ -1,14 +1,18 @@
 //! What a request may ask for. Anything that Hotbed would not carry out is refused by name.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
-use hotbed_protocol::{api::NewSandbox, node::Resources};
+use hotbed_protocol::{
+    api::NewSandbox,
+    node::{OnDeadline, Resources},
+};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 use crate::{
     Settings,
     error::{ApiError, Result},
+    sandbox::{Policy, Retention},
 };
 
 pub(crate) const MAX_METADATA_PAIRS: usize = 64;
@@ -17,16 +21,12 @@ const MAX_ENV_VARS: usize = 1024;
 /// Below the 128 KiB that Linux allows for one variable.
 const MAX_ENV_BYTES: usize = 120 << 10;
 const MAX_NAME_BYTES: usize = 256;
+const RETENTION_S: RangeInclusive<u64> = 3600..=100 * 36525 * 864;
 
-const NO_PAUSE: &str = "Hotbed cannot pause a sandbox yet";
 const NO_NETWORK: &str = "Hotbed has no network settings yet, and sandboxes have no outbound network";
 
 pub(crate) fn check_create(request: &NewSandbox) -> Result<()> {
     let unbuilt = [
-        ("autoPause", request.auto_pause == Some(true), NO_PAUSE),
-        ("autoPauseMemory", request.auto_pause_memory == Some(false), NO_PAUSE),
-        ("autoResume", request.auto_resume.is_some_and(|resume| resume.enabled), NO_PAUSE),
-        ("pausedRetentionSeconds", request.paused_retention_seconds.is_some(), NO_PAUSE),
         ("volumeMounts", request.volume_mounts.iter().flatten().next().is_some(), "Hotbed has no volumes"),
         (
             "iam",
@@ -54,9 +54,6 @@ pub(crate) fn check_create(request: &NewSandbox) -> Result<()> {
             return Err(unsupported(&format!("network.{name}"), NO_NETWORK));
         }
     }
-    if request.timeout == Some(0) {
-        return Err(ApiError::invalid("timeout must be at least 1 second, or the sandbox would end as it starts"));
-    }
     if let Some(metadata) = &request.metadata {
         check_pairs("metadata", metadata, MAX_METADATA_PAIRS, MAX_METADATA_BYTES)?;
     }
@@ -79,8 +76,38 @@ pub(crate) fn check_size(cpu_count: Option<u32>, memory_mb: Option<u32>, fixed: 
     Ok(())
 }
 
-pub(crate) fn check_connect_memory(memory: Option<bool>) -> Result<()> {
-    if memory == Some(false) { Err(unsupported("memory: false", NO_PAUSE)) } else { Ok(()) }
+/// What a create asks for its deadline and its pauses, and what the operator chose where it does not say.
+pub(crate) fn policy(request: &NewSandbox, default_timeout_s: u32, settings: &Settings) -> Result<Policy> {
+    let auto_resume = request.auto_resume.is_some_and(|resume| resume.enabled);
+    let on_deadline = match (request.auto_pause.unwrap_or(settings.auto_pause), request.auto_pause_memory) {
+        (false, Some(false)) => return Err(ApiError::invalid("autoPauseMemory: false needs autoPause: true")),
+        (false, _) => OnDeadline::Kill,
+        (true, Some(false)) if auto_resume => {
+            let message = "autoResume cannot go with autoPauseMemory: false, since a request never boots a guest";
+            return Err(ApiError::invalid(message));
+        }
+        (true, Some(false)) => OnDeadline::PauseDisk,
+        (true, _) => OnDeadline::Pause,
+    };
+    let retention = match request.paused_retention_seconds {
+        Some(asked) => retention(asked)?,
+        None if request.auto_pause.is_some() => Retention::UntilDeleted,
+        None => Retention::UnaskedSeconds(settings.auto_pause_retention_s.into()),
+    };
+    let timeout_s = first_timeout_s(request.timeout, default_timeout_s, settings)?;
+    Ok(Policy { on_deadline, auto_resume, timeout_s, retention, kept_at: None })
+}
+
+pub(crate) fn retention(asked_s: Option<u64>) -> Result<Retention> {
+    match asked_s {
+        Some(seconds) if !RETENTION_S.contains(&seconds) => Err(ApiError::invalid(format!(
+            "pausedRetentionSeconds is {seconds}, and must be null or from {} (an hour) to {} (100 years)",
+            RETENTION_S.start(),
+            RETENTION_S.end()
+        ))),
+        Some(seconds) => Ok(Retention::Seconds(seconds)),
+        None => Ok(Retention::UntilDeleted),
+    }
 }
 
 /// A span that a client asked for in `field`, or else `default_s`, within the operator's limit.
@@ -90,13 +117,31 @@ pub(crate) fn lifetime(
     default_s: u32,
     settings: &Settings,
 ) -> Result<SignedDuration> {
+    within_limit(field, asked_s, default_s, settings).map(seconds)
+}
+
+/// The same for a sandbox that is about to start.
+pub(crate) fn first_timeout_s(asked_s: Option<u32>, default_s: u32, settings: &Settings) -> Result<u32> {
+    if asked_s == Some(0) {
+        return Err(ApiError::invalid(
+            "timeout must be at least 1 second, or the sandbox's time would be up as it starts",
+        ));
+    }
+    within_limit("timeout", asked_s, default_s, settings)
+}
+
+fn within_limit(field: &str, asked_s: Option<u32>, default_s: u32, settings: &Settings) -> Result<u32> {
     let most = settings.max_timeout_s;
     match asked_s.unwrap_or(default_s.min(most)) {
-        seconds if seconds <= most => Ok(SignedDuration::from_secs(seconds.into())),
+        seconds if seconds <= most => Ok(seconds),
         seconds => Err(ApiError::invalid(format!(
             "{field} is {seconds} seconds, and the limit is {most} (pool_manager.max_timeout_s)"
         ))),
     }
+}
+
+pub(crate) fn seconds(count: u32) -> SignedDuration {
+    SignedDuration::from_secs(count.into())
 }
 
 pub(crate) fn deadline(now: Timestamp, lifetime: SignedDuration) -> Timestamp {

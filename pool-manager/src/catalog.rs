@@ -1,6 +1,7 @@
 //! The durable record, in SQL that SQLite and PostgreSQL both accept. Only [`Catalog::open`] knows which it is.
 
 mod sandboxes;
+mod snapshots;
 mod templates;
 #[cfg(test)]
 mod tests;
@@ -26,8 +27,9 @@ use sqlx::{
 };
 
 pub(crate) use self::{
-    sandboxes::{Filter, IdempotencyKey, Position, Sandbox},
-    templates::{Build, DEFAULT_TAG, Spawns, Template},
+    sandboxes::{Filter, IdempotencyKey, Placement, Position},
+    snapshots::Publication,
+    templates::{Build, DEFAULT_TAG, Spawns, Tag, Template},
 };
 use crate::OpenError;
 
@@ -120,8 +122,16 @@ impl Catalog {
 
 /// The time, no finer than the catalog stores it, so that a value reads back equal.
 pub(crate) fn now() -> Timestamp {
-    let now = Timestamp::now();
-    Timestamp::from_microsecond(now.as_microsecond()).unwrap_or(now)
+    stored(Timestamp::now())
+}
+
+/// A time as it reads back from a column.
+pub(crate) fn stored(time: Timestamp) -> Timestamp {
+    Timestamp::from_microsecond(time.as_microsecond()).unwrap_or(time)
+}
+
+fn to_json(value: &impl serde::Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(|error| Error::Encode(error.into()))
 }
 
 /// SQLite gives its other files the mode of this one.

@@ -5,17 +5,18 @@ use hotbed_protocol::{
     Error, ErrorKind, SandboxId, Secret,
     api::NewSandbox,
     guest::Identity,
-    node::{EndReason, Start},
+    node::{EndReason, Start, State, Status},
 };
-use jiff::SignedDuration;
 use sha2::{Digest, Sha256};
 
 use crate::{
     Manager, admission,
-    catalog::{self, Build, IdempotencyKey, Sandbox},
+    catalog::{self, Build, IdempotencyKey},
     error::{ApiError, Result},
     fleet::Choice,
+    lifecycle,
     placement::Wanted,
+    sandbox::{Policy, Sandbox},
 };
 
 /// How many runners a create asks before it gives up.
@@ -25,7 +26,7 @@ const MAX_ATTEMPTS: usize = 8;
 pub(crate) struct Create {
     pub(crate) tenant: String,
     pub(crate) request: NewSandbox,
-    pub(crate) lifetime: SignedDuration,
+    pub(crate) policy: Policy,
     pub(crate) secure: bool,
     pub(crate) idempotency_key: Option<String>,
 }
@@ -59,7 +60,11 @@ impl Manager {
         let _changing = self.changing.lock(&sandbox.id).await;
         let sandbox = self.catalog.sandbox(&sandbox.id).await?.unwrap_or(sandbox);
         let gone = match sandbox.gone(catalog::now()) {
-            None => self.ask_if_gone(self.fleet.address(&sandbox.node)?, &sandbox).await?,
+            None => match self.runner_of(&sandbox)?.status().await {
+                Ok(_) => None,
+                Err(error) if lifecycle::is_gone(&error) => Some(lifecycle::missing(&sandbox)),
+                Err(error) => return Err(error.into()),
+            },
             gone => gone,
         };
         if let Some(EndReason::Lost(cause)) = gone {
@@ -78,8 +83,15 @@ impl Manager {
         let (mut refused, mut failure) = (Vec::new(), None);
         let shelf = self.templates.shelf();
         let found = shelf.find(&create.tenant, &request.template_id)?;
+        // A snapshot can be started before any report has named it.
+        let maker = |refused: &[_]| {
+            let Build { node, snapshot, .. } = found.build;
+            let address =
+                self.fleet.address(node).ok().filter(|_| !found.template.builtin && !refused.contains(node))?;
+            Some(Choice { node: node.clone(), address, snapshot: snapshot.clone() })
+        };
         while refused.len() < MAX_ATTEMPTS
-            && let Some(choice) = self.fleet.place(found.wanted(), &refused)
+            && let Some(choice) = self.fleet.place(found.wanted(), &refused).or_else(|| maker(&refused))
         {
             refused.push(choice.node.clone());
             let Some(build) = found.template.build_of(&choice.snapshot) else { continue };
@@ -93,7 +105,7 @@ impl Manager {
             }
         }
         Err(failure.unwrap_or_else(|| {
-            if found.pinned && self.fleet.can_start(Wanted::Builtin(found.template.name())) {
+            if found.pinned() && self.fleet.can_start(Wanted::Builtin(found.template.name())) {
                 ApiError::not_found(format!("build {} does not exist any more: no runner holds it", found.build.id))
             } else {
                 ApiError::unavailable(self.fleet.why_not(&request.template_id))
@@ -112,20 +124,25 @@ impl Manager {
         choice: &Choice,
     ) -> Result<Result<Created>> {
         let now = catalog::now();
+        let deadline = admission::deadline(now, admission::seconds(create.policy.timeout_s));
         let sandbox = Sandbox {
             id: SandboxId::random(),
             tenant: create.tenant.clone(),
             template_id: template_id.to_owned(),
             build_id: build.id.clone(),
+            parent: None,
             snapshot: build.snapshot.clone(),
             node: choice.node.clone(),
             epoch: 1,
             resources: build.resources,
+            default_user: build.default_user.clone(),
+            default_workdir: build.default_workdir.clone(),
             envd_token: create.secure.then(Secret::random),
             metadata: create.request.metadata.clone().unwrap_or_default(),
             allow_internet_access: create.request.allow_internet_access,
+            policy: create.policy,
             started_at: now,
-            deadline: admission::deadline(now, create.lifetime),
+            status: Status { revision: 0, state: State::Running { deadline } },
             end_reason: None,
         };
         let identity = Identity {
@@ -135,16 +152,21 @@ impl Manager {
             default_user: build.default_user.clone(),
             default_workdir: build.default_workdir.clone(),
         };
-        let start =
-            Start { epoch: sandbox.epoch, snapshot: build.snapshot.clone(), identity, deadline: sandbox.deadline };
+        let start = Start {
+            epoch: sandbox.epoch,
+            snapshot: build.snapshot.clone(),
+            identity,
+            deadline,
+            on_deadline: create.policy.on_deadline,
+        };
 
         let _changing = self.changing.lock(&sandbox.id).await;
         let _starting = self.starting.lock(&sandbox.id).await;
-        let runner = self.runners.at(choice.address, &sandbox.id);
+        let runner = self.runners.at(choice.address, &sandbox.id, sandbox.epoch);
         let (started, stored) = tokio::join!(runner.start(&start), self.catalog.add_sandbox(&sandbox, key));
         if let Err(error) = stored {
             // If this fails too, the next report finds the stray.
-            let _ = runner.kill(sandbox.epoch).await;
+            let _ = runner.kill().await;
             return Err(error.into());
         }
         match started {
@@ -154,7 +176,7 @@ impl Manager {
             }
             Err(error) => {
                 self.catalog.forget_sandbox(&sandbox.id).await?;
-                Ok(Err(refusal(error)))
+                Ok(Err(refusal(error, build)))
             }
         }
     }
@@ -169,10 +191,13 @@ impl Create {
     }
 }
 
-fn refusal(error: Error) -> ApiError {
+fn refusal(error: Error, build: &Build) -> ApiError {
     match error.kind {
-        // The runner has dropped the snapshot since its report. The template is not unknown.
-        ErrorKind::NotFound => ApiError::unavailable(error.message),
+        // The runner has made a new build of a built-in template since its report.
+        ErrorKind::NotFound if build.source.is_none() => ApiError::unavailable(error.message),
+        ErrorKind::NotFound => {
+            ApiError::not_found(format!("the snapshot does not exist on its node any more: {error}"))
+        }
         _ => error.into(),
     }
 }

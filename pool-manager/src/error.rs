@@ -81,6 +81,17 @@ impl ApiError {
     pub(crate) fn worth_a_retry(self) -> Self {
         Self { retry: true, ..self }
     }
+
+    pub(crate) fn into_body(self) -> ErrorBody {
+        let Self { status, mut message, error_code, .. } = self;
+        if status == StatusCode::INTERNAL_SERVER_ERROR {
+            tracing::error!("{message}");
+        }
+        if let Some((cut, _)) = message.char_indices().nth(MAX_MESSAGE_CHARS) {
+            message.replace_range(cut.., "...");
+        }
+        ErrorBody { code: status.as_u16(), message, error_code: error_code.map(Into::into) }
+    }
 }
 
 impl From<Error> for ApiError {
@@ -90,7 +101,8 @@ impl From<Error> for ApiError {
             ErrorKind::Unauthenticated | ErrorKind::Conflict => None,
             kind => StatusCode::from_u16(kind.status()).ok(),
         };
-        Self::new(status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), error.message)
+        let error_code = (error.kind == ErrorKind::Unresponsive).then_some("sandbox_snapshot_guest_agent_unresponsive");
+        Self { error_code, ..Self::new(status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), error.message) }
     }
 }
 
@@ -106,15 +118,8 @@ pub(crate) fn catalog_failed(error: sqlx::Error) -> Error {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let Self { status, mut message, error_code, retry } = self;
-        if status == StatusCode::INTERNAL_SERVER_ERROR {
-            tracing::error!("{message}");
-        }
-        if let Some((cut, _)) = message.char_indices().nth(MAX_MESSAGE_CHARS) {
-            message.replace_range(cut.., "...");
-        }
-        let body = ErrorBody { code: status.as_u16(), message, error_code: error_code.map(Into::into) };
-        let mut response = (status, Json(body)).into_response();
+        let (status, retry) = (self.status, self.retry);
+        let mut response = (status, Json(self.into_body())).into_response();
         let headers = response.headers_mut();
         headers.insert(SHOULD_RETRY_HEADER, HeaderValue::from_static(if retry { "true" } else { "false" }));
         if retry {

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, time::Instant};
 
-use hotbed_protocol::{Error, ErrorKind, NodeId, SnapshotId, node::Report};
+use hotbed_protocol::{
+    Error, ErrorKind, NodeId, SnapshotId,
+    node::{Report, State},
+};
 use parking_lot::Mutex;
 
 use crate::placement::{self, Node, SILENCE, Wanted};
@@ -19,7 +22,8 @@ pub(crate) struct Choice {
 
 impl Fleet {
     pub(crate) fn hear(&self, report: &Report) {
-        let running = u32::try_from(report.sandboxes.len()).unwrap_or(u32::MAX);
+        let running = report.sandboxes.iter().filter(|held| matches!(held.status.state, State::Running { .. }));
+        let running = u32::try_from(running.count()).unwrap_or(u32::MAX);
         let node = Node {
             id: report.node.clone(),
             address: report.address,
@@ -48,6 +52,10 @@ impl Fleet {
         let held = node.snapshots.iter_mut().find(|held| held.id == choice.snapshot)?;
         held.warm = held.warm.saturating_sub(1);
         Some(choice)
+    }
+
+    pub(crate) fn reporting(&self) -> Vec<NodeId> {
+        self.0.lock().values().filter(|node| node.heard_at.elapsed() < SILENCE).map(|node| node.id.clone()).collect()
     }
 
     pub(crate) fn can_start(&self, wanted: Wanted<'_>) -> bool {

@@ -1,5 +1,6 @@
 //! The routes.
 
+mod capture;
 mod extract;
 mod internal;
 mod list;
@@ -15,7 +16,7 @@ use axum::{
     extract::State,
     http::{Method, StatusCode, Uri},
     middleware,
-    routing::{any, get, post},
+    routing::{any, get, post, put},
 };
 use hotbed_protocol::api::BASE_TEMPLATE;
 use serde_json::{Value, json};
@@ -31,10 +32,7 @@ type App = State<Arc<Manager>>;
 
 const BUILDS: &str = "building or changing templates";
 /// E2B's routes for what Hotbed lacks. They answer 501, since clients read 404 and 409 as answers about the thing.
-const UNBUILT: [(&str, &[&str]); 7] = [
-    ("pausing and resuming", &["/sandboxes/{id}/pause", "/sandboxes/{id}/resume", "/sandboxes/{id}/paused-retention"]),
-    ("forking", &["/sandboxes/{id}/fork"]),
-    ("snapshots", &["/sandboxes/{id}/snapshots", "/snapshots"]),
+const UNBUILT: [(&str, &[&str]); 4] = [
     ("network settings", &["/sandboxes/{id}/network"]),
     (
         BUILDS,
@@ -62,13 +60,23 @@ pub(crate) fn router(manager: Arc<Manager>) -> Router {
         .route("/v2/sandboxes/{id}/connect", post(sandboxes::connect))
         .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
         .route("/sandboxes/{id}/refreshes", post(sandboxes::refresh))
+        .route("/sandboxes/{id}/pause", post(capture::pause))
+        .route("/sandboxes/{id}/resume", post(capture::resume))
+        .route("/sandboxes/{id}/paused-retention", put(capture::set_retention))
+        .route("/sandboxes/{id}/fork", post(capture::fork))
+        .route("/sandboxes/{id}/snapshots", post(capture::snapshot))
+        .route("/sandboxes/{id}/rollback", post(capture::rollback))
+        .route("/snapshots", get(capture::list_snapshots))
         .route("/sandboxes/{id}/metrics", get(telemetry::metrics))
         .route("/sandboxes/{id}/logs", get(telemetry::logs_v1))
         .route("/v2/sandboxes/{id}/logs", get(telemetry::logs_v2))
         .route("/templates", get(templates::list_v1).post(builds()))
         .route("/v2/templates", get(templates::list_v2).post(builds()))
         .route("/templates/aliases/{name}", get(templates::alias))
-        .route("/templates/{id}", get(templates::get_v1).post(builds()).patch(builds()).delete(builds()))
+        .route(
+            "/templates/{id}",
+            get(templates::get_v1).post(builds()).patch(builds()).delete(capture::delete_snapshot),
+        )
         .route("/v2/templates/{id}", get(templates::get_v2).patch(builds()))
         .route("/templates/{id}/tags", get(templates::tags))
         .route("/templates/{id}/builds", get(templates::builds))

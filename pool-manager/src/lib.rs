@@ -1,9 +1,10 @@
 //! The public API, the catalog and placement.
 //!
-//! The catalog says which sandboxes exist, and the runners' reports say which VMs do. Each change to a sandbox tells
-//! both, under that sandbox's lock. Whatever a failure leaves half done, the next report puts right.
+//! The catalog says which sandboxes exist, and their runners say whether they run or are paused. A change to a sandbox
+//! tells both, under its lock. Whatever a failure leaves half done, the next report puts right.
 
 mod admission;
+mod capture;
 mod catalog;
 mod create;
 mod error;
@@ -12,9 +13,11 @@ mod http;
 mod keys;
 mod lifecycle;
 mod locks;
+mod pause;
 mod placement;
 mod reconcile;
 mod runners;
+mod sandbox;
 mod settings;
 mod templates;
 #[cfg(test)]
@@ -23,7 +26,7 @@ mod tests;
 use std::{io, path::Path, sync::Arc, time::Duration};
 
 use axum::serve::ListenerExt;
-use hotbed_protocol::{SandboxId, Secret};
+use hotbed_protocol::{SandboxId, Secret, SnapshotId};
 use tokio::net::TcpListener;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -52,6 +55,8 @@ struct Manager {
     changing: Locks<SandboxId>,
     /// Held while a sandbox's row may exist ahead of its VM.
     starting: Locks<SandboxId>,
+    /// Held while a snapshot is reserved and not yet published.
+    taking: Locks<SnapshotId>,
     /// Held by a create, by tenant and idempotency key.
     keyed_creates: Locks<(String, String)>,
     /// Changes, which run to their end even if their caller goes away.
@@ -70,6 +75,7 @@ impl PoolManager {
             fleet: Fleet::default(),
             changing: Locks::default(),
             starting: Locks::default(),
+            taking: Locks::default(),
             keyed_creates: Locks::default(),
             tasks: TaskTracker::new(),
             settings,
@@ -90,7 +96,9 @@ impl PoolManager {
             axum::serve(listener, router).with_graceful_shutdown(stop.clone().cancelled_owned()).await?;
             manager.tasks.close();
             manager.tasks.wait().await;
-            manager.tidy().await;
+            if let Err(error) = manager.templates.store_spawns().await {
+                tracing::warn!("cannot store the templates' counts: {error}");
+            }
             manager.catalog.close().await;
             Ok(())
         };

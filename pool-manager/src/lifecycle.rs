@@ -1,19 +1,24 @@
-//! Finds a sandbox, moves its deadline, and kills it.
+//! Finds a sandbox, keeps up with its status, moves its deadline, and kills it.
 
-use std::net::SocketAddr;
+use std::time::Duration;
 
 use hotbed_protocol::{
     Error, ErrorKind, SandboxId,
-    node::{EndReason, SetDeadline},
+    node::{EndReason, SetDeadline, State, Status},
 };
 use jiff::SignedDuration;
 
 use crate::{
-    Manager, admission,
-    catalog::{self, Sandbox},
+    Manager, admission, catalog,
     error::{ApiError, Result},
     runners::Remote,
+    sandbox::{Sandbox, is_news},
 };
+
+/// How long a read waits for the runner before it makes do with the catalog.
+const GLANCE: Duration = Duration::from_secs(2);
+/// How long a kill waits for its turn.
+const KILL_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A new deadline, counted from now.
 #[derive(Debug, Clone, Copy)]
@@ -24,7 +29,7 @@ pub(crate) enum Lifetime {
 
 impl Manager {
     /// A sandbox that the tenant owns and that is not gone.
-    pub(crate) async fn running(&self, tenant: &str, id: &SandboxId) -> Result<Sandbox> {
+    pub(crate) async fn owned(&self, tenant: &str, id: &SandboxId) -> Result<Sandbox> {
         let sandbox = self.catalog.sandbox(id).await?.filter(|sandbox| sandbox.tenant == tenant);
         let sandbox = sandbox.ok_or_else(|| not_found(id.as_str(), None))?;
         match sandbox.gone(catalog::now()) {
@@ -33,62 +38,71 @@ impl Manager {
         }
     }
 
-    pub(crate) fn runner_of<'a>(&'a self, sandbox: &'a Sandbox) -> Result<Remote<'a>, Error> {
-        Ok(self.runners.at(self.fleet.address(&sandbox.node)?, &sandbox.id))
+    /// The same, with what its runner says now, if that answers.
+    pub(crate) async fn current(&self, tenant: &str, id: &SandboxId) -> Result<Sandbox> {
+        let mut sandbox = self.owned(tenant, id).await?;
+        let ask = async { self.runner_of(&sandbox)?.status().await };
+        match (tokio::time::timeout(GLANCE, ask).await, &mut sandbox.status.state) {
+            (Ok(Ok(status)), _) => return Ok(self.follow(sandbox, &status).await),
+            // The runner has the pause and cannot read it.
+            (Ok(Err(error)), State::Paused(pause)) if error.kind == ErrorKind::Internal => {
+                pause.failure = Some(error.message);
+            }
+            _ => {}
+        }
+        Ok(sandbox)
     }
 
-    /// The runner is told first, since it may end the sandbox at any moment until it has the new deadline. If the
-    /// commit then fails, the earlier of the two deadlines ends the sandbox on both sides.
-    pub(crate) async fn set_lifetime(&self, tenant: &str, id: &SandboxId, lifetime: Lifetime) -> Result<Sandbox> {
+    pub(crate) fn runner_of<'a>(&'a self, sandbox: &'a Sandbox) -> Result<Remote<'a>, Error> {
+        Ok(self.runners.at(self.fleet.address(&sandbox.node)?, &sandbox.id, sandbox.epoch))
+    }
+
+    /// Records what a runner has done. It is done whether or not the commit works, so a failure here fails no call:
+    /// a full disk must not hide that a sandbox was paused or resumed. Each report brings the status again.
+    pub(crate) async fn follow(&self, mut sandbox: Sandbox, status: &Status) -> Sandbox {
+        if is_news(status, &sandbox.status)
+            && let Err(error) = self.catalog.update(&[(&sandbox.id, sandbox.epoch)], |row| row.follow(status)).await
+        {
+            tracing::warn!("cannot store the status of sandbox {}: {error}", sandbox.id);
+        }
+        sandbox.follow(status);
+        sandbox
+    }
+
+    pub(crate) async fn set_lifetime(&self, tenant: &str, id: &SandboxId, lifetime: Lifetime) -> Result<()> {
         let _changing = self.changing.lock(id).await;
-        let sandbox = self.running(tenant, id).await?;
+        let sandbox = self.owned(tenant, id).await?;
         let deadline = match lifetime {
             Lifetime::Exactly(span) => admission::deadline(catalog::now(), span),
-            Lifetime::AtLeast(span) => admission::deadline(catalog::now(), span).max(sandbox.deadline),
+            Lifetime::AtLeast(span) => admission::deadline(catalog::now(), span).max(sandbox.end_at()),
         };
-        if deadline == sandbox.deadline {
-            return Ok(sandbox);
-        }
-        match self.runner_of(&sandbox)?.set_deadline(SetDeadline { epoch: sandbox.epoch, deadline }).await {
-            Ok(()) => {}
-            Err(error) if is_gone(&error) => return Err(not_found(id.as_str(), None)),
-            Err(error) => return Err(error.into()),
-        }
-        // With a timeout of 0 the runner may have reported the end already, which is what was asked for.
-        if !self.catalog.set_deadline(id, sandbox.epoch, deadline).await? && deadline > catalog::now() {
-            return Err(not_found(id.as_str(), None));
-        }
-        Ok(Sandbox { deadline, ..sandbox })
+        let set = self.runner_of(&sandbox)?.set_deadline(SetDeadline { epoch: sandbox.epoch, deadline }).await;
+        let status = set.map_err(|error| failed(id, error))?;
+        self.follow(sandbox, &status).await;
+        Ok(())
     }
 
-    /// Works without the runner too: once the row has ended there is no route, and the VM is a stray.
+    /// Works without the runner too: once the row has ended there is no route, and the VM or the pause is a stray.
     pub(crate) async fn kill(&self, tenant: &str, id: &SandboxId) -> Result<()> {
-        let _changing = self.changing.lock(id).await;
-        let sandbox = self.running(tenant, id).await?;
+        // A change that hangs must not keep its sandbox alive. Nothing that it stores later can undo an ending.
+        let _changing = tokio::time::timeout(KILL_PATIENCE, self.changing.lock(id)).await;
+        let sandbox = self.owned(tenant, id).await?;
         let ending = [sandbox.ended(EndReason::Killed)];
-        let stop = async { self.runner_of(&sandbox)?.kill(sandbox.epoch).await };
-        let (stopped, stored) = tokio::join!(stop, self.catalog.end(&ending, catalog::now()));
+        let end = || self.catalog.end(&ending, catalog::now());
+        let (stopped, stored) = tokio::join!(async { self.runner_of(&sandbox)?.kill().await }, end());
         if let Err(error) = stopped
             && !is_gone(&error)
         {
             tracing::warn!("sandbox {id} will be stopped when its node next reports: {error}");
         }
-        Ok(stored?)
+        // On a full disk, the runner has just made room.
+        Ok(if stored.is_err() { end().await } else { stored }?)
     }
+}
 
-    /// Asks the runner whether it has the sandbox, by setting the deadline that it has already. The caller holds the
-    /// sandbox's lock.
-    pub(crate) async fn ask_if_gone(&self, runner: SocketAddr, sandbox: &Sandbox) -> Result<Option<EndReason>, Error> {
-        let same = SetDeadline { epoch: sandbox.epoch, deadline: sandbox.deadline };
-        match self.runners.at(runner, &sandbox.id).set_deadline(same).await {
-            Ok(()) => Ok(None),
-            Err(error) if is_gone(&error) => {
-                let lost = || EndReason::Lost("its node no longer has it".into());
-                Ok(Some(sandbox.gone(catalog::now()).unwrap_or_else(lost)))
-            }
-            Err(error) => Err(error),
-        }
-    }
+/// Why a sandbox that its runner does not have is gone.
+pub(crate) fn missing(sandbox: &Sandbox) -> EndReason {
+    sandbox.gone(catalog::now()).unwrap_or_else(|| EndReason::Lost("its node no longer has it".into()))
 }
 
 /// Whether a runner's error says that it does not have that placement.
@@ -96,12 +110,20 @@ pub(crate) fn is_gone(error: &Error) -> bool {
     matches!(error.kind, ErrorKind::NotFound | ErrorKind::Conflict)
 }
 
+/// A runner's error about a sandbox, for its owner.
+pub(crate) fn failed(id: &SandboxId, error: Error) -> ApiError {
+    match error.kind {
+        _ if is_gone(&error) => not_found(id.as_str(), None),
+        ErrorKind::Paused => Error::new(error.kind, format!("sandbox \"{id}\" is paused; connect to resume it")).into(),
+        _ => error.into(),
+    }
+}
+
 pub(crate) fn not_found(id: &str, reason: Option<EndReason>) -> ApiError {
     let why = match reason {
         None => String::new(),
         Some(EndReason::Killed) => ": it was killed".into(),
-        Some(EndReason::Expired) => ": its timeout ran out".into(),
-        Some(EndReason::NodeStopped) => ": its node was stopped".into(),
+        Some(EndReason::Expired) => ": its timeout ran out, or the time for which its pause was kept".into(),
         Some(EndReason::Lost(cause)) => format!(": it was lost ({cause})"),
     };
     ApiError::not_found(format!("sandbox {id:?} was not found{why}"))

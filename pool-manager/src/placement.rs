@@ -77,7 +77,7 @@ pub(crate) fn pool_target<'a>(
 
 #[cfg(test)]
 mod tests {
-    use hotbed_protocol::node::Resources;
+    use hotbed_protocol::node::{Durability, Resources};
 
     use super::*;
 
@@ -91,7 +91,13 @@ mod tests {
             address: "127.0.0.1:1".parse().unwrap(),
             max_sandboxes: 10,
             headroom,
-            snapshots: vec![HeldSnapshot { id, builtin: Some("base".into()), resources, warm }],
+            snapshots: vec![HeldSnapshot {
+                id,
+                builtin: Some("base".into()),
+                resources,
+                warm,
+                durability: Durability::Local,
+            }],
             heard_at: Instant::now(),
         }
     }

@@ -9,21 +9,23 @@ use std::{
 };
 
 use hotbed_protocol::{
-    SandboxId,
-    node::{EndReason, Ended, Orders, Placed, Report},
+    ErrorKind, SandboxId, SnapshotId,
+    node::{EndReason, Ended, Orders, Placed, Report, State},
 };
 use jiff::SignedDuration;
 
 use crate::{
     Manager,
-    catalog::{self, Sandbox},
+    catalog::{self, DEFAULT_TAG, Placement},
+    lifecycle,
     placement::Wanted,
+    sandbox::{Sandbox, is_news},
 };
 
-/// How long an ended sandbox, and the idempotency key that made it, stay in the catalog.
+/// How long an ended sandbox, the idempotency key that made it, and a deleted snapshot stay in the catalog.
 const RETENTION: SignedDuration = SignedDuration::from_hours(24);
-/// How long past its deadline a sandbox waits for a silent node to report its end.
-const OVERDUE: SignedDuration = SignedDuration::from_secs(60);
+/// How long a sandbox that reads as gone waits for a silent node, which may know better.
+const OVERDUE: SignedDuration = SignedDuration::from_hours(30 * 24);
 const TIDY_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Manager {
@@ -33,16 +35,24 @@ impl Manager {
             self.catalog.put_node(report).await?;
         }
         self.adopt_builtins(report).await?;
-        let strays = self.reconcile(report).await?;
-        // Last, so that a node which restarted turns healthy only once its old sandboxes are gone.
+        let reconciled = async {
+            let placements = self.catalog.placements_on(&report.node).await?;
+            self.follow_report(report, &placements).await?;
+            self.end_missing(report, &placements).await?;
+            Ok::<_, sqlx::Error>((self.strays(report, &placements).await?, self.follow_snapshots(report).await?))
+        };
+        let reconciled = reconciled.await;
+        // After that, so that a node which restarted turns healthy only once its sandboxes read as they are. And even
+        // if that failed, so that on a full disk they can still be reached and deleted.
         self.fleet.hear(report);
+        let (strays, deleted_snapshots) = reconciled?;
         let shelf = self.templates.shelf();
         let pools = report.snapshots.iter().filter_map(|held| {
-            let found = shelf.pooled(held)?;
-            let size = found.template.wanted_pool_size(&self.settings);
+            let found = shelf.holding(&held.id)?;
+            let size = Some(found.pool_size(&self.settings)).filter(|&size| size > 0)?;
             Some((held.id.clone(), self.fleet.pool_target(found.wanted(), size, &report.node)))
         });
-        Ok(Orders { pools: pools.collect(), strays })
+        Ok(Orders { pools: pools.collect(), strays, deleted_snapshots })
     }
 
     /// A new snapshot becomes the default build. A known one does only if no runner has the default, or two runners
@@ -51,52 +61,100 @@ impl Manager {
         let shelf = self.templates.shelf();
         for held in &report.snapshots {
             let Some(template) = held.builtin.as_deref().and_then(|name| shelf.builtin(name)) else { continue };
+            let default = template.build(DEFAULT_TAG).map(|build| &build.snapshot);
             let in_service = |default| default == &held.id || self.fleet.can_start(Wanted::Snapshot(default));
-            if template.build_of(&held.id).is_none() || !template.default_snapshot().is_some_and(in_service) {
+            if template.build_of(&held.id).is_none() || !default.is_some_and(in_service) {
                 self.templates.promote_builtin(&template.id, report, held).await?;
             }
         }
         Ok(())
     }
 
-    /// Ends the rows whose VM is gone or overdue, and returns the VMs that have no row.
-    async fn reconcile(&self, report: &Report) -> sqlx::Result<Vec<Placed>> {
-        let placements = self.catalog.placements_on(&report.node).await?;
-        let reported: HashSet<_> = report.sandboxes.iter().map(|placed| (&placed.id, placed.epoch)).collect();
+    /// Stores how safe each snapshot has become, and gives those that were deleted.
+    async fn follow_snapshots(&self, report: &Report) -> sqlx::Result<Vec<SnapshotId>> {
+        let (shelf, mut deleted) = (self.templates.shelf(), Vec::new());
+        for held in &report.snapshots {
+            match shelf.holding(&held.id) {
+                Some(found) if found.build.durability < held.durability => {
+                    self.templates.set_durability(&found.template.id, held).await?;
+                }
+                Some(_) => {}
+                None => {
+                    if let Some(_lock) = self.taking.try_lock(&held.id)
+                        && self.catalog.is_deleted(&held.id).await?
+                    {
+                        deleted.push(held.id.clone());
+                    }
+                }
+            }
+        }
+        Ok(deleted)
+    }
+
+    /// Revisions put statuses in order, so this needs no lock.
+    async fn follow_report(&self, report: &Report, placements: &[Placement]) -> sqlx::Result<()> {
+        let told: HashMap<_, _> = report.sandboxes.iter().map(|held| (&held.id, held)).collect();
+        let has_news = |known: &&Placement| {
+            told.get(&known.id).is_some_and(|held| held.epoch == known.epoch && is_news(&held.status, &known.status))
+        };
+        let news: Vec<_> = placements.iter().filter(has_news).map(|known| (&known.id, known.epoch)).collect();
+        self.catalog.update(&news, |row| row.follow(&told[&row.id].status)).await.map(drop)
+    }
+
+    /// Ends the rows whose sandbox has ended, is missing or is overdue.
+    async fn end_missing(&self, report: &Report, placements: &[Placement]) -> sqlx::Result<()> {
+        let reported: HashSet<_> = report.sandboxes.iter().map(|held| (&held.id, held.epoch)).collect();
         let told: HashMap<_, _> = report.ended.iter().map(|ended| ((&ended.id, ended.epoch), ended)).collect();
         let (mut endings, mut held, mut answering) = (Vec::new(), Vec::new(), true);
-        for placement in &placements {
+        for placement in placements {
             let key = (&placement.id, placement.epoch);
             if let Some(&ended) = told.get(&key) {
                 endings.push(ended.clone());
-            } else if (!reported.contains(&key) || placement.deadline <= catalog::now())
+            } else if answering
+                && (!reported.contains(&key) || placement.gone_at.is_some_and(|at| at <= catalog::now()))
                 && let Some(lock) = self.changing.try_lock(&placement.id)
                 && let Some(sandbox) = self.still_on(report, &placement.id).await?
             {
-                let mut reason = sandbox.gone(catalog::now());
-                if reason.is_none() && !reported.contains(&key) && answering {
-                    match self.ask_if_gone(report.address, &sandbox).await {
-                        Ok(gone) => reason = gone,
-                        // The other suspects would each wait out the same timeout.
-                        Err(_) => answering = false,
+                // An ending destroys data, so it rests on what the runner says now.
+                let status = self.runners.at(report.address, &sandbox.id, sandbox.epoch).status().await;
+                let ending = match status {
+                    Ok(status) => {
+                        let sandbox = self.follow(sandbox, &status).await;
+                        sandbox.gone(catalog::now()).map(|reason| sandbox.ended(reason))
                     }
-                }
-                if let Some(reason) = reason {
-                    endings.push(sandbox.ended(reason));
+                    Err(error) if lifecycle::is_gone(&error) => Some(sandbox.ended(lifecycle::missing(&sandbox))),
+                    // A pause that cannot be read stays until it is deleted or expires.
+                    Err(error) if error.kind == ErrorKind::Internal => {
+                        sandbox.gone(catalog::now()).map(|reason| sandbox.ended(reason))
+                    }
+                    // The other suspects would each wait out the same timeout.
+                    Err(_) => {
+                        answering = false;
+                        None
+                    }
+                };
+                if let Some(ending) = ending {
+                    endings.push(ending);
                     held.push(lock);
                 }
             }
         }
-        self.catalog.end(&endings, catalog::now()).await?;
-        drop(held);
+        self.catalog.end(&endings, catalog::now()).await
+    }
 
+    /// The reported sandboxes that have no row. A pause is one only if its row says so: a catalog that was lost or
+    /// restored from a backup must not cost the users their data as well.
+    async fn strays(&self, report: &Report, placements: &[Placement]) -> sqlx::Result<Vec<Placed>> {
         let placed: HashSet<_> = placements.iter().map(|placement| (&placement.id, placement.epoch)).collect();
         let mut strays = Vec::new();
-        for vm in report.sandboxes.iter().filter(|vm| !placed.contains(&(&vm.id, vm.epoch))) {
-            if let Some(_lock) = self.changing.try_lock(&vm.id)
-                && self.still_on(report, &vm.id).await?.is_none_or(|sandbox| sandbox.epoch != vm.epoch)
-            {
-                strays.push(vm.clone());
+        for held in report.sandboxes.iter().filter(|held| !placed.contains(&(&held.id, held.epoch))) {
+            let Some(_lock) = self.changing.try_lock(&held.id) else { continue };
+            let is_stray = match self.catalog.sandbox(&held.id).await? {
+                Some(row) => row.end_reason.is_some() || row.node != report.node || row.epoch != held.epoch,
+                None => matches!(held.status.state, State::Running { .. }),
+            };
+            if is_stray {
+                strays.push(Placed { id: held.id.clone(), epoch: held.epoch });
             }
         }
         Ok(strays)
@@ -109,23 +167,24 @@ impl Manager {
 
     pub(crate) async fn keep_tidy(&self) {
         loop {
-            self.tidy().await;
+            // The wait comes first, so that the runners have reported.
             tokio::time::sleep(TIDY_INTERVAL).await;
+            if let Err(error) = self.tidy().await {
+                tracing::warn!("cannot tidy the catalog: {error}");
+            }
         }
     }
 
-    pub(crate) async fn tidy(&self) {
-        let tidy = async {
-            let now = catalog::now();
-            let overdue = self.catalog.overdue(now - OVERDUE).await?.into_iter();
-            let endings: Vec<_> =
-                overdue.map(|late| Ended { id: late.id, epoch: late.epoch, reason: EndReason::Expired }).collect();
-            self.catalog.end(&endings, now).await?;
-            self.templates.store_spawns().await?;
-            self.catalog.prune(now - RETENTION).await
-        };
-        if let Err(error) = tidy.await {
-            tracing::warn!("cannot tidy the catalog: {error}");
+    async fn tidy(&self) -> sqlx::Result<()> {
+        let now = catalog::now();
+        let overdue = self.catalog.overdue(now - OVERDUE).await?.into_iter();
+        let expired = |late: Placement| Ended { id: late.id, epoch: late.epoch, reason: EndReason::Expired };
+        self.catalog.end(&Vec::from_iter(overdue.map(expired)), now).await?;
+        self.templates.store_spawns().await?;
+        // A silent node has yet to learn what was deleted, so its rows stay.
+        for node in self.fleet.reporting() {
+            self.catalog.prune(&node, now - RETENTION).await?;
         }
+        Ok(())
     }
 }

@@ -3,17 +3,20 @@
 use std::{net::SocketAddr, time::Duration};
 
 use hotbed_protocol::{
-    Error, ErrorKind, LogEntry, Metric, SandboxId, Secret,
-    node::{Epoch, SetDeadline, Start, Started},
+    Error, ErrorKind, LogEntry, Metric, SandboxId, Secret, SnapshotId,
+    node::{
+        Epoch, Fork, Forked, Pause, Resume, Resumed, Rollback, SetDeadline, SnapshotTaken, Start, Started, Status,
+        TakeSnapshot, Wait,
+    },
 };
 use reqwest::{Client, Method, RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Long enough for a restore on a host that is emulated and busy.
-const CALL_TIMEOUT: Duration = Duration::from_secs(120);
-/// A deadline is set without the guest's help, and a report may be waiting for the answer.
-const DEADLINE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Long enough for a hundred forks, or to save a large guest, on a host that is emulated and busy.
+const CALL_TIMEOUT: Duration = Duration::from_secs(900);
+/// A status is read without the guest's help, and a report may be waiting for the answer.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Runners {
     client: Client,
@@ -25,6 +28,7 @@ pub(crate) struct Remote<'a> {
     runners: &'a Runners,
     address: SocketAddr,
     id: &'a SandboxId,
+    epoch: Epoch,
 }
 
 impl Runners {
@@ -33,8 +37,16 @@ impl Runners {
         Ok(Self { client: client.connect_timeout(CONNECT_TIMEOUT).timeout(CALL_TIMEOUT).build()?, cluster_token })
     }
 
-    pub(crate) fn at<'a>(&'a self, address: SocketAddr, id: &'a SandboxId) -> Remote<'a> {
-        Remote { runners: self, address, id }
+    pub(crate) fn at<'a>(&'a self, address: SocketAddr, id: &'a SandboxId, epoch: Epoch) -> Remote<'a> {
+        Remote { runners: self, address, id, epoch }
+    }
+
+    pub(crate) async fn delete_snapshot(&self, address: SocketAddr, id: &SnapshotId) -> Result<(), Error> {
+        send(address, self.request(Method::DELETE, format!("http://{address}/v1/snapshots/{id}"))).await.map(drop)
+    }
+
+    fn request(&self, method: Method, url: String) -> RequestBuilder {
+        self.client.request(method, url).bearer_auth(self.cluster_token.expose())
     }
 }
 
@@ -43,12 +55,40 @@ impl Remote<'_> {
         self.read(self.request(Method::PUT, "").json(start)).await
     }
 
-    pub(crate) async fn set_deadline(&self, deadline: SetDeadline) -> Result<(), Error> {
-        self.send(self.request(Method::PUT, "/deadline").timeout(DEADLINE_TIMEOUT).json(&deadline)).await.map(drop)
+    pub(crate) async fn status(&self) -> Result<Status, Error> {
+        self.read(self.request(Method::GET, &format!("?epoch={}", self.epoch)).timeout(STATUS_TIMEOUT)).await
     }
 
-    pub(crate) async fn kill(&self, epoch: Epoch) -> Result<(), Error> {
-        self.send(self.request(Method::DELETE, &format!("?epoch={epoch}"))).await.map(drop)
+    pub(crate) async fn kill(&self) -> Result<(), Error> {
+        send(self.address, self.request(Method::DELETE, &format!("?epoch={}", self.epoch))).await.map(drop)
+    }
+
+    pub(crate) async fn set_deadline(&self, deadline: SetDeadline) -> Result<Status, Error> {
+        self.read(self.request(Method::PUT, "/deadline").json(&deadline)).await
+    }
+
+    pub(crate) async fn pause(&self, pause: Pause) -> Result<Status, Error> {
+        self.read(self.request(Method::POST, "/pause").json(&pause)).await
+    }
+
+    pub(crate) async fn wait(&self, wait: Wait) -> Result<Status, Error> {
+        self.read(self.request(Method::POST, "/wait").json(&wait)).await
+    }
+
+    pub(crate) async fn resume(&self, resume: Resume) -> Result<Resumed, Error> {
+        self.read(self.request(Method::POST, "/resume").json(&resume)).await
+    }
+
+    pub(crate) async fn fork(&self, fork: &Fork) -> Result<Forked, Error> {
+        self.read(self.request(Method::POST, "/fork").json(fork)).await
+    }
+
+    pub(crate) async fn take_snapshot(&self, take: &TakeSnapshot) -> Result<SnapshotTaken, Error> {
+        self.read(self.request(Method::POST, "/snapshots").json(take)).await
+    }
+
+    pub(crate) async fn rollback(&self, rollback: &Rollback) -> Result<Status, Error> {
+        self.read(self.request(Method::POST, "/rollback").json(rollback)).await
     }
 
     pub(crate) async fn metrics(&self) -> Result<Vec<Metric>, Error> {
@@ -60,27 +100,25 @@ impl Remote<'_> {
     }
 
     fn request(&self, method: Method, rest: &str) -> RequestBuilder {
-        let url = format!("http://{}/v1/sandboxes/{}{rest}", self.address, self.id);
-        self.runners.client.request(method, url).bearer_auth(self.runners.cluster_token.expose())
+        self.runners.request(method, format!("http://{}/v1/sandboxes/{}{rest}", self.address, self.id))
     }
 
     async fn read<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, Error> {
-        self.send(request).await?.json().await.map_err(|error| self.no_answer(error))
+        send(self.address, request).await?.json().await.map_err(|error| no_answer(self.address, error))
     }
+}
 
-    async fn send(&self, request: RequestBuilder) -> Result<Response, Error> {
-        let response = request.send().await.map_err(|error| self.no_answer(error))?;
-        let status = response.status();
-        if status.is_success() {
-            return Ok(response);
-        }
-        let unreadable =
-            |_| Error::new(ErrorKind::Internal, format!("the runner at {} answered {status}", self.address));
-        Err(response.json().await.unwrap_or_else(unreadable))
+async fn send(address: SocketAddr, request: RequestBuilder) -> Result<Response, Error> {
+    let response = request.send().await.map_err(|error| no_answer(address, error))?;
+    let status = response.status();
+    if status.is_success() {
+        return Ok(response);
     }
+    let unreadable = |_| Error::new(ErrorKind::Internal, format!("the runner at {address} answered {status}"));
+    Err(response.json().await.unwrap_or_else(unreadable))
+}
 
-    fn no_answer(&self, error: reqwest::Error) -> Error {
-        let cause = Error::from_cause(ErrorKind::Unavailable, &error.without_url());
-        Error::new(cause.kind, format!("the runner at {} did not answer: {cause}", self.address))
-    }
+fn no_answer(address: SocketAddr, error: reqwest::Error) -> Error {
+    let cause = Error::from_cause(ErrorKind::Unavailable, &error.without_url());
+    Error::new(cause.kind, format!("the runner at {address} did not answer: {cause}"))
 }

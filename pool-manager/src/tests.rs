@@ -1,5 +1,6 @@
 //! Races and faults that a real runner cannot be made to show on cue. The end-to-end tests cover the rest.
 
+mod capture;
 mod rig;
 
 use std::{fs, os::unix::fs::PermissionsExt};
@@ -38,8 +39,8 @@ async fn a_row_with_no_vm_ends_and_a_vm_with_no_row_is_a_stray() {
     let rig = Rig::new().await;
     let runner = rig.runner().await;
     let (lost, kept, stray) = (rig.create().await, rig.create().await, SandboxId::random());
-    let deadline = runner.vms.lock().remove(&lost).unwrap();
-    runner.vms.lock().insert(stray.clone(), deadline);
+    let status = runner.vms.lock().remove(&lost).unwrap();
+    runner.vms.lock().insert(stray.clone(), status);
     assert_eq!(rig.hear(&runner.report()).await.strays, [Placed { id: stray, epoch: 1 }]);
     let (status, body) = rig.get(&format!("/sandboxes/{lost}")).await;
     assert!(status == 404 && body["message"].as_str().unwrap().contains("it was lost"), "{body}");
@@ -51,9 +52,9 @@ async fn only_the_placed_node_at_the_placed_epoch_can_end_a_sandbox() {
     let rig = Rig::new().await;
     let runner = rig.runner().await;
     let id = rig.create().await;
-    let ended = |epoch| vec![Ended { id: id.clone(), epoch, reason: EndReason::NodeStopped }];
-    let (other, copy) = (rig.runner().await, vec![Placed { id: id.clone(), epoch: 1 }]);
-    assert_eq!(rig.hear(&Report { ended: ended(1), sandboxes: copy.clone(), ..other.report() }).await.strays, copy);
+    let ended = |epoch| vec![Ended { id: id.clone(), epoch, reason: EndReason::Expired }];
+    let other = Report { ended: ended(1), sandboxes: runner.report().sandboxes, ..rig.runner().await.report() };
+    assert_eq!(rig.hear(&other).await.strays, [Placed { id: id.clone(), epoch: 1 }]);
     rig.hear(&Report { ended: ended(0), ..runner.report() }).await;
     assert_eq!(rig.get(&format!("/sandboxes/{id}")).await.0, 200);
     rig.hear(&Report { ended: ended(1), ..runner.report() }).await;
@@ -122,8 +123,8 @@ async fn racing_timeouts_and_connects_leave_one_deadline_on_both_sides() {
         });
         let replies = futures_util::future::join_all(calls).await;
         assert!(replies.iter().all(|(status, _)| matches!(status, 200 | 204)), "{replies:?}");
-        let deadline = rig.manager.catalog.sandbox(&id).await.unwrap().unwrap().deadline;
-        assert_eq!(runner.vms.lock()[&id], deadline);
+        let stored = rig.manager.catalog.sandbox(&id).await.unwrap().unwrap().status.state;
+        assert_eq!(runner.vms.lock()[&id].state, stored);
     }
 }
 
@@ -147,7 +148,7 @@ async fn without_its_runner_a_sandbox_keeps_its_deadline_and_can_still_be_killed
 async fn a_sandbox_past_its_deadline_is_gone_before_its_runner_says_so() {
     let rig = Rig::new().await;
     let runner = rig.runner().await;
-    let id = rig.create().await;
+    let id = rig.create_with(json!({ "autoPause": false })).await;
     let timeout = |seconds| {
         send(rig.request(Method::POST, &format!("/sandboxes/{id}/timeout")).json(&json!({ "timeout": seconds })))
     };

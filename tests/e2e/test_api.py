@@ -54,7 +54,7 @@ def test_a_sandbox_shows_what_it_was_created_with_until_it_is_killed(node, creat
     detail = node.http.get(path).json()
     assert detail.items() >= made.items()
     assert (detail["state"], detail["metadata"], detail["allowInternetAccess"]) == ("running", {"owner": "é"}, False)
-    assert detail["lifecycle"] == {"autoResume": False, "onTimeout": "kill"}
+    assert detail["lifecycle"] == {"autoResume": False, "onTimeout": "pause"}
     assert {key for key, value in detail.items() if value is None} == {"pausedRetentionSeconds", "expiresAt"}
     for connect in (f"{path}/connect", f"/v2{path}/connect"):
         reply = node.http.post(connect, json={"timeout": 1})
@@ -97,7 +97,7 @@ def test_timeout_moves_the_deadline_both_ways_and_connect_and_refresh_only_exten
 
 
 def test_the_vm_follows_the_deadline_in_the_catalog(node, create):
-    shortened, extended = create()["sandboxID"], create()["sandboxID"]
+    shortened, extended = (create(autoPause=False)["sandboxID"] for _ in range(2))
     for sandbox_id, seconds in ((extended, 3), (extended, 300), (shortened, 4)):
         node.http.post(f"/sandboxes/{sandbox_id}/timeout", json={"timeout": seconds}).raise_for_status()
     wait_for(lambda: not vm_answers(node, shortened))
@@ -180,7 +180,7 @@ def test_clients_that_hang_up_in_mid_create_leave_no_vm_without_its_sandbox(node
     # With no warm VM a create takes long enough to be given up on.
     node.fill_pool(0)
     try:
-        before = len(listed(node))
+        before = len(listed(node, state="running"))
 
         def one_survived():
             with contextlib.suppress(httpx.ReadTimeout):
@@ -256,6 +256,7 @@ def test_settings_size_the_pool_name_the_domain_and_fill_the_node(new_node):
         pool_sizes = { base = 1 }
         domain = "sandboxes.test:8443"
         max_timeout_s = 200
+        auto_pause = false
         [runner]
         max_sandboxes = 1
         """
@@ -269,6 +270,7 @@ def test_settings_size_the_pool_name_the_domain_and_fill_the_node(new_node):
     assert (first.headers["Hotbed-Pool"], first.json()["domain"]) == ("hit", "sandboxes.test:8443")
     started, ends = times(node, first.json()["sandboxID"])
     assert ends - started == timedelta(seconds=200)
+    assert node.http.get("/v2/sandboxes").json()[0]["lifecycle"]["onTimeout"] == "kill"
     assert "pool_manager.max_timeout_s" in post(timeout=201).json()["message"]
 
     full = post()

@@ -58,10 +58,6 @@ def test_a_bad_body_is_refused_with_its_place(node, body, words):
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
-        ({"autoPause": True}, "autoPause"),
-        ({"autoPauseMemory": False}, "autoPauseMemory"),
-        ({"autoResume": {"enabled": True}}, "autoResume"),
-        ({"pausedRetentionSeconds": 3600}, "pausedRetentionSeconds"),
         ({"volumeMounts": [{"name": "v", "path": "/v"}]}, "volumeMounts"),
         ({"iam": {"tokens": {"t": {"audience": "a", "tokenType": "JWT-SVID"}}}}, "iam"),
         ({"network": {"denyOut": ["0.0.0.0/0"]}}, "network.denyOut"),
@@ -98,6 +94,9 @@ def test_fields_that_ask_for_nothing_are_accepted(node):
     ("fields", "words"),
     [
         ({"timeout": 0}, "at least 1"),
+        ({"pausedRetentionSeconds": 3599}, "3600 (an hour)"),
+        ({"autoPause": False, "autoPauseMemory": False}, "needs autoPause"),
+        ({"autoPauseMemory": False, "autoResume": {"enabled": True}}, "autoResume cannot go with"),
         ({"timeout": 10**9}, "max_timeout_s"),
         ({"metadata": {str(n): "" for n in range(65)}}, "metadata: it has 65 entries"),
         ({"metadata": {"a": "x" * 32768}}, "the limit is 32768"),
@@ -131,12 +130,9 @@ def test_an_oversized_body_is_refused_with_the_limit_however_it_is_sent(node):
 @pytest.mark.parametrize(
     ("route", "feature"),
     [
-        ("POST /sandboxes/x/pause", "pausing"),
-        ("POST /sandboxes/x/fork", "forking"),
-        ("POST /sandboxes/x/snapshots", "snapshots"),
         ("PUT /sandboxes/x/network", "network"),
         ("POST /v3/templates", "building"),
-        ("DELETE /templates/base", "changing templates"),
+        ("PATCH /v2/templates/base", "changing templates"),
         ("GET /templates/base/builds/x/status", "building"),
         ("GET /volumes", "volumes"),
         ("POST /secrets", "secrets"),
@@ -161,6 +157,10 @@ def test_a_route_for_something_unbuilt_is_refused_by_name(node, route, feature):
         ("GET /v2/sandboxes?nextToken=zzz", 400, "nextToken"),
         ("GET /v2/sandboxes?startedAfter=yesterday", 400, "startedAfter"),
         ("GET /v2/sandboxes?metdata=a%3Db", 400, '"metdata"'),
+        ("GET /sandboxes/x?durability=eternal", 400, "`committed`"),
+        ("POST /sandboxes/nosuch/fork", 404, '"nosuch" was not found'),
+        ("POST /sandboxes/nosuch/rollback", 400, "snapshotID"),
+        ("DELETE /templates/base", 403, "cannot be deleted"),
         ("GET /sandboxes/metrics", 400, "sandbox_ids"),
         ("PUT /templates/base/pool", 400, "missing field `size`"),
         ("GET /templates/bose/pool", 404, 'did you mean "base"?'),
@@ -176,9 +176,12 @@ def test_a_bad_idempotency_key_and_an_absurd_pool_are_named(node):
     refused(node.http.put("/templates/base/pool", json={"size": 10001}), 400, "the limit is 10000")
 
 
-def test_a_refused_connect_leaves_the_deadline_alone(node, shared_sandbox):
+def test_a_refused_call_leaves_its_sandbox_alone(node, shared_sandbox):
     path = f"/sandboxes/{shared_sandbox.sandbox_id}"
     before = node.http.get(path).json()
-    for fields, name in (({"memory": False}, "memory: false"), ({"cpuCount": 63}, "cpuCount 63")):
-        refused(node.http.post(f"/v2{path}/connect", json={"timeout": 9000, **fields}), 400, name)
+    refused(node.http.post(f"/v2{path}/connect", json={"timeout": 9000, "cpuCount": 63}), 400, "cpuCount 63")
+    for count in (0, 101):
+        refused(node.http.post(f"{path}/fork", json={"count": count}), 400, "from 1 to 100")
+    refused(node.http.post(f"{path}/rollback", json={"snapshotID": "base"}), 400, "is not a snapshot of")
+    refused(node.http.post(f"{path}/snapshots", json={"name": "no good"}), 400, "name must be")
     assert node.http.get(path).json() == before

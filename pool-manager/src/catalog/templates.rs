@@ -3,15 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 
 use hotbed_protocol::{
-    SnapshotId,
-    api::Tag,
-    node::{HeldSnapshot, Report, Resources},
+    NodeId, SandboxId, SnapshotId,
+    node::{Durability, HeldSnapshot, Report, Resources},
     random_bytes,
 };
 use jiff::Timestamp;
-use sqlx::{Result, Row, query};
+use sqlx::{AnyConnection, AssertSqlSafe, Result, Row, query};
 
-use super::{Catalog, Columns, OPERATOR, now};
+use super::{Catalog, Columns, OPERATOR, now, to_json};
 
 /// The tag that a bare name means.
 pub(crate) const DEFAULT_TAG: &str = "default";
@@ -24,8 +23,8 @@ pub(crate) struct Template {
     pub(crate) tenant: String,
     pub(crate) names: Vec<String>,
     pub(crate) public: bool,
+    /// If not, its builds are snapshots of sandboxes.
     pub(crate) builtin: bool,
-    pub(crate) pool_size: Option<u32>,
     pub(crate) spawn_count: u64,
     pub(crate) last_spawned_at: Option<Timestamp>,
     pub(crate) created_at: Timestamp,
@@ -40,11 +39,23 @@ pub(crate) struct Template {
 pub(crate) struct Build {
     pub(crate) id: String,
     pub(crate) snapshot: SnapshotId,
+    /// The node that made the snapshot, and the sandbox that it was taken of.
+    pub(crate) node: NodeId,
+    pub(crate) source: Option<SandboxId>,
+    pub(crate) durability: Durability,
     pub(crate) resources: Resources,
     pub(crate) default_user: String,
     pub(crate) default_workdir: Option<String>,
     pub(crate) created_at: Timestamp,
     pub(crate) finished_at: Timestamp,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Tag {
+    pub(crate) tag: String,
+    pub(crate) build_id: String,
+    pub(crate) pool_size: Option<u32>,
+    pub(crate) created_at: Timestamp,
 }
 
 /// How many sandboxes were created, and when the last one was, by template id.
@@ -68,18 +79,21 @@ impl Template {
 }
 
 impl Catalog {
-    /// Every tenant's templates, by id.
-    pub(crate) async fn templates(&self) -> Result<BTreeMap<String, Template>> {
+    /// One template, or every tenant's, by id.
+    pub(crate) async fn templates(&self, only: Option<&str>) -> Result<BTreeMap<String, Template>> {
+        let select = |rows: &str, id_column: &str, rest: &str| match only {
+            Some(id) => query(AssertSqlSafe(format!("SELECT {rows} WHERE {id_column} = $1 {rest}"))).bind(id),
+            None => query(AssertSqlSafe(format!("SELECT {rows} WHERE 1 = 1 {rest}"))),
+        };
         let mut tx = self.readers.begin().await?;
         let mut templates = BTreeMap::new();
-        for row in query("SELECT * FROM templates").fetch_all(&mut *tx).await? {
+        for row in select("* FROM templates", "id", "").fetch_all(&mut *tx).await? {
             let template = Template {
                 id: row.try_get("id")?,
                 tenant: row.try_get("tenant_id")?,
                 names: Vec::new(),
                 public: row.flag("is_public")?,
-                builtin: row.flag("is_builtin")?,
-                pool_size: row.nullable("pool_size", Columns::number)?,
+                builtin: row.try_get::<&str, _>("kind")? == "builtin",
                 spawn_count: row.number("spawn_count")?,
                 last_spawned_at: row.nullable("last_spawned_at", Columns::time)?,
                 created_at: row.time("created_at")?,
@@ -89,16 +103,23 @@ impl Catalog {
             };
             templates.insert(template.id.clone(), template);
         }
-        for row in query("SELECT * FROM template_names ORDER BY name").fetch_all(&mut *tx).await? {
+        for row in select("* FROM template_names", "template_id", "ORDER BY name").fetch_all(&mut *tx).await? {
             let Some(template) = templates.get_mut(row.try_get::<&str, _>("template_id")?) else { continue };
             template.names.push(row.try_get("name")?);
         }
-        let builds = query("SELECT * FROM builds WHERE status = 'ready' ORDER BY created_at DESC, id DESC");
+        let builds = select(
+            "b.*, s.node_id, s.sandbox_id, s.durability FROM builds b JOIN snapshots s ON s.id = b.snapshot_id",
+            "b.template_id",
+            "AND b.status = 'ready' ORDER BY b.created_at DESC, b.id DESC",
+        );
         for row in builds.fetch_all(&mut *tx).await? {
             let Some(template) = templates.get_mut(row.try_get::<&str, _>("template_id")?) else { continue };
             template.builds.push(Build {
                 id: row.try_get("id")?,
                 snapshot: row.parsed("snapshot_id")?,
+                node: row.parsed("node_id")?,
+                source: row.nullable("sandbox_id", Columns::parsed)?,
+                durability: row.json("durability")?,
                 resources: row.resources()?,
                 default_user: row.try_get("default_user")?,
                 default_workdir: row.try_get("default_workdir")?,
@@ -106,11 +127,12 @@ impl Catalog {
                 finished_at: row.time("finished_at")?,
             });
         }
-        for row in query("SELECT * FROM tags ORDER BY tag").fetch_all(&mut *tx).await? {
+        for row in select("* FROM tags", "template_id", "ORDER BY tag").fetch_all(&mut *tx).await? {
             let Some(template) = templates.get_mut(row.try_get::<&str, _>("template_id")?) else { continue };
             template.tags.push(Tag {
                 tag: row.try_get("tag")?,
                 build_id: row.try_get("build_id")?,
+                pool_size: row.nullable("pool_size", Columns::number)?,
                 created_at: row.time("created_at")?,
             });
         }
@@ -120,26 +142,12 @@ impl Catalog {
 
     /// Adds a template that runners make by themselves, unless the name is taken.
     pub(crate) async fn add_builtin(&self, name: &str) -> Result<()> {
-        let id = hex::encode(random_bytes::<10>());
         let mut tx = self.writer.begin().await?;
-        query(
-            "INSERT INTO templates (id, tenant_id, is_public, is_builtin, spawn_count, created_at, updated_at)
-             VALUES ($1, $2, 1, 1, 0, $3, $3)",
-        )
-        .bind(&id)
-        .bind(OPERATOR)
-        .bind(now().as_microsecond())
-        .execute(&mut *tx)
-        .await?;
-        let named = query(
-            "INSERT INTO template_names (tenant_id, name, template_id) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
-        )
-        .bind(OPERATOR)
-        .bind(name)
-        .bind(&id)
-        .execute(&mut *tx)
-        .await?;
-        if named.rows_affected() == 0 { tx.rollback().await } else { tx.commit().await }
+        match add_template(&mut tx, OPERATOR, Some(name), true).await {
+            Ok(_) => tx.commit().await,
+            Err(sqlx::Error::Database(error)) if error.is_unique_violation() => tx.rollback().await,
+            Err(error) => Err(error),
+        }
     }
 
     /// Makes a snapshot that a runner made the default build of a built-in template, adding the build if it is new.
@@ -148,13 +156,14 @@ impl Catalog {
         let mut tx = self.writer.begin().await?;
         query(
             "INSERT INTO snapshots (id, tenant_id, node_id, vmm, durability, created_at)
-             VALUES ($1, $2, $3, $4, 'local', $5) ON CONFLICT DO NOTHING",
+             VALUES ($1, $2, $3, $4, $6, $5) ON CONFLICT DO NOTHING",
         )
         .bind(held.id.as_str())
         .bind(OPERATOR)
         .bind(maker.node.as_str())
         .bind(&maker.vmm)
         .bind(now)
+        .bind(to_json(&held.durability)?)
         .execute(&mut *tx)
         .await?;
         query(
@@ -173,28 +182,13 @@ impl Catalog {
         .bind(now)
         .execute(&mut *tx)
         .await?;
-        query(
-            "INSERT INTO tags (tenant_id, template_id, tag, build_id, created_at)
-             SELECT tenant_id, template_id, $3, id, $4 FROM builds WHERE template_id = $1 AND snapshot_id = $2
-             ON CONFLICT (template_id, tag) DO UPDATE SET build_id = excluded.build_id, created_at = $4",
-        )
-        .bind(template_id)
-        .bind(held.id.as_str())
-        .bind(DEFAULT_TAG)
-        .bind(now)
-        .execute(&mut *tx)
-        .await?;
-        query("UPDATE templates SET updated_at = $2 WHERE id = $1")
-            .bind(template_id)
-            .bind(now)
-            .execute(&mut *tx)
-            .await?;
+        move_tag(&mut tx, template_id, DEFAULT_TAG, &held.id).await?;
         tx.commit().await
     }
 
-    pub(crate) async fn set_pool_size(&self, template_id: &str, size: Option<u32>) -> Result<()> {
-        let update = query("UPDATE templates SET pool_size = $2 WHERE id = $1");
-        update.bind(template_id).bind(size.map(i64::from)).execute(&self.writer).await.map(drop)
+    pub(crate) async fn set_pool_size(&self, template_id: &str, tag: &str, size: Option<u32>) -> Result<()> {
+        let update = query("UPDATE tags SET pool_size = $3 WHERE template_id = $1 AND tag = $2");
+        update.bind(template_id).bind(tag).bind(size.map(i64::from)).execute(&self.writer).await.map(drop)
     }
 
     pub(crate) async fn add_spawns(&self, spawns: &Spawns) -> Result<()> {
@@ -209,4 +203,47 @@ impl Catalog {
         }
         tx.commit().await
     }
+}
+
+/// Gives the new template's id.
+pub(super) async fn add_template(
+    tx: &mut AnyConnection,
+    tenant: &str,
+    name: Option<&str>,
+    builtin: bool,
+) -> Result<String> {
+    let id = hex::encode(random_bytes::<10>());
+    query(
+        "INSERT INTO templates (id, tenant_id, is_public, kind, spawn_count, created_at, updated_at)
+         VALUES ($1, $2, $3, $4, 0, $5, $5)",
+    )
+    .bind(&id)
+    .bind(tenant)
+    .bind(i64::from(builtin))
+    .bind(if builtin { "builtin" } else { "snapshot" })
+    .bind(now().as_microsecond())
+    .execute(&mut *tx)
+    .await?;
+    if let Some(name) = name {
+        let insert = query("INSERT INTO template_names (tenant_id, name, template_id) VALUES ($1, $2, $3)");
+        insert.bind(tenant).bind(name).bind(&id).execute(&mut *tx).await?;
+    }
+    Ok(id)
+}
+
+/// Points a tag at the template's build of a snapshot. The tag keeps its pool size.
+pub(super) async fn move_tag(tx: &mut AnyConnection, template_id: &str, tag: &str, to: &SnapshotId) -> Result<()> {
+    let now = now().as_microsecond();
+    query(
+        "INSERT INTO tags (tenant_id, template_id, tag, build_id, created_at)
+         SELECT tenant_id, template_id, $3, id, $4 FROM builds WHERE template_id = $1 AND snapshot_id = $2
+         ON CONFLICT (template_id, tag) DO UPDATE SET build_id = excluded.build_id, created_at = $4",
+    )
+    .bind(template_id)
+    .bind(to.as_str())
+    .bind(tag)
+    .bind(now)
+    .execute(&mut *tx)
+    .await?;
+    query("UPDATE templates SET updated_at = $2 WHERE id = $1").bind(template_id).bind(now).execute(tx).await.map(drop)
 }

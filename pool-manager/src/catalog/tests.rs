@@ -4,12 +4,13 @@ use std::os::unix::fs::PermissionsExt;
 
 use hotbed_protocol::{
     NodeId, SandboxId, Secret, SnapshotId,
-    node::{EndReason, Ended, HeldSnapshot},
+    node::{Durability, EndReason, Ended, HeldSnapshot, OnDeadline, State, Status},
 };
 use jiff::SignedDuration;
 use tempfile::TempDir;
 
 use super::*;
+use crate::sandbox::{Policy, Retention, Sandbox};
 
 const RESOURCES: Resources = Resources { vcpus: 2, memory_mib: 1024, disk_mib: 20480 };
 const HOUR: SignedDuration = SignedDuration::from_hours(1);
@@ -37,6 +38,10 @@ async fn fixture() -> Fixture {
     Fixture { catalog, report, dir }
 }
 
+fn until(deadline: Timestamp) -> Status {
+    Status { revision: 1, state: State::Running { deadline } }
+}
+
 impl Fixture {
     fn sandbox(&self, metadata: &[(&str, &str)]) -> Sandbox {
         Sandbox {
@@ -52,7 +57,17 @@ impl Fixture {
             metadata: metadata.iter().map(|&(name, value)| (name.into(), value.into())).collect(),
             allow_internet_access: None,
             started_at: now(),
-            deadline: now() + HOUR,
+            status: until(now() + HOUR),
+            parent: None,
+            default_user: "user".into(),
+            default_workdir: None,
+            policy: Policy {
+                on_deadline: OnDeadline::Kill,
+                auto_resume: false,
+                timeout_s: 3600,
+                retention: Retention::UntilDeleted,
+                kept_at: None,
+            },
             end_reason: None,
         }
     }
@@ -98,6 +113,7 @@ async fn a_sandbox_reads_back_as_it_was_stored() {
     let full = Sandbox {
         envd_token: Some(Secret::random()),
         allow_internet_access: Some(false),
+        parent: Some(SandboxId::random()),
         ..fixture.sandbox(&[("'; DROP TABLE sandboxes; --", "é\"$1"), ("empty", "")])
     };
     for stored in [fixture.add(bare).await, fixture.add(full).await] {
@@ -113,18 +129,21 @@ async fn a_sandbox_reads_back_as_it_was_stored() {
 async fn an_older_epoch_changes_nothing_and_the_first_ending_stands() {
     let fixture = fixture().await;
     let (catalog, sandbox) = (&fixture.catalog, fixture.add(fixture.sandbox(&[])).await);
-    assert!(!catalog.set_deadline(&sandbox.id, 1, now()).await.unwrap());
+    let set_deadline = async |epoch, deadline| {
+        !catalog.update(&[(&sandbox.id, epoch)], |row| row.follow(&until(deadline))).await.unwrap().is_empty()
+    };
+    assert!(!set_deadline(1, now()).await);
     catalog.end(&[Ended { epoch: 1, ..sandbox.ended(EndReason::Killed) }], now()).await.unwrap();
-    assert_eq!(catalog.placements_on(&sandbox.node).await.unwrap()[0].deadline, sandbox.deadline);
+    assert_eq!(catalog.placements_on(&sandbox.node).await.unwrap()[0].status, sandbox.status);
     assert_eq!(catalog.overdue(now()).await.unwrap(), []);
 
-    assert!(catalog.set_deadline(&sandbox.id, 2, now() - HOUR).await.unwrap());
+    assert!(set_deadline(2, now() - HOUR).await);
     assert_eq!(catalog.overdue(now()).await.unwrap().len(), 1);
     let lost = EndReason::Lost("the VMM died".into());
     catalog.end(&[sandbox.ended(lost.clone()), sandbox.ended(EndReason::Killed)], now()).await.unwrap();
     assert_eq!(catalog.sandbox(&sandbox.id).await.unwrap().unwrap().end_reason, Some(lost));
     assert_eq!(catalog.placements_on(&sandbox.node).await.unwrap(), []);
-    assert!(!catalog.set_deadline(&sandbox.id, 2, now() + HOUR).await.unwrap());
+    assert!(!set_deadline(2, now() + HOUR).await);
 }
 
 #[tokio::test]
@@ -134,7 +153,7 @@ async fn a_list_has_only_the_tenants_living_sandboxes_that_match_every_pair() {
     let both = fixture.add(fixture.sandbox(&pairs)).await;
     fixture.add(fixture.sandbox(&[("a", "1"), ("b", "X%")])).await;
     fixture.add(fixture.sandbox(&[("a", "x%"), ("b", "1")])).await;
-    fixture.add(Sandbox { deadline: now(), ..fixture.sandbox(&pairs) }).await;
+    fixture.add(Sandbox { status: until(now()), ..fixture.sandbox(&pairs) }).await;
     fixture.catalog.add_tenant("other").await.unwrap();
     fixture.add(Sandbox { tenant: "other".into(), ..fixture.sandbox(&pairs) }).await;
     let killed = fixture.add(fixture.sandbox(&pairs)).await;
@@ -176,7 +195,8 @@ async fn pruning_takes_all_that_belongs_to_old_sandboxes_and_nothing_else() {
             fixture.catalog.end(&[sandbox.ended(EndReason::Expired)], time).await.unwrap();
         }
     }
-    fixture.catalog.prune(now() - HOUR).await.unwrap();
+    fixture.catalog.prune(&NodeId::random(), now()).await.unwrap();
+    fixture.catalog.prune(&fixture.report.node, now() - HOUR).await.unwrap();
     for table in ["sandboxes", "placements", "sandbox_labels", "idempotency_keys"] {
         assert_eq!(fixture.count(table).await, 2, "{table}");
     }
@@ -192,18 +212,24 @@ async fn a_snapshot_has_one_build_however_often_it_becomes_the_default() {
     let Fixture { catalog, report, dir: _dir } = fixture().await;
     catalog.add_builtin("base").await.unwrap();
     catalog.add_builtin("base").await.unwrap();
-    let [id] = Vec::from_iter(catalog.templates().await.unwrap().into_keys()).try_into().unwrap();
-    let held = || HeldSnapshot { id: SnapshotId::random(), builtin: None, resources: RESOURCES, warm: 0 };
+    let [id] = Vec::from_iter(catalog.templates(None).await.unwrap().into_keys()).try_into().unwrap();
+    let held = || HeldSnapshot {
+        id: SnapshotId::random(),
+        builtin: None,
+        resources: RESOURCES,
+        warm: 0,
+        durability: Durability::Local,
+    };
     let (first, second) = (held(), held());
     for (held, builds) in [(&first, 1), (&second, 2), (&first, 2)] {
         catalog.promote_builtin(&id, &report, held).await.unwrap();
         catalog.add_spawns(&Spawns::from([(id.clone(), (2, now()))])).await.unwrap();
-        let template = &catalog.templates().await.unwrap()[&id];
+        let template = &catalog.templates(None).await.unwrap()[&id];
         assert_eq!((&template.build(DEFAULT_TAG).unwrap().snapshot, template.builds.len()), (&held.id, builds));
     }
-    catalog.set_pool_size(&id, Some(3)).await.unwrap();
-    let template = &catalog.templates().await.unwrap()[&id];
-    assert_eq!((template.spawn_count, template.pool_size), (6, Some(3)));
+    catalog.set_pool_size(&id, DEFAULT_TAG, Some(3)).await.unwrap();
+    let template = &catalog.templates(None).await.unwrap()[&id];
+    assert_eq!((template.spawn_count, template.tags[0].pool_size), (6, Some(3)));
 }
 
 #[tokio::test]

@@ -17,7 +17,7 @@ use hotbed_protocol::{
 };
 
 use super::{App, detached};
-use crate::{Manager, catalog, error::catalog_failed};
+use crate::{Manager, catalog, error::catalog_failed, sandbox::Sandbox};
 
 const MAX_REPORT_BYTES: usize = 16 << 20;
 /// How many sandboxes' tokens are tried against a signed URL that names none.
@@ -43,6 +43,7 @@ pub(super) fn router(manager: Arc<Manager>) -> Router<Arc<Manager>> {
         .route(REPORTS_PATH, post(report).layer(DefaultBodyLimit::max(MAX_REPORT_BYTES)))
         .route("/internal/v1/routes/by-signature", post(route_by_signature))
         .route("/internal/v1/routes/{id}", get(route_by_id))
+        .route("/internal/v1/routes/{id}/wake", post(wake))
         .route_layer(middleware::from_fn_with_state(manager, authenticate))
 }
 
@@ -66,7 +67,12 @@ async fn report(State(manager): App, report: Result<Json<Report>, JsonRejection>
 }
 
 async fn route_by_id(State(manager): App, Path(id): Path<SandboxId>) -> Result<Json<Route>, Failure> {
-    route(&manager, &id).await
+    route(&manager, manager.routable(&id).await?)
+}
+
+async fn wake(State(manager): App, Path(id): Path<SandboxId>) -> Result<Json<Route>, Failure> {
+    let woken = detached(&manager, |manager| async move { Ok(manager.wake(&id).await) }).await;
+    route(&manager, woken.map_err(|error| Error::new(ErrorKind::Internal, error.message))??)
 }
 
 async fn route_by_signature(
@@ -76,7 +82,7 @@ async fn route_by_signature(
     let url = body(url)?;
     let tokens = manager.catalog.tokens(MAX_SEARCHED + 1, catalog::now()).await.map_err(catalog_failed)?;
     match tokens.iter().take(MAX_SEARCHED as usize).find(|(_, token)| url.is_signed_by(token)) {
-        Some((id, _)) => route(&manager, id).await,
+        Some((id, _)) => route(&manager, manager.routable(id).await?),
         None if tokens.len() > MAX_SEARCHED as usize => {
             let message = format!(
                 "this URL names no sandbox, and none of the newest {MAX_SEARCHED} signed it; \
@@ -84,14 +90,17 @@ async fn route_by_signature(
             );
             Err(Error::new(ErrorKind::Invalid, message).into())
         }
-        None => Err(Error::new(ErrorKind::NotFound, "no running sandbox made this signature").into()),
+        None => Err(Error::new(ErrorKind::NotFound, "no sandbox made this signature").into()),
     }
 }
 
-async fn route(manager: &Manager, id: &SandboxId) -> Result<Json<Route>, Failure> {
-    let sandbox = manager.catalog.sandbox(id).await.map_err(catalog_failed)?;
-    let sandbox = sandbox.filter(|sandbox| sandbox.gone(catalog::now()).is_none());
-    let sandbox = sandbox.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("sandbox {id} was not found")))?;
-    let runner = manager.fleet.address(&sandbox.node)?;
-    Ok(Json(Route { sandbox: sandbox.id, epoch: sandbox.epoch, runner, envd_token: sandbox.envd_token }))
+fn route(manager: &Manager, sandbox: Sandbox) -> Result<Json<Route>, Failure> {
+    Ok(Json(Route {
+        runner: manager.fleet.address(&sandbox.node)?,
+        paused: sandbox.pause().is_some(),
+        auto_resume: sandbox.policy.auto_resume,
+        epoch: sandbox.epoch,
+        sandbox: sandbox.id,
+        envd_token: sandbox.envd_token,
+    }))
 }

@@ -16,6 +16,7 @@ use crate::{
     admission::MAX_METADATA_PAIRS,
     catalog::{self, Filter, Position},
     error::Result,
+    sandbox::Sandbox,
 };
 
 /// How many rows the list without paging reads at a time.
@@ -33,7 +34,8 @@ pub(super) async fn v1(
     Tenant(tenant): Tenant,
     mut params: Params,
 ) -> Result<Json<Vec<SandboxDetail>>> {
-    let mut filter = Filter { metadata: metadata_filter(params.text("metadata"))?, ..Filter::default() };
+    let mut filter =
+        Filter { metadata: metadata_filter(params.text("metadata"))?, paused: Some(false), ..Filter::default() };
     params.finish()?;
     let mut all = Vec::new();
     loop {
@@ -57,15 +59,16 @@ pub(super) async fn v2(State(manager): App, Tenant(tenant): Tenant, mut params: 
     };
     let (states, template) = (params.words::<SandboxState>("state")?, params.text("template"));
     params.finish()?;
-    let nothing = Page { entries: Vec::new(), next: None };
-    if states.is_some_and(|states| !states.contains(&SandboxState::Running)) {
-        return Ok(nothing);
+    if let Some([first, rest @ ..]) = states.as_deref()
+        && rest.iter().all(|state| state == first)
+    {
+        filter.paused = Some(*first == SandboxState::Paused);
     }
     if let Some(template) = template {
         let shelf = manager.templates.shelf();
-        let Ok(found) = shelf.find(&tenant, &template) else { return Ok(nothing) };
+        let Ok(found) = shelf.find(&tenant, &template) else { return Ok(Page { entries: Vec::new(), next: None }) };
         filter.template_id = Some(found.template.id.clone());
-        filter.build_id = found.pinned.then(|| found.build.id.clone());
+        filter.build_id = found.pinned().then(|| found.build.id.clone());
     }
     page(&manager, &tenant, &filter, limit).await
 }
@@ -74,7 +77,7 @@ async fn page(manager: &Manager, tenant: &str, filter: &Filter, limit: u16) -> R
     let rows = manager.catalog.list(tenant, filter, u32::from(limit) + 1, catalog::now()).await?;
     let Page { entries, next } = Page::cut(rows, limit, |row| Position(row.started_at, row.id.to_string()));
     let started = entries.into_iter().filter(|row| !manager.starting.is_locked(&row.id));
-    let entries = started.map(|row| detail(manager, catalog::Sandbox { envd_token: None, ..row })).collect();
+    let entries = started.map(|row| detail(manager, Sandbox { envd_token: None, ..row })).collect();
     Ok(Page { entries, next })
 }
 

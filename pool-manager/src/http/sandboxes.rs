@@ -12,24 +12,26 @@ use hotbed_protocol::{
     SandboxId,
     api::{self, Connect, IDEMPOTENCY_KEY_HEADER, NewSandbox, POOL_HEADER, Refresh, SandboxDetail, SetTimeout},
     guest::ENVD_VERSION,
+    node::OnDeadline,
 };
 
 use super::{
     App, detached,
-    extract::{Id, Object, Tenant},
+    extract::{Id, Object, Params, Tenant},
 };
 use crate::{
     Manager, admission,
-    catalog::Sandbox,
     create::Create,
     error::{ApiError, Result},
     lifecycle::Lifetime,
+    pause::Revival,
+    sandbox::{Retention, Sandbox},
 };
 
 /// The timeout of a create on `/v2`, and of a connect, that names none.
 const DEFAULT_TIMEOUT_S: u32 = 300;
-/// The timeout of a create on the old path, and of a refresh, that names none.
-const SHORT_TIMEOUT_S: u32 = 15;
+/// The timeout of a create on the old path, and of a refresh, resume or fork, that names none.
+pub(super) const SHORT_TIMEOUT_S: u32 = 15;
 
 pub(super) async fn create_v1(
     State(manager): App,
@@ -64,7 +66,7 @@ async fn create(
     admission::check_create(&request)?;
     let create = Create {
         tenant: tenant.to_string(),
-        lifetime: admission::lifetime("timeout", request.timeout, default_timeout_s, &manager.settings)?,
+        policy: admission::policy(&request, default_timeout_s, &manager.settings)?,
         idempotency_key: idempotency_key(headers)?,
         request,
         secure,
@@ -83,8 +85,19 @@ fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>> {
     }
 }
 
-pub(super) async fn get(State(manager): App, Tenant(tenant): Tenant, Id(id): Id) -> Result<Json<SandboxDetail>> {
-    Ok(Json(detail(&manager, manager.running(&tenant, &id).await?)))
+pub(super) async fn get(
+    State(manager): App,
+    Tenant(tenant): Tenant,
+    Id(id): Id,
+    mut params: Params,
+) -> Result<Json<SandboxDetail>> {
+    let level = params.word("durability")?;
+    params.finish()?;
+    let sandbox = match level {
+        Some(level) => manager.watch(&tenant, &id, level).await?,
+        None => manager.current(&tenant, &id).await?,
+    };
+    Ok(Json(detail(&manager, sandbox)))
 }
 
 pub(super) async fn kill(State(manager): App, Tenant(tenant): Tenant, Id(id): Id) -> Result<StatusCode> {
@@ -94,15 +107,18 @@ pub(super) async fn kill(State(manager): App, Tenant(tenant): Tenant, Id(id): Id
 
 pub(super) async fn connect(
     State(manager): App,
-    tenant: Tenant,
+    Tenant(tenant): Tenant,
     Id(id): Id,
     Object(request): Object<Connect>,
-) -> Result<Json<api::Sandbox>> {
-    admission::check_connect_memory(request.memory)?;
-    let span = admission::lifetime("timeout", request.timeout, DEFAULT_TIMEOUT_S, &manager.settings)?;
-    admission::check_size(request.cpu_count, request.memory_mb, manager.running(&tenant.0, &id).await?.resources)?;
-    let sandbox = set_lifetime(&manager, tenant, id, Lifetime::AtLeast(span)).await?;
-    Ok(Json(detail(&manager, sandbox).sandbox))
+) -> Result<(StatusCode, Json<api::Sandbox>)> {
+    let lifetime = admission::lifetime("timeout", request.timeout, DEFAULT_TIMEOUT_S, &manager.settings)?;
+    if request.cpu_count.or(request.memory_mb).is_some() {
+        admission::check_size(request.cpu_count, request.memory_mb, manager.owned(&tenant, &id).await?.resources)?;
+    }
+    let how = Revival { lifetime, memory: request.memory != Some(false), auto_pause: None, only_if_paused: false };
+    let (sandbox, resumed) =
+        detached(&manager, |manager| async move { manager.revive(&tenant, &id, how).await }).await?;
+    Ok((if resumed { StatusCode::CREATED } else { StatusCode::OK }, Json(detail(&manager, sandbox).sandbox)))
 }
 
 pub(super) async fn set_timeout(
@@ -127,14 +143,26 @@ pub(super) async fn refresh(
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn set_lifetime(manager: &Arc<Manager>, tenant: Tenant, id: SandboxId, lifetime: Lifetime) -> Result<Sandbox> {
+async fn set_lifetime(manager: &Arc<Manager>, tenant: Tenant, id: SandboxId, lifetime: Lifetime) -> Result<()> {
     detached(manager, |manager| async move { manager.set_lifetime(&tenant.0, &id, lifetime).await }).await
 }
 
-/// A running sandbox as its owner sees it.
+/// A sandbox as its owner sees it.
 pub(super) fn detail(manager: &Manager, sandbox: Sandbox) -> SandboxDetail {
     let shelf = manager.templates.shelf();
+    let (pause, policy) = (sandbox.pause(), sandbox.policy);
+    let on_timeout = if policy.on_deadline == OnDeadline::Kill { api::OnTimeout::Kill } else { api::OnTimeout::Pause };
     SandboxDetail {
+        state: if pause.is_some() { api::SandboxState::Paused } else { api::SandboxState::Running },
+        started_at: sandbox.started_at,
+        end_at: sandbox.end_at(),
+        lifecycle: Some(api::Lifecycle { auto_resume: policy.auto_resume, on_timeout }),
+        paused_retention_seconds: if let Retention::Seconds(seconds) = policy.retention { Some(seconds) } else { None },
+        expires_at: sandbox.expires_at(),
+        pause_mode: pause.map(|pause| if pause.memory { api::PauseMode::Full } else { api::PauseMode::Filesystem }),
+        envd_unresponsive_at_pause: pause.map(|pause| pause.unresponsive),
+        durability: pause.map(|pause| pause.durability),
+        durability_error: pause.and_then(|pause| pause.failure.clone()),
         sandbox: api::Sandbox {
             alias: shelf.get(&sandbox.template_id).and_then(|template| template.names.first().cloned()),
             sandbox_id: sandbox.id,
@@ -146,14 +174,9 @@ pub(super) fn detail(manager: &Manager, sandbox: Sandbox) -> SandboxDetail {
             cpu_count: sandbox.resources.vcpus,
             memory_mb: sandbox.resources.memory_mib,
         },
-        state: api::SandboxState::Running,
-        started_at: sandbox.started_at,
-        end_at: sandbox.deadline,
+        parent_sandbox_id: sandbox.parent,
         disk_size_mb: sandbox.resources.disk_mib,
         metadata: sandbox.metadata,
         allow_internet_access: sandbox.allow_internet_access,
-        lifecycle: Some(api::Lifecycle { auto_resume: false, on_timeout: api::OnTimeout::Kill }),
-        paused_retention_seconds: None,
-        expires_at: None,
     }
 }

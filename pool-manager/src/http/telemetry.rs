@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use axum::{Json, extract::State, http::StatusCode};
 use hotbed_protocol::{
-    Error, LogEntry, LogLevel, Metric, SandboxId,
+    ErrorKind, LogEntry, LogLevel, Metric, SandboxId,
     api::{LogLine, Logs, LogsV2, MetricsBySandbox},
 };
 use serde::Deserialize;
@@ -17,7 +17,7 @@ use super::{
 use crate::{
     Manager,
     error::{ApiError, Result},
-    lifecycle,
+    lifecycle::failed,
 };
 
 const MAX_LOG_ENTRIES: u16 = 1000;
@@ -59,7 +59,11 @@ pub(super) async fn latest_metrics(
         match read {
             Ok(mut samples) => sandboxes.extend(samples.pop().map(|newest| (id, newest))),
             // One guest that is gone or silent must not hide the others.
-            Err(error) if matches!(error.status, StatusCode::NOT_FOUND | StatusCode::SERVICE_UNAVAILABLE) => {}
+            Err(error)
+                if matches!(
+                    error.status,
+                    StatusCode::NOT_FOUND | StatusCode::CONFLICT | StatusCode::SERVICE_UNAVAILABLE
+                ) => {}
             Err(error) => return Err(error),
         }
     }
@@ -103,17 +107,16 @@ pub(super) async fn logs_v2(
 }
 
 async fn read_metrics(manager: &Manager, tenant: &str, id: &SandboxId) -> Result<Vec<Metric>> {
-    let sandbox = manager.running(tenant, id).await?;
-    manager.runner_of(&sandbox)?.metrics().await.map_err(|error| failed(id, error))
+    let sandbox = manager.owned(tenant, id).await?;
+    match manager.runner_of(&sandbox)?.metrics().await {
+        Err(error) if error.kind == ErrorKind::Paused => Ok(Vec::new()),
+        read => read.map_err(|error| failed(id, error)),
+    }
 }
 
 async fn read_logs(manager: &Manager, tenant: &str, id: &SandboxId) -> Result<Vec<LogEntry>> {
-    let sandbox = manager.running(tenant, id).await?;
+    let sandbox = manager.owned(tenant, id).await?;
     manager.runner_of(&sandbox)?.logs().await.map_err(|error| failed(id, error))
-}
-
-fn failed(id: &SandboxId, error: Error) -> ApiError {
-    if lifecycle::is_gone(&error) { lifecycle::not_found(id.as_str(), None) } else { error.into() }
 }
 
 /// E2B's CLI parses the line as JSON and reads its `level`, which a guest's field of that name must not replace.

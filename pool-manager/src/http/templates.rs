@@ -24,7 +24,7 @@ use crate::{
     catalog::{Build, DEFAULT_TAG, Position, Template},
     error::{ApiError, Result},
     settings::MAX_POOL_SIZE,
-    templates::Shelf,
+    templates::{Found, Shelf},
 };
 
 pub(super) async fn alias(State(manager): App, Tenant(tenant): Tenant, Name(name): Name) -> Result<Json<Alias>> {
@@ -48,7 +48,7 @@ async fn list(manager: &Arc<Manager>, Tenant(tenant): Tenant, mut params: Params
     params.text("teamID");
     params.finish()?;
     let shelf = counted(manager).await?;
-    let entries = shelf.of(&tenant).filter_map(|template| {
+    let entries = shelf.of(&tenant).filter(|template| template.builtin).filter_map(|template| {
         let build = template.build(DEFAULT_TAG)?;
         Some(api::Template {
             summary: summary(template),
@@ -89,7 +89,8 @@ pub(super) async fn get_v2(State(manager): App, Tenant(tenant): Tenant, Name(nam
 }
 
 pub(super) async fn tags(State(manager): App, Tenant(tenant): Tenant, Name(name): Name) -> Result<Json<Vec<Tag>>> {
-    Ok(Json(manager.templates.shelf().template(&tenant, &name)?.tags.clone()))
+    let tags = manager.templates.shelf().template(&tenant, &name)?.tags.clone().into_iter();
+    Ok(Json(tags.map(|each| Tag { tag: each.tag, build_id: each.build_id, created_at: each.created_at }).collect()))
 }
 
 pub(super) async fn builds(
@@ -109,9 +110,8 @@ pub(super) async fn builds(
 
 pub(super) async fn pool(State(manager): App, Tenant(tenant): Tenant, Name(name): Name) -> Result<Json<Pool>> {
     let shelf = manager.templates.shelf();
-    let size = shelf.template(&tenant, &name)?.wanted_pool_size(&manager.settings);
-    let warm = shelf.find(&tenant, &name).map_or(0, |found| manager.fleet.warm(found.wanted()));
-    Ok(Json(Pool { size, warm }))
+    let found = shelf.find(&tenant, &name)?;
+    Ok(Json(Pool { size: found.pool_size(&manager.settings), warm: manager.fleet.warm(found.wanted()) }))
 }
 
 pub(super) async fn set_pool(
@@ -121,7 +121,8 @@ pub(super) async fn set_pool(
     Object(SetPool { size }): Object<SetPool>,
 ) -> Result<Json<Pool>> {
     let shelf = manager.templates.shelf();
-    let template = shelf.template(&tenant, &name)?;
+    let Found { template, tag, .. } = shelf.find(&tenant, &name)?;
+    let tag = tag.ok_or_else(|| ApiError::invalid("a pool belongs to a tag, and not to a build's id"))?.tag.clone();
     if template.tenant != *tenant {
         return Err(ApiError::new(StatusCode::FORBIDDEN, format!("only its owner sets the pool of template {name:?}")));
     }
@@ -129,7 +130,7 @@ pub(super) async fn set_pool(
         return Err(ApiError::invalid(format!("size is {size}, and the limit is {MAX_POOL_SIZE}")));
     }
     let id = template.id.clone();
-    detached(&manager, |manager| async move { Ok(manager.templates.set_pool_size(&id, size).await?) }).await?;
+    detached(&manager, |manager| async move { Ok(manager.templates.set_pool_size(&id, &tag, size).await?) }).await?;
     pool(State(manager), Tenant(tenant), Name(name)).await
 }
 

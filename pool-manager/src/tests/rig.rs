@@ -6,11 +6,14 @@ use axum::{
     Json, Router,
     extract::{Path, State},
     http::StatusCode,
-    routing::put,
+    routing::{delete, post, put},
 };
 use hotbed_protocol::{
     Error, ErrorKind, NodeId, SandboxId, Secret, SnapshotId,
-    node::{HeldSnapshot, Orders, Placed, REPORTS_PATH, Report, Resources, SetDeadline, Start, Started},
+    node::{
+        Capture, Durability, Fork, Forked, HeldSandbox, HeldSnapshot, Orders, PauseCause, Paused, REPORTS_PATH, Report,
+        Resources, Resume, Resumed, SetDeadline, SnapshotTaken, Start, Started, State as Doing, Status, TakeSnapshot,
+    },
 };
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -90,8 +93,17 @@ impl Rig {
         self.request(Method::POST, "/v2/sandboxes").json(&json!({ "templateID": "base" }))
     }
 
+    pub(super) async fn post(&self, path: &str, body: Value) -> (u16, Value) {
+        send(self.request(Method::POST, path).json(&body)).await
+    }
+
     pub(super) async fn create(&self) -> SandboxId {
-        let (status, body) = send(self.creating()).await;
+        self.create_with(json!({})).await
+    }
+
+    pub(super) async fn create_with(&self, mut fields: Value) -> SandboxId {
+        fields["templateID"] = json!("base");
+        let (status, body) = self.post("/v2/sandboxes", fields).await;
         assert_eq!(status, 201, "{body}");
         body["sandboxID"].as_str().unwrap().parse().unwrap()
     }
@@ -110,11 +122,17 @@ impl Rig {
             address: listener.local_addr().unwrap(),
             snapshot: SnapshotId::random(),
             vms: Mutex::default(),
+            taken: Mutex::default(),
             refusal: Mutex::default(),
             gate: RwLock::default(),
         });
         let router = Router::new()
-            .route("/v1/sandboxes/{id}", put(start).delete(kill))
+            .route("/v1/sandboxes/{id}", put(start).get(status).delete(kill))
+            .route("/v1/sandboxes/{id}/pause", post(pause))
+            .route("/v1/sandboxes/{id}/resume", post(resume))
+            .route("/v1/sandboxes/{id}/fork", post(fork))
+            .route("/v1/sandboxes/{id}/snapshots", post(take_snapshot))
+            .route("/v1/snapshots/{id}", delete(delete_snapshot))
             .route("/v1/sandboxes/{id}/deadline", put(set_deadline));
         tokio::spawn(axum::serve(listener, router.with_state(runner.clone())).into_future());
         self.hear(&runner.report()).await;
@@ -126,38 +144,56 @@ pub(super) struct Runner {
     pub(super) id: NodeId,
     address: SocketAddr,
     pub(super) snapshot: SnapshotId,
-    /// The deadline of each sandbox.
-    pub(super) vms: Mutex<BTreeMap<SandboxId, Timestamp>>,
+    pub(super) vms: Mutex<BTreeMap<SandboxId, Status>>,
+    pub(super) taken: Mutex<Vec<SnapshotId>>,
     /// While set, every call fails with it.
     pub(super) refusal: Mutex<Option<ErrorKind>>,
-    /// While held for writing, a start has its VM and does not answer.
+    /// While held for writing, a start, fork or snapshot has done its work and does not answer.
     pub(super) gate: RwLock<()>,
 }
 
 impl Runner {
     pub(super) fn report(&self) -> Report {
         let resources = Resources { vcpus: 2, memory_mib: 1024, disk_mib: 20480 };
+        let snapshot = |id: &SnapshotId| {
+            let builtin = (id == &self.snapshot).then(|| "base".into());
+            HeldSnapshot { id: id.clone(), builtin, resources, warm: 0, durability: Durability::Committed }
+        };
+        let sandbox =
+            |(id, status): (&SandboxId, &Status)| HeldSandbox { id: id.clone(), epoch: 1, status: status.clone() };
         Report {
             node: self.id.clone(),
             address: self.address,
             vmm: "none".into(),
             emulated: true,
             max_sandboxes: 100,
-            snapshots: vec![HeldSnapshot {
-                id: self.snapshot.clone(),
-                builtin: Some("base".into()),
-                resources,
-                warm: 0,
-            }],
-            sandboxes: self.vms.lock().keys().map(|id| Placed { id: id.clone(), epoch: 1 }).collect(),
+            snapshots: std::iter::once(&self.snapshot).chain(self.taken.lock().iter()).map(snapshot).collect(),
+            sandboxes: self.vms.lock().iter().map(sandbox).collect(),
             ended: Vec::new(),
         }
+    }
+
+    /// Pauses a sandbox as of `at`, without telling anyone.
+    pub(super) fn pause(&self, id: &SandboxId, cause: PauseCause, at: Timestamp) -> Reply<Json<Status>> {
+        let durability = Durability::Resident;
+        let pause = Paused { at, cause, memory: true, unresponsive: false, durability, failure: None };
+        self.change(id, |state| running_until(state).map(|_| Doing::Paused(pause)))
+    }
+
+    fn change(&self, id: &SandboxId, change: impl FnOnce(&Doing) -> Reply<Doing>) -> Reply<Json<Status>> {
+        self.admit()?;
+        let mut vms = self.vms.lock();
+        let status = vms.get_mut(id).ok_or_else(|| failure(ErrorKind::NotFound))?;
+        *status = Status { state: change(&status.state)?, revision: status.revision + 1 };
+        Ok(Json(status.clone()))
     }
 
     fn admit(&self) -> Reply<()> {
         self.refusal.lock().map_or(Ok(()), |kind| Err(failure(kind)))
     }
 }
+
+const CAPTURE: Capture = Capture { stopped_us: 1, memory_bytes: 2 };
 
 type Reply<T> = Result<T, (StatusCode, Json<Error>)>;
 type Shared = State<Arc<Runner>>;
@@ -168,15 +204,63 @@ fn failure(kind: ErrorKind) -> (StatusCode, Json<Error>) {
 
 async fn start(State(runner): Shared, Path(id): Path<SandboxId>, Json(start): Json<Start>) -> Reply<Json<Started>> {
     runner.admit()?;
-    runner.vms.lock().insert(id, start.deadline);
+    runner.vms.lock().insert(id, running(start.deadline));
     drop(runner.gate.read().await);
     Ok(Json(Started { warm: false }))
 }
 
-async fn set_deadline(State(runner): Shared, Path(id): Path<SandboxId>, Json(set): Json<SetDeadline>) -> Reply<()> {
+fn running(deadline: Timestamp) -> Status {
+    Status { revision: 1, state: Doing::Running { deadline } }
+}
+
+fn running_until(state: &Doing) -> Reply<Timestamp> {
+    if let Doing::Running { deadline } = state { Ok(*deadline) } else { Err(failure(ErrorKind::Paused)) }
+}
+
+async fn status(State(runner): Shared, Path(id): Path<SandboxId>) -> Reply<Json<Status>> {
     runner.admit()?;
-    *runner.vms.lock().get_mut(&id).ok_or_else(|| failure(ErrorKind::NotFound))? = set.deadline;
-    Ok(())
+    runner.vms.lock().get(&id).cloned().map(Json).ok_or_else(|| failure(ErrorKind::NotFound))
+}
+
+async fn set_deadline(
+    State(runner): Shared,
+    Path(id): Path<SandboxId>,
+    Json(set): Json<SetDeadline>,
+) -> Reply<Json<Status>> {
+    runner.change(&id, |state| running_until(state).map(|_| Doing::Running { deadline: set.deadline }))
+}
+
+async fn pause(State(runner): Shared, Path(id): Path<SandboxId>) -> Reply<Json<Status>> {
+    runner.pause(&id, PauseCause::Requested, Timestamp::now())
+}
+
+async fn resume(State(runner): Shared, Path(id): Path<SandboxId>, Json(resume): Json<Resume>) -> Reply<Json<Resumed>> {
+    let mut before = None;
+    let Json(status) = runner.change(&id, |state| {
+        before = running_until(state).ok();
+        Ok(Doing::Running { deadline: before.map_or(resume.deadline, |before| before.max(resume.deadline)) })
+    })?;
+    Ok(Json(Resumed { was_paused: before.is_none(), status }))
+}
+
+/// Has room for the first child only.
+async fn fork(State(runner): Shared, Json(fork): Json<Fork>) -> Json<Forked> {
+    let status = running(Timestamp::MAX);
+    runner.vms.lock().insert(fork.children[0].id.clone(), status.clone());
+    drop(runner.gate.read().await);
+    let refused = fork.children[1..].iter().map(|_| Err(Error::new(ErrorKind::Full, "scripted")));
+    Json(Forked { capture: CAPTURE, children: std::iter::once(Ok(status)).chain(refused).collect() })
+}
+
+/// A refusal comes too late, as when a reply is lost.
+async fn take_snapshot(State(runner): Shared, Json(take): Json<TakeSnapshot>) -> Reply<Json<SnapshotTaken>> {
+    runner.taken.lock().push(take.snapshot);
+    drop(runner.gate.read().await);
+    runner.admit().map(|()| Json(SnapshotTaken { capture: CAPTURE, durability: take.durability }))
+}
+
+async fn delete_snapshot(State(runner): Shared, Path(id): Path<SnapshotId>) -> Reply<()> {
+    runner.admit().map(|()| runner.taken.lock().retain(|taken| *taken != id))
 }
 
 async fn kill(State(runner): Shared, Path(id): Path<SandboxId>) -> Reply<()> {

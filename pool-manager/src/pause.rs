@@ -1,0 +1,165 @@
+//! Pauses a sandbox, and brings it back.
+
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use hotbed_protocol::{
+    Error, ErrorKind, SandboxId, api,
+    node::{self, Durability, OnDeadline, State},
+};
+use jiff::SignedDuration;
+
+use crate::{
+    Manager, admission, catalog,
+    error::{ApiError, Result, catalog_failed},
+    lifecycle::{failed, not_found},
+    sandbox::{Policy, Retention, Sandbox},
+};
+
+/// A sandbox that is woken lives for the timeout that it was created with, but at least this many seconds.
+const MIN_WAKE_S: u32 = 300;
+/// How long a read waits for a level before it answers with the one that there is.
+const MAX_WATCH: Duration = Duration::from_secs(120);
+
+/// How to make sure that a sandbox runs.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Revival {
+    /// With zero, a running sandbox keeps its deadline, and a paused one lives as if it were woken.
+    pub(crate) lifetime: SignedDuration,
+    pub(crate) memory: bool,
+    pub(crate) auto_pause: Option<bool>,
+    /// Whether it is an error if the sandbox runs already.
+    pub(crate) only_if_paused: bool,
+}
+
+impl Manager {
+    /// Clients read any 409 as "already paused", so nothing else may answer that.
+    pub(crate) async fn pause(&self, tenant: &str, id: &SandboxId, request: api::Pause) -> Result<()> {
+        let changing = self.changing.lock(id).await;
+        let sandbox = self.owned(tenant, id).await?;
+        let (memory, strict) = (request.memory != Some(false), request.require_healthy_guest == Some(true));
+        let paused = self.runner_of(&sandbox)?.pause(node::Pause { epoch: sandbox.epoch, memory, strict }).await;
+        let (sandbox, answer) = match paused {
+            Ok(status) => (self.follow(sandbox, &status).await, Ok(())),
+            Err(error) if error.kind == ErrorKind::Paused => {
+                // Its deadline may have come first. The caller has asked for the pause all the same.
+                let sandbox = self.set_policy(&sandbox, |policy| policy.kept_at = Some(catalog::now())).await?;
+                (sandbox, Err(ApiError::new(StatusCode::CONFLICT, format!("sandbox \"{id}\" is already paused"))))
+            }
+            Err(error) if error.kind == ErrorKind::Unresponsive => return Err(ApiError::unavailable(error.message)),
+            Err(error) => return Err(failed(id, error)),
+        };
+        drop(changing);
+        let Some(level) = request.durability.filter(|&level| level > Durability::Resident) else { return answer };
+        match self.wait(sandbox, level, true).await?.pause() {
+            Some(pause) if pause.durability >= level => answer,
+            Some(pause) => {
+                let cause = pause.failure.as_deref().unwrap_or("its runner gave no reason");
+                let message = format!("sandbox \"{id}\" is paused and can be resumed, but cannot be saved: {cause}");
+                Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, message))
+            }
+            None => {
+                let message = format!("sandbox \"{id}\" was paused, and resumed again before the pause was saved");
+                Err(ApiError::new(StatusCode::PRECONDITION_FAILED, message))
+            }
+        }
+    }
+
+    /// The sandbox, once its pause has a level, or has a failure, or is over.
+    pub(crate) async fn watch(&self, tenant: &str, id: &SandboxId, level: Durability) -> Result<Sandbox> {
+        let sandbox = self.owned(tenant, id).await?;
+        match tokio::time::timeout(MAX_WATCH, self.wait(sandbox, level, false)).await {
+            Ok(waited) => waited,
+            Err(_) => self.current(tenant, id).await,
+        }
+    }
+
+    async fn wait(&self, sandbox: Sandbox, durability: Durability, hurry: bool) -> Result<Sandbox> {
+        let waited = self.runner_of(&sandbox)?.wait(node::Wait { epoch: sandbox.epoch, durability, hurry }).await;
+        let status = waited.map_err(|error| failed(&sandbox.id, error))?;
+        Ok(self.follow(sandbox, &status).await)
+    }
+
+    /// The running sandbox, and whether this call resumed it.
+    pub(crate) async fn revive(&self, tenant: &str, id: &SandboxId, how: Revival) -> Result<(Sandbox, bool)> {
+        let _changing = self.changing.lock(id).await;
+        let mut sandbox = self.owned(tenant, id).await?;
+        let mut lifetime = how.lifetime;
+        if how.only_if_paused || lifetime.is_zero() {
+            let status = self.runner_of(&sandbox)?.status().await.map_err(|error| failed(id, error))?;
+            sandbox = self.follow(sandbox, &status).await;
+            match sandbox.pause() {
+                None if how.only_if_paused => {
+                    return Err(ApiError::new(StatusCode::CONFLICT, format!("sandbox \"{id}\" is already running")));
+                }
+                None => return Ok((sandbox, false)),
+                Some(_) if lifetime.is_zero() => lifetime = self.wake_lifetime(&sandbox),
+                Some(_) => {}
+            }
+        }
+        let on_deadline = how.auto_pause.map(|pause| if pause { OnDeadline::Pause } else { OnDeadline::Kill });
+        let resumed = self.resume(sandbox, lifetime, how.memory, on_deadline).await;
+        let (mut sandbox, was_paused) = resumed.map_err(|error| failed(id, error))?;
+        if let Some(on_deadline) = on_deadline {
+            let change = |policy: &mut Policy| {
+                policy.on_deadline = on_deadline;
+                if let Retention::UnaskedSeconds(_) = policy.retention {
+                    policy.retention = Retention::UntilDeleted;
+                }
+            };
+            sandbox = self.set_policy(&sandbox, change).await?;
+        }
+        Ok((sandbox, was_paused))
+    }
+
+    /// Resumes a sandbox for a request that the edge has admitted. Those who come second find it running.
+    pub(crate) async fn wake(&self, id: &SandboxId) -> Result<Sandbox, Error> {
+        let _changing = self.changing.lock(id).await;
+        let sandbox = self.routable(id).await?;
+        let status = self.runner_of(&sandbox)?.status().await?;
+        match &status.state {
+            State::Running { .. } => Ok(self.follow(sandbox, &status).await),
+            State::Paused(pause) if pause.memory && sandbox.policy.auto_resume => {
+                let lifetime = self.wake_lifetime(&sandbox);
+                Ok(self.resume(sandbox, lifetime, true, None).await?.0)
+            }
+            State::Paused(_) => Err(Error::new(ErrorKind::Paused, format!("a request does not wake sandbox {id}"))),
+        }
+    }
+
+    /// A sandbox of any tenant that is not gone.
+    pub(crate) async fn routable(&self, id: &SandboxId) -> Result<Sandbox, Error> {
+        let sandbox = self.catalog.sandbox(id).await.map_err(catalog_failed)?;
+        let sandbox = sandbox.filter(|sandbox| sandbox.gone(catalog::now()).is_none());
+        sandbox.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("sandbox {id} was not found")))
+    }
+
+    /// The clock of a pause that is under way starts again.
+    pub(crate) async fn set_retention(&self, tenant: &str, id: &SandboxId, retention: Retention) -> Result<()> {
+        let _changing = self.changing.lock(id).await;
+        let change = |policy: &mut Policy| (policy.retention, policy.kept_at) = (retention, Some(catalog::now()));
+        self.set_policy(&self.owned(tenant, id).await?, change).await.map(drop)
+    }
+
+    async fn resume(
+        &self,
+        sandbox: Sandbox,
+        lifetime: SignedDuration,
+        memory: bool,
+        on_deadline: Option<OnDeadline>,
+    ) -> Result<(Sandbox, bool), Error> {
+        let deadline = admission::deadline(catalog::now(), lifetime);
+        let resume = node::Resume { epoch: sandbox.epoch, deadline, memory, on_deadline };
+        let resumed = self.runner_of(&sandbox)?.resume(resume).await?;
+        Ok((self.follow(sandbox, &resumed.status).await, resumed.was_paused))
+    }
+
+    pub(crate) fn wake_lifetime(&self, sandbox: &Sandbox) -> SignedDuration {
+        admission::seconds(sandbox.policy.timeout_s.max(MIN_WAKE_S).min(self.settings.max_timeout_s))
+    }
+
+    async fn set_policy(&self, sandbox: &Sandbox, change: impl Fn(&mut Policy) + Send + Sync) -> Result<Sandbox> {
+        let mut changed = self.catalog.update(&[(&sandbox.id, sandbox.epoch)], |row| change(&mut row.policy)).await?;
+        changed.pop().ok_or_else(|| not_found(sandbox.id.as_str(), None))
+    }
+}

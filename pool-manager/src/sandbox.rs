@@ -1,0 +1,118 @@
+//! A sandbox as the catalog knows it, and the rules for when it is gone.
+
+use std::collections::BTreeMap;
+
+use hotbed_protocol::{
+    NodeId, SandboxId, Secret, SnapshotId,
+    node::{EndReason, Ended, Epoch, OnDeadline, PauseCause, Paused, Resources, State, Status},
+};
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::{admission, catalog};
+
+/// A sandbox and its newest placement.
+#[derive(Debug, Clone)]
+pub(crate) struct Sandbox {
+    pub(crate) id: SandboxId,
+    pub(crate) tenant: String,
+    pub(crate) template_id: String,
+    pub(crate) build_id: String,
+    pub(crate) parent: Option<SandboxId>,
+    pub(crate) snapshot: SnapshotId,
+    pub(crate) node: NodeId,
+    pub(crate) epoch: Epoch,
+    pub(crate) resources: Resources,
+    pub(crate) default_user: String,
+    pub(crate) default_workdir: Option<String>,
+    pub(crate) envd_token: Option<Secret>,
+    pub(crate) metadata: BTreeMap<String, String>,
+    pub(crate) allow_internet_access: Option<bool>,
+    pub(crate) policy: Policy,
+    pub(crate) started_at: Timestamp,
+    /// The newest that its runner has told.
+    pub(crate) status: Status,
+    pub(crate) end_reason: Option<EndReason>,
+}
+
+/// What becomes of a sandbox that nobody tends. It is stored as JSON, so a new field needs a default.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Policy {
+    pub(crate) on_deadline: OnDeadline,
+    pub(crate) auto_resume: bool,
+    /// The timeout that it was created with.
+    pub(crate) timeout_s: u32,
+    pub(crate) retention: Retention,
+    /// When a client last asked for its pause to be kept.
+    pub(crate) kept_at: Option<Timestamp>,
+}
+
+/// How long a pause is kept.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Retention {
+    UntilDeleted,
+    Seconds(u64),
+    /// Nobody asked for its deadline to pause it, so such a pause is kept this many seconds. Any other is kept until it
+    /// is deleted.
+    UnaskedSeconds(u64),
+}
+
+impl Sandbox {
+    pub(crate) fn pause(&self) -> Option<&Paused> {
+        match &self.status.state {
+            State::Paused(pause) => Some(pause),
+            State::Running { .. } => None,
+        }
+    }
+
+    /// Its deadline, or when it was paused.
+    pub(crate) fn end_at(&self) -> Timestamp {
+        match &self.status.state {
+            State::Running { deadline } => *deadline,
+            State::Paused(pause) => pause.at,
+        }
+    }
+
+    /// When its pause is deleted. One that its node made as it stopped is waiting for that node, and never is.
+    pub(crate) fn expires_at(&self) -> Option<Timestamp> {
+        let pause = self.pause().filter(|pause| pause.cause != PauseCause::NodeStop)?;
+        let kept_at = self.policy.kept_at.filter(|&kept_at| kept_at >= pause.at);
+        let seconds = match self.policy.retention {
+            Retention::Seconds(seconds) => seconds,
+            Retention::UnaskedSeconds(seconds) if pause.cause == PauseCause::Deadline && kept_at.is_none() => seconds,
+            Retention::UnaskedSeconds(_) | Retention::UntilDeleted => return None,
+        };
+        let span = SignedDuration::from_secs(seconds.try_into().ok()?);
+        Some(admission::deadline(catalog::stored(kept_at.unwrap_or(pause.at)), span))
+    }
+
+    /// When it will be gone if nothing is done. A deadline that pauses is no such time.
+    pub(crate) fn gone_at(&self) -> Option<Timestamp> {
+        match self.status.state {
+            State::Running { deadline } => (self.policy.on_deadline == OnDeadline::Kill).then_some(deadline),
+            State::Paused(_) => self.expires_at(),
+        }
+    }
+
+    /// Why it is gone, if it is. It is from [`Sandbox::gone_at`] on, even before its runner has said so.
+    pub(crate) fn gone(&self, now: Timestamp) -> Option<EndReason> {
+        self.end_reason.clone().or_else(|| self.gone_at().filter(|&at| at <= now).map(|_| EndReason::Expired))
+    }
+
+    pub(crate) fn ended(&self, reason: EndReason) -> Ended {
+        Ended { id: self.id.clone(), epoch: self.epoch, reason }
+    }
+
+    /// Takes on a status, unless it has a later one.
+    pub(crate) fn follow(&mut self, status: &Status) {
+        if status.revision >= self.status.revision {
+            self.status = status.clone();
+        }
+    }
+}
+
+/// Whether a status is worth a commit. A new revision alone is not, or each create would cost two.
+pub(crate) fn is_news(status: &Status, known: &Status) -> bool {
+    status.revision >= known.revision && status.state != known.state
+}
