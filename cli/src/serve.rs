@@ -16,7 +16,7 @@ use anyhow::Context;
 use hotbed_images::{files, store::Layout};
 use hotbed_pool_manager::PoolManager;
 use hotbed_protocol::Secret;
-use hotbed_runner::{Runner, Setup};
+use hotbed_runner::{OnStop, Runner, Setup};
 use tokio_util::sync::CancellationToken;
 
 use self::{display::Display, process::until_signal};
@@ -33,7 +33,7 @@ pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<Exit
     let edge_listener = bind(settings.edge.listen)?;
     until_signal(&settings.log.clone(), async move |stop| {
         let display = Display::new(stop.clone());
-        let Some(runner) = open_runner(&settings, &display, &stop).await? else { return Ok(()) };
+        let Some(runner) = open_runner(&settings, OnStop::Pause, &display, &stop).await? else { return Ok(()) };
         let (data_dir, token) = (&settings.data_dir, cluster_token(&settings)?);
         let manager = PoolManager::open(settings.pool_manager.clone(), data_dir, token.clone()).await?;
 
@@ -45,7 +45,7 @@ pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<Exit
         files::write_durably(data_dir, RUNNER_ADDRESS_FILE, format!("{}\n", runner_listener.local_addr()?).as_bytes())?;
         files::write_durably(data_dir, env::ENDPOINT_FILE, format!("{url}\n").as_bytes())?;
 
-        // The runner stops first, while the pool manager can still hear why the sandboxes ended and the edge can still
+        // The runner stops first, while the pool manager can still hear that the sandboxes are paused and the edge can still
         // tell their clients. A role that fails stops the others in the same order.
         let runner_stopped = CancellationToken::new();
         let (ran, managed, served, ()) = tokio::join!(
@@ -92,7 +92,9 @@ pub(crate) fn pool_manager(settings: Settings) -> anyhow::Result<ExitCode> {
 pub(crate) fn runner(settings: Settings) -> anyhow::Result<ExitCode> {
     until_signal(&settings.log, async |stop| {
         let listener = bind_async(settings.runner.listen)?;
-        let Some(runner) = open_runner(&settings, &Display::plain(stop.clone()), &stop).await? else { return Ok(()) };
+        let Some(runner) = open_runner(&settings, OnStop::Leave, &Display::plain(stop.clone()), &stop).await? else {
+            return Ok(());
+        };
         tracing::info!("the runner listens on {}", listener.local_addr()?);
         Ok(runner.serve(listener, settings.runner.pool_manager, cluster_token(&settings)?, stop).await?)
     })
@@ -135,6 +137,7 @@ fn bind_async(address: SocketAddr) -> anyhow::Result<tokio::net::TcpListener> {
 /// `None` if the node was stopped first.
 async fn open_runner(
     settings: &Settings,
+    on_stop: OnStop,
     display: &Arc<Display>,
     stop: &CancellationToken,
 ) -> anyhow::Result<Option<Runner>> {
@@ -145,6 +148,7 @@ async fn open_runner(
         envd: ENVD,
         store_command,
         progress: display.clone(),
+        on_stop,
     };
     let runner = stop.run_until_cancelled(Runner::open(setup)).await.transpose()?;
     runner.iter().flat_map(Runner::summary).for_each(|line| display.say(&line));

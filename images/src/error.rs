@@ -67,8 +67,8 @@ impl Error {
         Self::Damaged { path: path.to_owned(), reason: reason.to_string() }
     }
 
-    /// The error number that a guest's request fails with.
-    pub(crate) fn errno(&self) -> i32 {
+    /// The error number that stands for it.
+    pub fn errno(&self) -> i32 {
         match self {
             Self::Io { source, .. } => source.raw_os_error().unwrap_or(libc::EIO),
             Self::OutOfRange { .. } => libc::EINVAL,

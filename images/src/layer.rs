@@ -9,9 +9,10 @@ mod disk;
 mod extents;
 mod index;
 mod sealed;
+mod sparse;
 mod stack;
 
-pub use dir::LayerDir;
+pub use dir::{LayerDir, Summary};
 pub use disk::Disk;
 pub use stack::Stack;
 
@@ -23,14 +24,6 @@ fn check_range(offset: u64, len: u64, size: u64) -> Result<(), crate::Error> {
         Some(end) if end <= size => Ok(()),
         _ => Err(crate::Error::OutOfRange { offset, len, size }),
     }
-}
-
-/// Gives the space of a range of bytes back to the filesystem. Only the index says that they are zeros, so a
-/// filesystem that cannot do it costs space and nothing else.
-fn release_space(file: &std::fs::File, bytes: std::ops::Range<u64>) {
-    use rustix::fs::{FallocateFlags, fallocate};
-    let _ =
-        fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, bytes.start, bytes.end - bytes.start);
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! Snapshots on a node's disk: a manifest, and the VMM's state beside it.
 
 use std::{
+    collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
 };
@@ -23,12 +24,32 @@ pub struct Manifest {
     pub control_version: u32,
     /// The size of the guest.
     pub resources: Resources,
-    /// The layers of its memory, the lowest first.
+    /// The BLAKE3 hash of the VMM's state.
+    pub state_blake3: String,
+    /// The layers of its memory, the lowest first. Without any, its guest boots from its disk.
     pub memory: Vec<LayerId>,
     /// Its disks, the root first.
     pub disks: Vec<DiskLayers>,
-    /// For a snapshot that the node made by itself, a hash of all that went into it.
-    pub recipe: Option<String>,
+    /// What it is for.
+    pub purpose: Purpose,
+}
+
+/// Why a snapshot is kept.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    /// The node made it by itself, and can make it again.
+    Builtin {
+        /// A hash of all that went into it.
+        recipe: String,
+    },
+    /// A client took it of a sandbox.
+    Taken {
+        /// That sandbox's variables.
+        env: BTreeMap<String, String>,
+    },
+    /// It is a paused sandbox, and this is the runner's record of that.
+    Pause(serde_json::Value),
 }
 
 /// What a snapshot depends on outside itself.
@@ -66,7 +87,6 @@ impl Manifest {
 #[derive(Serialize, Deserialize)]
 struct Envelope<'a> {
     version: u32,
-    state_blake3: String,
     manifest_blake3: String,
     #[serde(borrow)]
     manifest: &'a serde_json::value::RawValue,
@@ -75,17 +95,6 @@ struct Envelope<'a> {
 #[derive(Deserialize)]
 struct Versioned {
     version: u32,
-}
-
-/// A snapshot whose manifest and state have been checked.
-#[derive(Debug, Clone)]
-pub struct Snapshot {
-    /// Its id.
-    pub id: SnapshotId,
-    /// What it consists of.
-    pub manifest: Manifest,
-    /// The state of the VMM: its vCPUs and devices.
-    pub state: Vec<u8>,
 }
 
 /// A folder with one folder for each snapshot.
@@ -98,23 +107,22 @@ impl SnapshotDir {
         Self(path)
     }
 
-    /// Stores a new snapshot, whose layers are committed already. The manifest is written last, so a snapshot exists
-    /// whole or not at all.
-    pub fn save(&self, manifest: Manifest, state: Vec<u8>) -> Result<Snapshot, Error> {
-        let id = SnapshotId::random();
+    /// Stores a snapshot, whose layers are on disk already. The manifest is written last, so a snapshot exists whole or
+    /// not at all.
+    pub fn save(&self, id: &SnapshotId, manifest: &Manifest, state: &[u8]) -> Result<(), Error> {
         let dir = self.0.join(id.as_str());
         files::create_private_dir(&dir)?;
-        files::write_durably(&dir, STATE, &state)?;
-        let body = serde_json::value::to_raw_value(&manifest).context("write in", &dir)?;
-        let envelope = Envelope {
-            version: VERSION,
-            state_blake3: hash(&state),
-            manifest_blake3: hash(body.get()),
-            manifest: &body,
-        };
-        files::write_durably(&dir, MANIFEST, &serde_json::to_vec(&envelope).context("write in", &dir)?)?;
-        files::sync(&self.0)?;
-        Ok(Snapshot { id, manifest, state })
+        files::write_durably(&dir, STATE, state)?;
+        self.rewrite(id, manifest)?;
+        files::sync(&self.0)
+    }
+
+    /// Replaces a snapshot's manifest in one step.
+    pub fn rewrite(&self, id: &SnapshotId, manifest: &Manifest) -> Result<(), Error> {
+        let dir = self.0.join(id.as_str());
+        let body = serde_json::value::to_raw_value(manifest).context("write in", &dir)?;
+        let envelope = Envelope { version: VERSION, manifest_blake3: hash(body.get()), manifest: &body };
+        files::write_durably(&dir, MANIFEST, &serde_json::to_vec(&envelope).context("write in", &dir)?)
     }
 
     /// The ids of all snapshots, finished or not.
@@ -122,10 +130,9 @@ impl SnapshotDir {
         Ok(files::entries(&self.0)?.iter().filter_map(|path| path.file_name()?.to_str()?.parse().ok()).collect())
     }
 
-    /// Reads and checks a snapshot. One that was never finished is `None`.
-    pub fn load(&self, id: &SnapshotId) -> Result<Option<Snapshot>, Error> {
-        let dir = self.0.join(id.as_str());
-        let (path, state_path) = (dir.join(MANIFEST), dir.join(STATE));
+    /// Reads and checks a snapshot's manifest. One that was never finished has none.
+    pub fn manifest(&self, id: &SnapshotId) -> Result<Option<Manifest>, Error> {
+        let path = self.0.join(id.as_str()).join(MANIFEST);
         let text = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             text => text.context("read", &path)?,
@@ -138,11 +145,17 @@ impl SnapshotDir {
         if hash(envelope.manifest.get()) != envelope.manifest_blake3 {
             return Err(Error::damaged(&path, "its checksum does not match"));
         }
-        let state = fs::read(&state_path).context("read", &state_path)?;
-        if hash(&state) != envelope.state_blake3 {
-            return Err(Error::damaged(&state_path, "it does not match its hash"));
+        parse(envelope.manifest.get().as_bytes(), &path).map(Some)
+    }
+
+    /// Reads and checks the state of a snapshot's vCPUs and devices.
+    pub fn state(&self, id: &SnapshotId, manifest: &Manifest) -> Result<Vec<u8>, Error> {
+        let path = self.0.join(id.as_str()).join(STATE);
+        let state = fs::read(&path).context("read", &path)?;
+        if hash(&state) != manifest.state_blake3 {
+            return Err(Error::damaged(&path, "it does not match its hash"));
         }
-        Ok(Some(Snapshot { id: id.clone(), manifest: parse(envelope.manifest.get().as_bytes(), &path)?, state }))
+        Ok(state)
     }
 
     /// Removes a snapshot, and leaves its layers.
@@ -166,8 +179,15 @@ fn parse<'a, T: Deserialize<'a>>(text: &'a [u8], path: &Path) -> Result<T, Error
 mod tests {
     use super::*;
 
-    fn saved() -> (tempfile::TempDir, SnapshotDir, Snapshot) {
-        let temp = tempfile::tempdir().unwrap();
+    struct Saved {
+        dir: SnapshotDir,
+        id: SnapshotId,
+        manifest: Manifest,
+        temp: tempfile::TempDir,
+    }
+
+    fn saved() -> Saved {
+        let (temp, id) = (tempfile::tempdir().unwrap(), SnapshotId::random());
         let dir = SnapshotDir::new(temp.path().to_owned());
         let manifest = Manifest {
             platform: Platform {
@@ -181,51 +201,51 @@ mod tests {
             resources: Resources { vcpus: 2, memory_mib: 512, disk_mib: 1024 },
             memory: vec![LayerId::random()],
             disks: vec![DiskLayers { size: 1 << 30, layers: vec![LayerId::random(), LayerId::random()] }],
-            recipe: None,
+            state_blake3: hash("device state"),
+            purpose: Purpose::Taken { env: BTreeMap::new() },
         };
-        let snapshot = dir.save(manifest, b"device state".to_vec()).unwrap();
-        (temp, dir, snapshot)
+        dir.save(&id, &manifest, b"device state").unwrap();
+        Saved { dir, id, manifest, temp }
     }
 
-    fn file(dir: &SnapshotDir, snapshot: &Snapshot, name: &str) -> PathBuf {
-        dir.0.join(snapshot.id.as_str()).join(name)
-    }
+    impl Saved {
+        fn file(&self, name: &str) -> PathBuf {
+            self.temp.path().join(self.id.as_str()).join(name)
+        }
 
-    fn edit(dir: &SnapshotDir, snapshot: &Snapshot, from: &str, to: &str) {
-        let path = file(dir, snapshot, MANIFEST);
-        fs::write(&path, fs::read_to_string(&path).unwrap().replace(from, to)).unwrap();
+        fn edit(&self, name: &str, from: &str, to: &str) {
+            fs::write(self.file(name), fs::read_to_string(self.file(name)).unwrap().replace(from, to)).unwrap();
+        }
     }
 
     #[test]
     fn a_snapshot_loads_as_it_was_saved() {
-        let (_temp, dir, snapshot) = saved();
-        assert_eq!(dir.ids().unwrap(), std::slice::from_ref(&snapshot.id));
-        let loaded = dir.load(&snapshot.id).unwrap().unwrap();
-        assert_eq!(loaded.manifest, snapshot.manifest);
-        assert_eq!(loaded.state, b"device state");
+        let Saved { dir, id, manifest, temp: _temp } = saved();
+        assert_eq!(dir.ids().unwrap(), std::slice::from_ref(&id));
+        assert_eq!(dir.state(&id, &manifest).unwrap(), b"device state");
+        assert_eq!(dir.manifest(&id).unwrap(), Some(manifest));
     }
 
     #[test]
     fn a_snapshot_without_its_manifest_does_not_exist() {
-        let (_temp, dir, snapshot) = saved();
-        fs::remove_file(file(&dir, &snapshot, MANIFEST)).unwrap();
-        assert!(dir.load(&snapshot.id).unwrap().is_none());
+        let it = saved();
+        fs::remove_file(it.file(MANIFEST)).unwrap();
+        assert_eq!(it.dir.manifest(&it.id).unwrap(), None);
     }
 
     #[test]
     fn a_changed_manifest_or_state_is_damaged() {
-        let (_temp, dir, snapshot) = saved();
-        edit(&dir, &snapshot, "\"vcpus\":2", "\"vcpus\":3");
-        assert!(matches!(dir.load(&snapshot.id), Err(Error::Damaged { path, .. }) if path.ends_with(MANIFEST)));
-        edit(&dir, &snapshot, "\"vcpus\":3", "\"vcpus\":2");
-        fs::write(file(&dir, &snapshot, STATE), b"device stale").unwrap();
-        assert!(matches!(dir.load(&snapshot.id), Err(Error::Damaged { path, .. }) if path.ends_with(STATE)));
+        let it = saved();
+        it.edit(MANIFEST, "\"vcpus\":2", "\"vcpus\":3");
+        assert!(matches!(it.dir.manifest(&it.id), Err(Error::Damaged { .. })));
+        it.edit(STATE, "state", "stale");
+        assert!(matches!(it.dir.state(&it.id, &it.manifest), Err(Error::Damaged { .. })));
     }
 
     #[test]
     fn a_manifest_from_a_later_release_is_told_from_a_damaged_one() {
-        let (_temp, dir, snapshot) = saved();
-        edit(&dir, &snapshot, "{\"version\":1", "{\"version\":99");
-        assert!(matches!(dir.load(&snapshot.id), Err(Error::TooNew { version: 99, .. })));
+        let it = saved();
+        it.edit(MANIFEST, "{\"version\":1", "{\"version\":99");
+        assert!(matches!(it.dir.manifest(&it.id), Err(Error::TooNew { version: 99, .. })));
     }
 }

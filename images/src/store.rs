@@ -11,7 +11,7 @@ mod wire;
 
 use std::path::{Path, PathBuf};
 
-pub use client::{Client, DiskExport, MemoryExport};
+pub use client::{Client, Export, ExportName};
 pub use server::serve;
 pub use wire::Transport;
 
@@ -41,7 +41,7 @@ impl Layout {
         fuse::unmount(&self.mount);
         ublk::remove_devices(self.tag())?;
         files::remove(&self.run.join(wire::SOCKET))?;
-        LayerDir::new(self.layers.clone()).remove_scratch_files()
+        LayerDir::for_store(self.layers.clone()).remove_scratch_files()
     }
 
     /// Marks this node's block devices among those of the whole host.

@@ -8,25 +8,31 @@ use axum::{
     http::{StatusCode, header::AUTHORIZATION},
     middleware::{self, Next},
     response::{IntoResponse, Response},
-    routing::{get, post, put},
+    routing::{delete, get, post, put},
 };
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, Metric, SandboxId, Secret, SnapshotId, guest,
-    node::{Baseline, Epoch, SetDeadline, Start, Started},
+    node::{
+        Baseline, Epoch, Fork, Forked, Pause, Resume, Resumed, Rollback, SetDeadline, SnapshotTaken, Start, Started,
+        Status, TakeSnapshot, Usage, Wait,
+    },
 };
 use serde::Deserialize;
 
-use crate::{
-    baseline,
-    node::Node,
-    sandbox::{Guest, not_found},
-    tunnel,
-};
+use crate::{baseline, error::blocking, node::Node, process, sandbox::Guest, tunnel};
 
 pub(crate) fn router(node: Arc<Node>, token: Secret) -> Router {
     Router::new()
-        .route("/v1/sandboxes/{id}", put(start).delete(kill))
+        .route("/v1/sandboxes/{id}", put(start).get(status).delete(kill))
         .route("/v1/sandboxes/{id}/deadline", put(set_deadline))
+        .route("/v1/sandboxes/{id}/pause", post(pause))
+        .route("/v1/sandboxes/{id}/wait", post(wait))
+        .route("/v1/sandboxes/{id}/resume", post(resume))
+        .route("/v1/sandboxes/{id}/fork", post(fork))
+        .route("/v1/sandboxes/{id}/snapshots", post(take_snapshot))
+        .route("/v1/sandboxes/{id}/rollback", post(roll_back))
+        .route("/v1/sandboxes/{id}/usage", get(usage))
+        .route("/v1/snapshots/{id}", delete(delete_snapshot))
         .route("/v1/sandboxes/{id}/metrics", get(metrics))
         .route("/v1/sandboxes/{id}/logs", get(logs))
         .route("/v1/sandboxes/{id}/ports/{port}", get(open_tunnel))
@@ -37,6 +43,8 @@ pub(crate) fn router(node: Arc<Node>, token: Secret) -> Router {
 }
 
 type Shared = State<Arc<Node>>;
+type Id = Path<SandboxId>;
+type Answer<T> = Result<Json<T>, Failure>;
 
 struct Failure(Error);
 
@@ -66,55 +74,83 @@ async fn authenticate(State(token): State<Secret>, request: Request, next: Next)
     Ok(next.run(request).await)
 }
 
-async fn start(
-    State(node): Shared,
-    Path(id): Path<SandboxId>,
-    Json(start): Json<Start>,
-) -> Result<Json<Started>, Failure> {
+async fn start(State(node): Shared, Path(id): Id, Json(start): Json<Start>) -> Answer<Started> {
     if id != start.identity.sandbox_id {
         return Err(Error::new(ErrorKind::Invalid, "the path and the identity name different sandboxes").into());
     }
     Ok(Json(node.start(start).await?))
 }
 
-async fn kill(
-    State(node): Shared,
-    Path(id): Path<SandboxId>,
-    Query(at): Query<AtEpoch>,
-) -> Result<StatusCode, Failure> {
-    let sandbox = node.sandbox(&id, Some(at.epoch))?;
-    sandbox.kill();
-    sandbox.gone.cancelled().await;
+async fn status(State(node): Shared, Path(id): Id, Query(at): Query<AtEpoch>) -> Answer<Status> {
+    Ok(Json(node.sandbox(&id, Some(at.epoch))?.status()))
+}
+
+async fn kill(State(node): Shared, Path(id): Id, Query(at): Query<AtEpoch>) -> Result<StatusCode, Failure> {
+    node.kill(&id, at.epoch).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn set_deadline(
-    State(node): Shared,
-    Path(id): Path<SandboxId>,
-    Json(change): Json<SetDeadline>,
-) -> Result<StatusCode, Failure> {
-    node.sandbox(&id, Some(change.epoch))?.set_deadline(change.deadline).await?;
+async fn set_deadline(State(node): Shared, Path(id): Id, Json(change): Json<SetDeadline>) -> Answer<Status> {
+    Ok(Json(node.sandbox(&id, Some(change.epoch))?.set_deadline(change.deadline).await?))
+}
+
+async fn pause(State(node): Shared, Path(id): Id, Json(pause): Json<Pause>) -> Answer<Status> {
+    Ok(Json(node.sandbox(&id, Some(pause.epoch))?.pause(pause).await?))
+}
+
+async fn wait(State(node): Shared, Path(id): Id, Json(wait): Json<Wait>) -> Answer<Status> {
+    Ok(Json(node.sandbox(&id, Some(wait.epoch))?.wait(wait).await?))
+}
+
+async fn resume(State(node): Shared, Path(id): Id, Json(resume): Json<Resume>) -> Answer<Resumed> {
+    Ok(Json(node.sandbox(&id, Some(resume.epoch))?.resume(resume).await?))
+}
+
+async fn fork(State(node): Shared, Path(id): Id, Json(fork): Json<Fork>) -> Answer<Forked> {
+    Ok(Json(node.fork(&node.sandbox(&id, Some(fork.epoch))?, fork).await?))
+}
+
+async fn take_snapshot(State(node): Shared, Path(id): Id, Json(request): Json<TakeSnapshot>) -> Answer<SnapshotTaken> {
+    Ok(Json(node.take_snapshot(&node.sandbox(&id, Some(request.epoch))?, request).await?))
+}
+
+async fn roll_back(State(node): Shared, Path(id): Id, Json(request): Json<Rollback>) -> Answer<Status> {
+    let sandbox = node.sandbox(&id, Some(request.epoch))?;
+    // The sandbox is there, so this must not read as its being gone.
+    let snapshot = node.snapshot(&request.snapshot).map_err(|error| Error::new(ErrorKind::Invalid, error.message))?;
+    Ok(Json(sandbox.roll_back(snapshot.image().await?, request.deadline).await?))
+}
+
+async fn delete_snapshot(State(node): Shared, Path(id): Path<SnapshotId>) -> Result<StatusCode, Failure> {
+    node.delete_snapshot(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn metrics(State(node): Shared, Path(id): Path<SandboxId>) -> Result<Json<Vec<Metric>>, Failure> {
+async fn usage(State(node): Shared, Path(id): Id) -> Answer<Usage> {
+    let vmm = node.sandbox(&id, None)?.guest().await?.vmm;
+    Ok(Json(blocking(move || process::usage(vmm)).await?))
+}
+
+async fn metrics(State(node): Shared, Path(id): Id) -> Answer<Vec<Metric>> {
     match ask_envd(&node, &id, &guest::Request::Metrics).await? {
         (_, guest::Reply::Metrics(metrics)) => Ok(Json(metrics)),
         _ => Err(crate::Error::Envd("it did not answer with metrics".into()).into()),
     }
 }
 
-async fn logs(State(node): Shared, Path(id): Path<SandboxId>) -> Result<Json<Vec<LogEntry>>, Failure> {
-    match ask_envd(&node, &id, &guest::Request::Logs).await? {
-        (guest, guest::Reply::Logs(entries)) => Ok(Json([guest.started.clone()].into_iter().chain(entries).collect())),
-        _ => Err(crate::Error::Envd("it did not answer with its log".into()).into()),
-    }
+async fn logs(State(node): Shared, Path(id): Id) -> Answer<Vec<LogEntry>> {
+    let (guest, guest::Reply::Logs(mut entries)) = ask_envd(&node, &id, &guest::Request::Logs).await? else {
+        return Err(crate::Error::Envd("it did not answer with its log".into()).into());
+    };
+    entries.extend_from_slice(&guest.events);
+    entries.sort_by_key(|entry| entry.timestamp);
+    Ok(Json(entries))
 }
 
 async fn ask_envd(node: &Node, id: &SandboxId, request: &guest::Request) -> Result<(Arc<Guest>, guest::Reply), Error> {
     let sandbox = node.sandbox(id, None)?;
     let guest = sandbox.guest().await?;
-    let reply = sandbox.gone.run_until_cancelled(guest.envd.call(request)).await.ok_or_else(|| not_found(id))??;
+    let reply = sandbox.unless_cut(&guest, guest.envd.call(request)).await??;
     Ok((guest, reply))
 }
 
@@ -124,11 +160,9 @@ async fn open_tunnel(
     Query(at): Query<AtEpoch>,
     request: Request,
 ) -> Result<Response, Failure> {
-    let sandbox = node.sandbox(&id, Some(at.epoch))?;
-    let opened = sandbox.gone.run_until_cancelled(tunnel::open(&sandbox, port, request)).await;
-    Ok(opened.ok_or_else(|| not_found(&id))??)
+    Ok(tunnel::open(&node.sandbox(&id, Some(at.epoch))?, port, request).await?)
 }
 
-async fn measure_baseline(State(node): Shared, Path(snapshot): Path<SnapshotId>) -> Result<Json<Baseline>, Failure> {
-    Ok(Json(baseline::measure(&node.launcher, node.snapshot(&snapshot)?).await?))
+async fn measure_baseline(State(node): Shared, Path(snapshot): Path<SnapshotId>) -> Answer<Baseline> {
+    Ok(Json(baseline::measure(&node.launcher, node.snapshot(&snapshot)?.image().await?).await?))
 }

@@ -1,20 +1,25 @@
 //! The snapshot of the `base` template, which each node makes for itself.
 
-use std::{collections::HashSet, path::Path, sync::Arc};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use hotbed_images::{
     guest::{self, Assets, BUILD_TOOLS, KEYRING, Progress},
-    layer::LayerDir,
-    snapshot::{DiskLayers, Manifest, Platform, Snapshot, SnapshotDir, hash},
+    snapshot::{Purpose, hash},
+    store::Export,
 };
-use hotbed_protocol::guest::Request;
+use hotbed_protocol::{SnapshotId, guest::CONTROL_VERSION, node::Durability};
 
 use crate::{
     GuestSettings,
-    error::{Error, blocking, describe},
+    error::{Error, blocking},
     host::{self, lacks},
+    library::{Image, Key, Stored, ids},
+    node::Node,
     pool::stand_in,
-    vm::{Launcher, Source, Urgency, starting},
+    vm::{Urgency, step},
     vmm::BootFiles,
 };
 
@@ -51,108 +56,89 @@ pub(crate) fn require_build_tools() -> Result<(), Error> {
     Err(lacks(problem, format!("sudo apt-get install {}", packages.join(" "))))
 }
 
-/// Everything that `base` is made from.
-pub(crate) struct Ingredients {
+/// Where the files that guests boot from are. They are large, and read only for a boot.
+pub(crate) struct BootSource {
     assets: Assets,
-    boot: Arc<BootFiles>,
-    settings: GuestSettings,
+    own_kernel: Option<PathBuf>,
+    envd: &'static [u8],
 }
 
-impl Ingredients {
-    /// Finds or builds them. It blocks.
-    pub(crate) fn gather(
-        settings: GuestSettings,
+impl BootSource {
+    /// Finds or builds the assets. It blocks.
+    pub(crate) fn find(
+        settings: &GuestSettings,
         data_dir: &Path,
-        envd: &[u8],
+        envd: &'static [u8],
         progress: &dyn Progress,
     ) -> Result<Self, Error> {
-        let assets = assets(&settings, data_dir, progress)?;
-        let (kernel, modules) = match &settings.kernel {
-            Some(kernel) => (kernel.clone(), None),
-            None => (assets.kernel(), Some(assets.boot_modules())),
-        };
-        let boot = BootFiles {
-            kernel: guest::unpack_kernel(&kernel)?,
-            initramfs: guest::initramfs(envd, modules.as_deref())?,
-        };
-        Ok(Self { assets, boot: Arc::new(boot), settings })
+        Ok(Self { assets: assets(settings, data_dir, progress)?, own_kernel: settings.kernel.clone(), envd })
     }
 
-    /// The stored snapshot that was made from these, or else a new one. Those made from others are removed.
-    pub(crate) async fn snapshot(
-        self,
-        launcher: &Arc<Launcher>,
-        layers: Arc<LayerDir>,
-        snapshots: SnapshotDir,
-        progress: &dyn Progress,
-    ) -> Result<Snapshot, Error> {
-        let Self { assets, boot, settings } = self;
-        let platform = Platform {
-            vmm: launcher.vmm.name().into(),
-            vmm_version: launcher.vmm.version().to_string(),
-            devices: launcher.vmm.devices(),
-            cpu: host::cpu_model(),
-            kernel: hash(&boot.kernel),
+    /// It blocks.
+    pub(crate) fn read(&self) -> Result<BootFiles, Error> {
+        let (kernel, modules) = match &self.own_kernel {
+            Some(kernel) => (kernel.clone(), None),
+            None => (self.assets.kernel(), Some(self.assets.boot_modules())),
         };
-        let resources = settings.resources();
-        let inputs = (REVISION, &platform, hash(&boot.initramfs), &assets.root_layer, resources);
-        let recipe = hash(serde_json::json!(inputs).to_string());
-        if let Some(snapshot) = keep_only(&recipe, &layers, &snapshots)? {
-            return Ok(snapshot);
-        }
-
-        progress.step("Booting the guest and taking its snapshot");
-        layers.link_from(&assets.layers(), &assets.root_layer)?;
-        let mut disk = DiskLayers { size: settings.recipe().disk_size, layers: vec![assets.root_layer] };
-        let mut vm = launcher.launch(Source::Boot { files: boot, resources, disk: disk.clone() }, Urgency::Now).await?;
-        let control_version =
-            starting(&vm.process, launcher.patience, "the guest's boot", vm.envd.wait_until_up()).await?;
-        let memory = layers.scratch_file()?;
-        let capture = async {
-            vm.envd.adopt(stand_in(), true).await?;
-            vm.envd.run(WARM_UP, || ()).await?;
-            vm.envd.call(&Request::Freeze).await?;
-            vm.machine.pause().await?;
-            vm.machine.capture(memory.path()).await
-        };
-        let state = starting(&vm.process, launcher.patience, "taking the guest's snapshot", capture).await?;
-        let export = vm.disk.upgrade().ok_or(Error::StoreDown)?;
-        blocking(move || {
-            disk.layers.push(export.seal()?);
-            drop((export, vm));
-            let memory = vec![layers.import(memory)?];
-            let manifest =
-                Manifest { platform, control_version, resources, memory, disks: vec![disk], recipe: Some(recipe) };
-            manifest.layers().try_for_each(|layer| layers.commit(layer))?;
-            snapshots.save(manifest, state)
+        Ok(BootFiles {
+            kernel: guest::unpack_kernel(&kernel)?,
+            initramfs: guest::initramfs(self.envd, modules.as_deref())?,
         })
-        .await
     }
 }
 
-/// Returns the snapshot of `recipe` if it opens. Removes the other snapshots that a node made by itself, the unfinished
-/// ones, and then the layers that no snapshot refers to. What it cannot read, it leaves.
-fn keep_only(recipe: &str, layers: &LayerDir, snapshots: &SnapshotDir) -> Result<Option<Snapshot>, Error> {
-    let opens = |manifest: &Manifest| manifest.layers().all(|id| layers.stack(std::slice::from_ref(id), 0).is_ok());
-    let (mut found, mut in_use, mut all_read) = (None, HashSet::new(), true);
-    for id in snapshots.ids()? {
-        match snapshots.load(&id) {
-            Ok(Some(snapshot)) if snapshot.manifest.recipe.is_none() => {
-                in_use.extend(snapshot.manifest.layers().cloned())
-            }
-            Ok(Some(snapshot)) if snapshot.manifest.recipe.as_deref() == Some(recipe) && opens(&snapshot.manifest) => {
-                in_use.extend(snapshot.manifest.layers().cloned());
-                found = Some(snapshot);
-            }
-            Ok(_) => snapshots.remove(&id)?,
-            Err(error) => {
-                tracing::warn!("a snapshot is passed over: {}", describe(&error));
-                all_read = false;
-            }
+/// Makes sure that the library has the snapshot of this guest, envd and VMM, and no older one. For as long as the result
+/// is held, the snapshot's memory stays in the page cache, also while it has no VM.
+pub(crate) async fn prepare(
+    node: &Node,
+    settings: &GuestSettings,
+    progress: &dyn Progress,
+) -> Result<Arc<Export>, Error> {
+    let (launcher, resources) = (node.launcher.clone(), settings.resources());
+    let describe = blocking(move || {
+        let (files, assets) = (launcher.boot.read()?, &launcher.boot.assets);
+        let (platform, root) = (launcher.platform(&files.kernel), launcher.layers.lease(&assets.root_layer));
+        launcher.layers.dir.link_from(&assets.layers(), &root.id)?;
+        let recipe =
+            hash(serde_json::json!((REVISION, &platform, hash(&files.initramfs), &root.id, resources)).to_string());
+        let (memory, state) = Default::default();
+        let unbooted = Image { platform, control_version: CONTROL_VERSION, resources, memory, disk: vec![root], state };
+        Ok::<_, Error>((Purpose::Builtin { recipe }, unbooted))
+    });
+    let (purpose, unbooted) = describe.await?;
+
+    let mut current = None;
+    for stored in node.library.snapshots().into_iter().filter(|it| matches!(it.purpose, Purpose::Builtin { .. })) {
+        match stored.image().await {
+            Ok(image) if stored.purpose == purpose && current.is_none() && opens(node, &image) => current = Some(image),
+            _ => node.library.discard(Key::Snapshot(stored.id.clone())).await?,
         }
     }
-    if all_read {
-        layers.retain(&in_use)?;
-    }
-    Ok(found)
+    let image = match current {
+        Some(image) => image,
+        None => {
+            progress.step("Booting the guest and taking its snapshot");
+            build(node, &unbooted, purpose).await?.image().await?
+        }
+    };
+    let store = node.launcher.store.get()?;
+    blocking(move || store.memory(ids(&image.memory), resources)).await
+}
+
+fn opens(node: &Node, image: &Image) -> bool {
+    image.layers().all(|layer| node.library.layers.dir.summary(&layer.id).is_ok())
+}
+
+async fn build(node: &Node, unbooted: &Image, purpose: Purpose) -> Result<Arc<Stored>, Error> {
+    let mut vm = node.launcher.launch(unbooted, Urgency::Now).await?;
+    let warm_up = async {
+        vm.envd.adopt(&stand_in(), true).await?;
+        vm.envd.use_terminal().await?;
+        vm.envd.run(&["-l", "-c", WARM_UP], || ()).await
+    };
+    step(&vm.process, node.launcher.patience, "warming the guest up", warm_up).await?;
+    vm.halt(false).await?;
+    let stored = node.library.keep(Key::Snapshot(SnapshotId::random()), vm.capture_stopped(true).await?, purpose);
+    drop(vm);
+    stored.reach(Durability::Committed).await.map(|_| stored)
 }

@@ -1,13 +1,13 @@
 //! The host's side of envd. Whatever comes from it is bounded in size and in time.
 
-use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, io, time::Duration};
 
 use bytes::Bytes;
 use hotbed_protocol::{
     envd::{
         STREAM_CONTENT_TYPE,
         frame::{self, Decoder, Frame},
-        process::{Config, Event, EventResponse, StartRequest},
+        process::{Config, Event, EventResponse, Pty, Size, StartRequest},
     },
     guest::{CONTROL_PORT, ENVD_PORT, Identity, MAX_LINE, Reply, Request},
     random_bytes,
@@ -29,15 +29,20 @@ use crate::{
 const REPLY_LIMIT: Duration = Duration::from_secs(30);
 const MAX_FRAME: usize = 1 << 20;
 
+/// The message that starts a guest's next life, as of now.
+pub(crate) fn adoption(identity: &Identity, rehearsal: bool) -> Request {
+    Request::Adopt { identity: identity.clone(), now: jiff::Timestamp::now(), seed: random_bytes(), rehearsal }
+}
+
 /// The way into one guest.
 pub(crate) struct Envd {
-    slot: Arc<NetSlot>,
+    slot: NetSlot,
     /// Empty during a call, so that a call which fails or is given up on takes its connection with it.
     control: Mutex<Option<BufReader<TcpStream>>>,
 }
 
 impl Envd {
-    pub(crate) fn new(slot: Arc<NetSlot>) -> Self {
+    pub(crate) fn new(slot: NetSlot) -> Self {
         Self { slot, control: Mutex::default() }
     }
 
@@ -57,13 +62,16 @@ impl Envd {
     }
 
     /// Gives a restored guest the time, fresh randomness and an identity.
-    pub(crate) async fn adopt(&self, identity: Identity, rehearsal: bool) -> Result<(), Error> {
-        let request = Request::Adopt { identity, now: jiff::Timestamp::now(), seed: random_bytes(), rehearsal };
-        self.call(&request).await.map(drop)
+    pub(crate) async fn adopt(&self, identity: &Identity, rehearsal: bool) -> Result<(), Error> {
+        self.call(&adoption(identity, rehearsal)).await.map(drop)
     }
 
     pub(crate) async fn call(&self, request: &Request) -> Result<Reply, Error> {
-        match within(REPLY_LIMIT, "the answer of envd", self.exchange(request)).await? {
+        self.call_within(REPLY_LIMIT, request).await
+    }
+
+    pub(crate) async fn call_within(&self, limit: Duration, request: &Request) -> Result<Reply, Error> {
+        match within(limit, "the answer of envd", self.exchange(request)).await? {
             Reply::Failed(reason) => Err(Error::Envd(reason.escape_debug().take(500).collect())),
             reply => Ok(reply),
         }
@@ -89,12 +97,26 @@ impl Envd {
         exchange.await.doing("talk to envd")
     }
 
-    /// Runs a shell command to its end as an SDK would, for as long as the caller waits. It must succeed.
-    pub(crate) async fn run(&self, script: &str, mut on_output: impl FnMut() + Send) -> Result<(), Error> {
-        let args = ["-l", "-c", script].map(String::from).into();
+    /// Runs bash to its end as an SDK would, for as long as the caller waits. It must succeed.
+    pub(crate) async fn run(&self, arguments: &[&str], on_output: impl FnMut() + Send) -> Result<(), Error> {
+        self.start(arguments, None, on_output).await
+    }
+
+    /// Has an interactive shell on a terminal read one command.
+    pub(crate) async fn use_terminal(&self) -> Result<(), Error> {
+        let script = "TERM=xterm-256color LC_ALL=C.UTF-8 HISTFILE= exec bash -i -l <<< 'echo $TERM'";
+        self.start(&["-c", script], Some(Pty { size: Size { cols: 80, rows: 24 } }), || ()).await
+    }
+
+    async fn start(
+        &self,
+        arguments: &[&str],
+        pty: Option<Pty>,
+        mut on_output: impl FnMut() + Send,
+    ) -> Result<(), Error> {
+        let args = arguments.iter().map(ToString::to_string).collect();
         let process = Config { cmd: "/bin/bash".into(), args, envs: BTreeMap::new(), cwd: None };
-        let body =
-            Full::<Bytes>::new(frame::message(&StartRequest { process, stdin: Some(false), ..Default::default() }));
+        let body = Full::<Bytes>::new(frame::message(&StartRequest { process, pty, tag: None, stdin: Some(false) }));
         let stream = self.slot.connect(ENVD_PORT).await.doing("connect to envd")?;
         let exchange = async {
             let request = http::Request::post("/process.Process/Start").header(HOST, "envd");
@@ -121,6 +143,6 @@ impl Envd {
             outcome
         };
         let outcome: Result<(), Box<dyn std::error::Error + Send + Sync>> = exchange.await;
-        outcome.map_err(|error| Error::Envd(format!("`{script}` failed: {}", error.to_string().escape_debug())))
+        outcome.map_err(|error| Error::Envd(format!("bash {arguments:?} failed: {}", error.to_string().escape_debug())))
     }
 }

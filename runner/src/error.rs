@@ -53,32 +53,36 @@ pub enum Error {
     #[error("envd: {0}")]
     Envd(String),
     /// Something took too long.
-    #[error("{what} took more than {} s", limit.as_secs())]
+    #[error("{what} took more than {limit:?}")]
     Timeout {
         /// What was waited for.
         what: &'static str,
         /// For how long.
         limit: Duration,
     },
-    /// A VM failed while it was starting.
+    /// A VM ended or stalled in the middle of a step.
     #[error("{reason}; its console ends with:\n{console}")]
-    Start {
+    Vm {
         /// The failure.
         reason: String,
         /// The last output of the guest and the VMM.
         console: String,
     },
-    /// The host has too little memory for another VM.
-    #[error(
-        "the node is at its maximum number of concurrent sandboxes: it has {available_mib} MiB of memory available, and \
-         runner.min_free_memory_mib is {floor_mib}"
-    )]
-    NoMemory {
-        /// What the host has.
-        available_mib: u64,
-        /// What it must keep.
-        floor_mib: u32,
-    },
+    /// The guest's help was needed, and it gave none.
+    #[error("the guest does not respond: {0}")]
+    Unresponsive(String),
+    /// A capture could not be made durable.
+    #[error("the capture cannot be saved: {0}")]
+    Unsaved(String),
+    /// This node cannot run the guest or the snapshot.
+    #[error("{0}")]
+    Unsupported(String),
+    /// The node has no room, for this reason.
+    #[error("the node is at its maximum number of concurrent sandboxes: {0}")]
+    Full(String),
+    /// The runner is stopping.
+    #[error("the node is stopping")]
+    Stopping,
     /// The store is not running.
     #[error("the node's store is restarting or stopping")]
     StoreDown,
@@ -87,8 +91,10 @@ pub enum Error {
 impl From<Error> for hotbed_protocol::Error {
     fn from(error: Error) -> Self {
         let kind = match error {
-            Error::NoMemory { .. } => ErrorKind::Full,
-            Error::StoreDown => ErrorKind::Unavailable,
+            Error::Full(_) => ErrorKind::Full,
+            Error::Unresponsive(_) => ErrorKind::Unresponsive,
+            Error::Unsupported(_) => ErrorKind::Invalid,
+            Error::StoreDown | Error::Stopping => ErrorKind::Unavailable,
             _ => ErrorKind::Internal,
         };
         Self::from_cause(kind, &error)
@@ -118,6 +124,11 @@ pub(crate) async fn within<T>(
     work: impl Future<Output = Result<T, Error>>,
 ) -> Result<T, Error> {
     tokio::time::timeout(limit, work).await.map_err(|_| Error::Timeout { what, limit })?
+}
+
+/// How long to wait before the next attempt, if the last one came after `backoff` and failed.
+pub(crate) fn longer(backoff: Duration) -> Duration {
+    (backoff * 2).clamp(Duration::from_millis(250), Duration::from_secs(10))
 }
 
 /// Runs `work` on a thread that may block.

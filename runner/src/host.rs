@@ -109,7 +109,12 @@ pub(crate) fn cpu_model() -> String {
 }
 
 pub(crate) fn available_memory_mib() -> Option<u64> {
-    Some(field("/proc/meminfo", "MemAvailable")?.strip_suffix(" kB")?.parse::<u64>().ok()? >> 10)
+    Some(kib_field("/proc/meminfo", "MemAvailable")? >> 10)
+}
+
+/// A size in one of the kernel's files of `key: value` lines.
+pub(crate) fn kib_field(path: &str, key: &str) -> Option<u64> {
+    field(path, key)?.strip_suffix(" kB")?.parse().ok()
 }
 
 /// The first value of `key` in a file of `key: value` lines.

@@ -1,15 +1,19 @@
-//! One node's VMs: the VMM drivers, network slots, warm pools, and the sandboxes that run there.
+//! One node's VMs: the VMM drivers, network slots, warm pools, captures, and the sandboxes that run or are paused there.
 
+mod admission;
 mod api;
 mod base;
 mod baseline;
+mod branch;
 mod envd;
 mod error;
 pub mod host;
+mod library;
 mod net;
 mod node;
 mod pool;
 mod process;
+mod recovery;
 mod report;
 mod runner;
 mod sandbox;
@@ -21,5 +25,5 @@ mod vmm;
 
 pub use base::prepare_assets;
 pub use error::Error;
-pub use runner::{Runner, Setup};
+pub use runner::{OnStop, Runner, Setup};
 pub use settings::{ExportChoice, GuestSettings, Settings, VmmChoice};

@@ -36,6 +36,11 @@ impl NetSlot {
         Ok(Self { namespace: File::open(THIS_NAMESPACE)? })
     }
 
+    /// The namespace that a VMM runs in.
+    pub(crate) fn of(vmm: rustix::process::Pid) -> io::Result<Self> {
+        Ok(Self { namespace: File::open(format!("/proc/{}/ns/net", vmm.as_raw_nonzero()))? })
+    }
+
     /// Connects to a port of the guest. Dropping the stream resets it.
     pub(crate) async fn connect(&self, port: u16) -> io::Result<TcpStream> {
         let stream = self.socket()?.connect(SocketAddr::from((GUEST_ADDR, port))).await?;

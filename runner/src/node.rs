@@ -1,25 +1,32 @@
 //! The table of what this node holds and runs.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::HashMap,
     net::SocketAddr,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
 };
 
-use hotbed_images::snapshot::Snapshot;
+use hotbed_images::snapshot::Purpose;
 use hotbed_protocol::{
     Error, ErrorKind, NodeId, SandboxId, SnapshotId,
-    node::{EndReason, Ended, Epoch, HeldSnapshot, Orders, Placed, Report, Start, Started},
+    node::{EndReason, Ended, Epoch, HeldSandbox, HeldSnapshot, Orders, Report, Start, Started, Status},
 };
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
+    OnStop,
+    admission::{Admission, Arrival, Seat},
     base,
     host::Host,
+    library::{Key, Library, Stored},
     pool::Pool,
-    sandbox::{Handle, not_found},
+    sandbox::{self, Beginning, Facts, Handle, Life, Source, not_found},
     vm::Launcher,
 };
 
@@ -27,15 +34,19 @@ pub(crate) struct Node {
     pub(crate) id: NodeId,
     pub(crate) address: SocketAddr,
     pub(crate) host: Host,
-    pub(crate) max_sandboxes: u32,
+    pub(crate) admission: Arc<Admission>,
     pub(crate) launcher: Arc<Launcher>,
-    pub(crate) snapshots: BTreeMap<SnapshotId, Arc<Snapshot>>,
+    pub(crate) library: Arc<Library>,
     pub(crate) pool: Pool,
+    /// How long a pause waits before its capture.
+    pub(crate) linger: Duration,
+    pub(crate) on_stop: OnStop,
     pub(crate) stopping: CancellationToken,
     /// The sandboxes' tasks.
     pub(crate) tasks: TaskTracker,
     /// Woken when the pool manager should not wait for the next report.
     pub(crate) news: Notify,
+    pub(crate) revision: AtomicU64,
     pub(crate) sandboxes: Mutex<Sandboxes>,
 }
 
@@ -47,41 +58,86 @@ pub(crate) struct Sandboxes {
 }
 
 impl Node {
-    pub(crate) fn snapshot(&self, id: &SnapshotId) -> Result<Arc<Snapshot>, Error> {
-        let missing = || Error::new(ErrorKind::NotFound, format!("this node does not have snapshot {id}"));
-        self.snapshots.get(id).cloned().ok_or_else(missing)
+    pub(crate) fn next_revision(&self) -> u64 {
+        self.revision.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub(crate) fn snapshot(&self, id: &SnapshotId) -> Result<Arc<Stored>, Error> {
+        let key = Key::Snapshot(id.clone());
+        self.library.get(&key).ok_or_else(|| match self.library.damage(&key) {
+            Some(damage) => Error::new(ErrorKind::Internal, damage),
+            None => Error::new(ErrorKind::NotFound, format!("this node does not have snapshot {id}")),
+        })
+    }
+
+    pub(crate) async fn delete_snapshot(&self, id: &SnapshotId) -> Result<(), Error> {
+        if self.snapshot(id).is_ok_and(|stored| matches!(stored.purpose, Purpose::Builtin { .. })) {
+            return Err(Error::new(ErrorKind::Invalid, format!("snapshot {id} is the node's own `{}`", base::NAME)));
+        }
+        self.library.discard(Key::Snapshot(id.clone())).await?;
+        self.pool.remove(id);
+        Ok(())
     }
 
     /// Admits and starts a sandbox. It goes on starting if the caller gives up.
     pub(crate) async fn start(self: &Arc<Self>, start: Start) -> Result<Started, Error> {
-        let (id, snapshot) = (start.identity.sandbox_id.clone(), self.snapshot(&start.snapshot)?);
-        let (started, outcome) = oneshot::channel();
-        {
-            let live = &mut self.sandboxes.lock().live;
-            if live.contains_key(&id) {
-                return Err(Error::new(ErrorKind::Conflict, format!("sandbox {id} is on this node already")));
-            }
-            if live.len() >= self.max_sandboxes as usize {
-                let limit = format!("runner.max_sandboxes is {}", self.max_sandboxes);
-                let message = format!("the node is at its maximum number of concurrent sandboxes ({limit})");
-                return Err(Error::new(ErrorKind::Full, message));
-            }
-            let (handle, task) = Handle::new(self.clone(), snapshot, start, started);
-            live.insert(id, handle);
-            self.tasks.spawn(task);
+        let (stored, mut identity) = (self.snapshot(&start.snapshot)?, start.identity);
+        if let Purpose::Taken { env } = &stored.purpose {
+            identity.env = env.clone().into_iter().chain(identity.env).collect();
         }
-        outcome.await.map_err(|_| Error::new(ErrorKind::Internal, "the sandbox's task failed"))?
+        let seat = self.admission.admit(stored.resources, Arrival::New)?;
+        let facts = Facts { epoch: start.epoch, identity, on_deadline: start.on_deadline };
+        let (_, warm) = self.begin(facts, seat, Source::Snapshot(stored), Life::Until(start.deadline)).await?;
+        Ok(Started { warm })
+    }
+
+    /// Starts a sandbox that has been admitted. Returns its status, and whether a warm VM served.
+    pub(crate) async fn begin(
+        self: &Arc<Self>,
+        facts: Facts,
+        seat: Seat,
+        source: Source,
+        life: Life,
+    ) -> Result<(Status, bool), Error> {
+        if self.stopping.is_cancelled() {
+            return Err(crate::Error::Stopping.into());
+        }
+        let (reply, outcome) = oneshot::channel();
+        sandbox::spawn(self, Beginning::New { facts, seat, source, life, reply })?;
+        outcome.await.map_err(|_| Error::new(ErrorKind::Unavailable, "the sandbox was killed as it started"))?
     }
 
     /// A sandbox, if it is here, and at `epoch` if one is given.
     pub(crate) fn sandbox(&self, id: &SandboxId, epoch: Option<Epoch>) -> Result<Handle, Error> {
-        let handle = self.sandboxes.lock().live.get(id).cloned().ok_or_else(|| not_found(id))?;
+        let Some(handle) = self.sandboxes.lock().live.get(id).cloned() else {
+            let damaged = |damage| Error::new(ErrorKind::Internal, format!("its pause cannot be read: {damage}"));
+            return Err(self.library.damage(&Key::Pause(id.clone())).map_or_else(|| not_found(id), damaged));
+        };
         match epoch.filter(|&epoch| epoch != handle.epoch) {
             Some(epoch) => {
                 Err(Error::new(ErrorKind::Conflict, format!("sandbox {id} is at epoch {}, not {epoch}", handle.epoch)))
             }
             None => Ok(handle),
         }
+    }
+
+    pub(crate) async fn kill(&self, id: &SandboxId, epoch: Epoch) -> Result<(), Error> {
+        let pause = Key::Pause(id.clone());
+        match self.sandbox(id, Some(epoch)) {
+            Ok(sandbox) => sandbox.kill().await,
+            Err(_) if self.library.damage(&pause).is_some() => self.library.discard(pause).await?,
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    pub(crate) fn enter(&self, id: &SandboxId, handle: Handle) -> Result<(), Error> {
+        let live = &mut self.sandboxes.lock().live;
+        if live.contains_key(id) {
+            return Err(Error::new(ErrorKind::Conflict, format!("sandbox {id} is on this node already")));
+        }
+        live.insert(id.clone(), handle);
+        Ok(())
     }
 
     /// Takes a sandbox off the table. With a reason, its end is news to the pool manager.
@@ -94,40 +150,45 @@ impl Node {
     }
 
     pub(crate) fn report(&self) -> Report {
-        let held = |snapshot: &Arc<Snapshot>| HeldSnapshot {
-            id: snapshot.id.clone(),
-            builtin: snapshot.manifest.recipe.as_ref().map(|_| base::NAME.into()),
-            resources: snapshot.manifest.resources,
-            warm: self.pool.ready(&snapshot.id),
+        let held = |stored: &Arc<Stored>| HeldSnapshot {
+            id: stored.id.clone(),
+            builtin: matches!(stored.purpose, Purpose::Builtin { .. }).then(|| base::NAME.into()),
+            resources: stored.resources,
+            warm: self.pool.ready(&stored.id),
+            durability: stored.saved().borrow().durability,
         };
-        let snapshots = self.snapshots.values().map(held).collect();
+        let snapshots = self.library.snapshots().iter().map(held).collect();
         let sandboxes = self.sandboxes.lock();
+        let held = |(id, handle): (&SandboxId, &Handle)| HeldSandbox {
+            id: id.clone(),
+            epoch: handle.epoch,
+            status: handle.status(),
+        };
         Report {
             node: self.id.clone(),
             address: self.address,
             vmm: self.host.vmm_label(),
             emulated: self.host.emulated,
-            max_sandboxes: self.max_sandboxes,
+            max_sandboxes: self.admission.max_sandboxes(),
             snapshots,
-            sandboxes: sandboxes
-                .live
-                .iter()
-                .map(|(id, handle)| Placed { id: id.clone(), epoch: handle.epoch })
-                .collect(),
+            sandboxes: sandboxes.live.iter().map(held).collect(),
             ended: sandboxes.ended.clone(),
         }
     }
 
     /// Carries out the answer to `report`, which must be the last one that was sent.
-    pub(crate) fn obey(&self, report: &Report, orders: &Orders) {
+    pub(crate) async fn obey(&self, report: &Report, orders: &Orders) {
         self.sandboxes.lock().ended.drain(..report.ended.len());
-        for (id, snapshot) in &self.snapshots {
-            self.pool.set_target(snapshot, orders.pools.get(id).copied().unwrap_or(0));
-        }
+        self.pool.set_targets(orders.pools.iter().filter_map(|(id, &size)| Some((self.snapshot(id).ok()?, size))));
         for stray in &orders.strays {
             if let Ok(handle) = self.sandbox(&stray.id, Some(stray.epoch)) {
                 tracing::warn!(sandbox = %stray.id, "killed, since the catalog does not place it here");
-                handle.kill();
+                drop(handle.kill());
+            }
+        }
+        for id in &orders.deleted_snapshots {
+            if let Err(error) = self.delete_snapshot(id).await {
+                tracing::warn!(snapshot = %id, "cannot delete it: {error}");
             }
         }
     }

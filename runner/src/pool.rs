@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use hotbed_images::snapshot::Snapshot;
+use hotbed_images::snapshot::Purpose;
 use hotbed_protocol::{
     SandboxId, SnapshotId,
     guest::{Identity, Request},
@@ -15,50 +15,49 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, task::JoinSet};
 
 use crate::{
-    error::{Error, describe},
-    vm::{Launcher, Source, Urgency, Vm, starting},
+    error::{Error, describe, longer},
+    library::Stored,
+    vm::{Launcher, Urgency, Vm, step},
 };
 
 /// How often the pool looks for warm VMs that have died.
 const INSPECTION: Duration = Duration::from_secs(1);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
 /// A paused VM that nobody owns yet.
 pub(crate) struct WarmVm(Vm);
 
 impl WarmVm {
-    /// Restores a snapshot and no more, for a caller who is waiting.
-    pub(crate) async fn restore(launcher: &Arc<Launcher>, snapshot: Arc<Snapshot>) -> Result<Self, Error> {
-        launcher.launch(Source::Snapshot(snapshot), Urgency::Now).await.map(Self)
-    }
-
-    /// Restores a snapshot, and takes it through a claim and a command, so that the real ones find their pages mapped
-    /// and, under emulation, their code translated.
-    async fn rehearse(launcher: &Arc<Launcher>, snapshot: Arc<Snapshot>) -> Result<Self, Error> {
-        let mut vm = launcher.launch(Source::Snapshot(snapshot), Urgency::Background).await?;
+    /// Restores a snapshot, and takes it through a claim, a command and a freeze, so that the real ones find their
+    /// pages mapped and, under emulation, their code translated.
+    async fn rehearse(launcher: &Arc<Launcher>, snapshot: &Arc<Stored>) -> Result<Self, Error> {
+        let mut vm = launcher.launch(&snapshot.image().await?, Urgency::Background).await?;
         let rehearsal = async {
             vm.machine.resume().await?;
-            vm.envd.adopt(stand_in(), true).await?;
-            vm.envd.run("echo rehearsal", || ()).await?;
+            vm.envd.adopt(&stand_in(), true).await?;
+            if matches!(snapshot.purpose, Purpose::Builtin { .. }) {
+                vm.envd.use_terminal().await?;
+                vm.envd.run(&["-l", "-c", "echo rehearsal"], || ()).await?;
+            } else {
+                // A user's profile could do anything, and their guest need not have a bash that works.
+                let _ = vm.envd.run(&["-c", "echo rehearsal"], || ()).await;
+            }
+            vm.envd.call(&Request::Freeze).await?;
+            vm.envd.call(&Request::Thaw { now: jiff::Timestamp::now() }).await?;
             // A second time, since a claim also clears what the rehearsal left, and follows a pause.
             vm.machine.pause().await?;
             vm.machine.resume().await?;
-            vm.envd.adopt(stand_in(), true).await?;
+            vm.envd.adopt(&stand_in(), true).await?;
             vm.envd.call(&Request::Ping).await?;
             vm.machine.pause().await
         };
-        starting(&vm.process, launcher.patience, "warming the VM", rehearsal).await?;
+        step(&vm.process, launcher.patience, "warming the VM", rehearsal).await?;
         vm.promote()?;
         Ok(Self(vm))
     }
 
     /// Continues the VM and gives it its identity. After a failure it is gone.
-    pub(crate) async fn claim(self, identity: Identity, patience: Duration) -> Result<Vm, Error> {
-        let mut vm = self.0;
-        // The message waits in the tap for the guest, and so need not wait for the VMM's reply.
-        let claim = async { tokio::try_join!(vm.machine.resume(), vm.envd.adopt(identity, false)) };
-        starting(&vm.process, patience, "giving the VM its identity", claim).await?;
-        Ok(vm)
+    pub(crate) async fn claim(mut self, identity: &Identity) -> Result<Vm, Error> {
+        self.0.claim(identity).await.map(|()| self.0)
     }
 }
 
@@ -75,7 +74,7 @@ pub(crate) fn stand_in() -> Identity {
 
 /// The warm VMs of one snapshot.
 struct Shelf {
-    snapshot: Arc<Snapshot>,
+    snapshot: Arc<Stored>,
     target: usize,
     ready: VecDeque<WarmVm>,
     coming: usize,
@@ -89,15 +88,22 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    /// Sets how many warm VMs to keep of a snapshot.
-    pub(crate) fn set_target(&self, snapshot: &Arc<Snapshot>, target: u32) {
-        let empty = || Shelf { snapshot: snapshot.clone(), target: 0, ready: VecDeque::new(), coming: 0 };
+    /// Sets how many warm VMs to keep of each snapshot. Those that are not named get none.
+    pub(crate) fn set_targets(&self, targets: impl IntoIterator<Item = (Arc<Stored>, u32)>) {
         let mut shelves = self.shelves.lock();
-        let shelf = shelves.entry(snapshot.id.clone()).or_insert_with(empty);
-        if std::mem::replace(&mut shelf.target, target as usize) != shelf.target {
-            shelf.ready.truncate(shelf.target);
-            self.changed.notify_one();
+        shelves.values_mut().for_each(|shelf| shelf.target = 0);
+        for (snapshot, target) in targets.into_iter().filter(|(_, target)| *target > 0) {
+            let id = snapshot.id.clone();
+            shelves.entry(id).or_insert(Shelf { snapshot, target: 0, ready: VecDeque::new(), coming: 0 }).target =
+                target as usize;
         }
+        shelves.retain(|_, shelf| shelf.target > 0);
+        shelves.values_mut().for_each(|shelf| shelf.ready.truncate(shelf.target));
+        self.changed.notify_one();
+    }
+
+    pub(crate) fn remove(&self, snapshot: &SnapshotId) {
+        self.shelves.lock().remove(snapshot);
     }
 
     pub(crate) fn ready(&self, snapshot: &SnapshotId) -> u32 {
@@ -128,7 +134,7 @@ impl Pool {
                 let launcher = launcher.clone();
                 warming.spawn(async move {
                     tokio::time::sleep(backoff).await;
-                    (snapshot.id.clone(), WarmVm::rehearse(&launcher, snapshot).await)
+                    (snapshot.id.clone(), WarmVm::rehearse(&launcher, &snapshot).await)
                 });
             }
             tokio::select! {
@@ -139,7 +145,7 @@ impl Pool {
                         Ok(_) => Duration::ZERO,
                         Err(error) => {
                             tracing::warn!(%snapshot, "cannot refill the pool: {}", describe(error));
-                            (backoff * 2).clamp(Duration::from_millis(250), LONGEST_BACKOFF)
+                            longer(backoff)
                         }
                     };
                     self.deliver(&snapshot, warmed.ok());
@@ -150,7 +156,7 @@ impl Pool {
     }
 
     /// The snapshot of the emptiest shelf that is short of a VM, which is then counted as coming.
-    fn order_one(&self) -> Option<Arc<Snapshot>> {
+    fn order_one(&self) -> Option<Arc<Stored>> {
         let mut shelves = self.shelves.lock();
         shelves.values_mut().for_each(|shelf| shelf.ready.retain(|vm| vm.0.process.is_alive()));
         let stock = |shelf: &Shelf| shelf.ready.len() + shelf.coming;
@@ -162,7 +168,8 @@ impl Pool {
 
     fn deliver(&self, snapshot: &SnapshotId, vm: Option<WarmVm>) {
         if let Some(shelf) = self.shelves.lock().get_mut(snapshot) {
-            shelf.coming -= 1;
+            // The shelf may be a later one than the VM was ordered for.
+            shelf.coming = shelf.coming.saturating_sub(1);
             shelf.ready.extend(vm);
             shelf.ready.truncate(shelf.target);
         }

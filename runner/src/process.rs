@@ -1,24 +1,31 @@
 //! A VMM's process, and the things that must outlive it.
 
+mod watch;
+
 use std::{
-    collections::VecDeque, fs, os::unix::process::CommandExt, path::Path, process::Command, sync::Arc, time::Duration,
+    collections::VecDeque, fs, mem::ManuallyDrop, os::unix::process::CommandExt, path::Path, process::Command,
+    sync::Arc,
 };
 
 use hotbed_images::{Context, files};
+use hotbed_protocol::node::Usage;
 use parking_lot::{Mutex, RwLock};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal, setpriority_process};
-use tokio::{io::AsyncReadExt, net::unix::pipe, process::Child, sync::watch};
+use rustix::process::{Pid, setpriority_process};
+use tokio::{io::AsyncReadExt, net::unix::pipe};
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::task_tracker::TaskTrackerToken,
 };
 
-use crate::error::{Doing, Error};
+pub(crate) use self::watch::{Exit, Recorded, Watched, wait_until_gone};
+use crate::{
+    error::{Doing, Error},
+    host::kib_field,
+};
 
 /// Held for reading while a process is started.
 pub(crate) static SPAWNING: RwLock<()> = RwLock::new(());
 
-const PID_FILE: &str = "pid";
 /// How much of the console is kept. The guest decides how much there is.
 const CONSOLE_BYTES: usize = 8 << 10;
 /// A guest that halts leaves its VMM running, and under Firecracker so does one that powers off.
@@ -28,8 +35,9 @@ const LAST_WORDS: [&[u8]; 3] = [b"reboot: System halted", b"reboot: Power down",
 pub(crate) struct Process {
     pid: Pid,
     console: Arc<Mutex<VecDeque<u8>>>,
-    exit: watch::Receiver<Option<String>>,
+    exit: tokio::sync::watch::Receiver<Option<Exit>>,
     kill: CancellationToken,
+    leave: CancellationToken,
     _kill_on_drop: DropGuard,
 }
 
@@ -55,17 +63,54 @@ impl Process {
             tokio::process::Command::from(command).spawn().context("start", program)?
         };
         let pid = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed())).expect("a child that was not waited for");
-
-        let (console, (exited, exit)) = (Arc::default(), watch::channel(None));
-        let process = Self { pid, console, exit, _kill_on_drop: kill.clone().drop_guard(), kill: kill.clone() };
-        let console = process.console.clone();
-        tokio::spawn(async move {
-            let (how, ()) = tokio::join!(wait(child, &kill), watch_console(output, &console, &kill));
-            exited.send_replace(Some(how));
-            tokio::task::spawn_blocking(move || drop((held, alive)));
-        });
-        fs::write(dir.join(PID_FILE), pid.as_raw_nonzero().to_string()).context("write in", dir)?;
+        let process = Self::monitor(pid, Watched::Child(child), Some(output), kill, held, alive);
+        Recorded::write(dir, pid)?;
         Ok(process)
+    }
+
+    /// Takes over a process that an earlier runner started.
+    pub(crate) fn adopt(
+        recorded: Recorded,
+        kill: CancellationToken,
+        held: impl Send + 'static,
+        alive: TaskTrackerToken,
+    ) -> Result<Self, Error> {
+        // Opening a pipe by this name gives its other end, if that is the one asked for.
+        let output =
+            pipe::OpenOptions::new().open_receiver(format!("/proc/{}/fd/2", recorded.pid.as_raw_nonzero())).ok();
+        Ok(Self::monitor(recorded.pid, Watched::other(recorded.descriptor)?, output, kill, held, alive))
+    }
+
+    fn monitor(
+        pid: Pid,
+        mut watched: Watched,
+        output: Option<pipe::Receiver>,
+        kill: CancellationToken,
+        held: impl Send + 'static,
+        alive: TaskTrackerToken,
+    ) -> Self {
+        let (exited, exit) = tokio::sync::watch::channel(None);
+        let (console, leave) = (Arc::<Mutex<_>>::default(), CancellationToken::new());
+        let (own_console, own_kill, own_leave) = (console.clone(), kill.clone(), leave.clone());
+        // Only the process's end frees these. The runner's own end must not.
+        let held = ManuallyDrop::new(held);
+        tokio::spawn(async move {
+            let wait = async {
+                if own_kill.run_until_cancelled(watched.wait()).await.is_none() {
+                    watched.kill();
+                }
+                watched.wait().await
+            };
+            tokio::select! {
+                biased;
+                () = own_leave.cancelled() => {}
+                (how, ()) = async { tokio::join!(wait, watch_console(output, &own_console, &own_kill)) } => {
+                    exited.send_replace(Some(how));
+                    tokio::task::spawn_blocking(move || drop((ManuallyDrop::into_inner(held), alive)));
+                }
+            }
+        });
+        Self { pid, console, exit, _kill_on_drop: kill.clone().drop_guard(), kill, leave }
     }
 
     pub(crate) fn pid(&self) -> Pid {
@@ -76,10 +121,10 @@ impl Process {
         !self.kill.is_cancelled() && self.exit.borrow().is_none()
     }
 
-    /// Waits for the process to end, and says how it did.
-    pub(crate) async fn exited(&self) -> String {
+    /// Waits for the process to end. The future outlives this handle.
+    pub(crate) fn exited(&self) -> impl Future<Output = Exit> + use<> {
         let mut exit = self.exit.clone();
-        exit.wait_for(Option::is_some).await.ok().and_then(|how| how.clone()).unwrap_or_default()
+        async move { exit.wait_for(Option::is_some).await.ok().and_then(|how| how.clone()).unwrap_or_default() }
     }
 
     /// Kills the process and waits until it has ended.
@@ -88,10 +133,22 @@ impl Process {
         self.exited().await;
     }
 
+    /// Lets the process run on, and frees nothing.
+    pub(crate) fn leave(self) {
+        self.leave.cancel();
+        self._kill_on_drop.disarm();
+    }
+
     /// The last output of the guest's console and of the VMM, safe to print.
     pub(crate) fn console(&self) -> String {
         let text = String::from_utf8_lossy(self.console.lock().make_contiguous()).into_owned();
         text.chars().filter(|&c| c == '\n' || !c.is_control()).collect()
+    }
+
+    /// The memory that is the process's own, which includes every page that its guest has written.
+    pub(crate) fn anonymous_mib(&self) -> Option<u32> {
+        let status = format!("/proc/{}/status", self.pid.as_raw_nonzero());
+        (kib_field(&status, "RssAnon")? + kib_field(&status, "VmSwap")?).div_ceil(1024).try_into().ok()
     }
 
     /// Sets the niceness of every thread.
@@ -105,15 +162,16 @@ impl Process {
     }
 }
 
-async fn wait(mut child: Child, kill: &CancellationToken) -> String {
-    if kill.run_until_cancelled(child.wait()).await.is_none() {
-        let _ = child.start_kill();
-    }
-    child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string())
+/// The host memory of a process. It blocks.
+pub(crate) fn usage(pid: Pid) -> Result<Usage, Error> {
+    let path = format!("/proc/{}/smaps_rollup", pid.as_raw_nonzero());
+    fs::metadata(&path).context("read", &path)?;
+    let [rss, pss] = ["Rss", "Pss"].map(|key| kib_field(&path, key).unwrap_or(0) << 10);
+    Ok(Usage { rss, pss })
 }
 
-async fn watch_console(mut output: pipe::Receiver, tail: &Mutex<VecDeque<u8>>, kill: &CancellationToken) {
-    let mut buffer = vec![0; 4096];
+async fn watch_console(output: Option<pipe::Receiver>, tail: &Mutex<VecDeque<u8>>, kill: &CancellationToken) {
+    let (Some(mut output), mut buffer) = (output, vec![0; 4096]) else { return };
     while let Ok(len @ 1..) = output.read(&mut buffer).await {
         let mut tail = tail.lock();
         tail.extend(&buffer[..len]);
@@ -123,32 +181,5 @@ async fn watch_console(mut output: pipe::Receiver, tail: &Mutex<VecDeque<u8>>, k
         if LAST_WORDS.iter().any(|words| text.trim_ascii_end().ends_with(words)) {
             kill.cancel();
         }
-    }
-}
-
-/// Kills the VMM that an earlier runner recorded in `dir`, if it still runs, and waits for it to end.
-pub(crate) fn kill_recorded(dir: &Path) -> Result<(), Error> {
-    let pid = fs::read_to_string(dir.join(PID_FILE)).ok().and_then(|pid| Pid::from_raw(pid.parse().ok()?));
-    let Some((pid, process)) = pid.and_then(|pid| Some((pid, pidfd_open(pid, PidfdFlags::empty()).ok()?))) else {
-        return Ok(());
-    };
-    // The pid may have gone to another process since, which would not have the VM's random id in its arguments.
-    let arguments = fs::read(format!("/proc/{}/cmdline", pid.as_raw_nonzero())).unwrap_or_default();
-    let id = dir.file_name().unwrap_or_default().as_encoded_bytes();
-    if arguments.split(|&byte| byte == 0).any(|argument| argument == id)
-        && pidfd_send_signal(&process, Signal::KILL).is_ok()
-    {
-        wait_until_gone(&process, "ending a VM of the last run")?;
-    }
-    Ok(())
-}
-
-/// Blocks until the process behind a pidfd has ended.
-pub(crate) fn wait_until_gone(process: &impl std::os::fd::AsFd, what: &'static str) -> Result<(), Error> {
-    use rustix::event::{PollFd, PollFlags, Timespec, poll};
-    let limit = Timespec { tv_sec: 60, tv_nsec: 0 };
-    match rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&limit))) {
-        Ok(0) => Err(Error::Timeout { what, limit: Duration::from_secs(limit.tv_sec.unsigned_abs()) }),
-        other => other.map(drop).doing("wait for a process"),
     }
 }

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use hotbed_protocol::{
     Secret,
-    node::{Orders, REPORT_INTERVAL, REPORTS_PATH},
+    node::{Orders, REPORT_INTERVAL, REPORTS_PATH, Report},
 };
 
 use crate::{
@@ -42,10 +42,14 @@ impl Reporter {
         }
     }
 
-    pub(crate) async fn report(&self, node: &Node) -> Result<(), reqwest::Error> {
+    async fn report(&self, node: &Node) -> Result<(), reqwest::Error> {
         let report = node.report();
-        let response = self.client.post(&self.url).bearer_auth(self.token.expose()).json(&report).send().await?;
-        node.obey(&report, &response.error_for_status()?.json::<Orders>().await?);
+        node.obey(&report, &self.send(&report).await?).await;
         Ok(())
+    }
+
+    pub(crate) async fn send(&self, report: &Report) -> Result<Orders, reqwest::Error> {
+        let response = self.client.post(&self.url).bearer_auth(self.token.expose()).json(report).send().await?;
+        response.error_for_status()?.json().await
     }
 }

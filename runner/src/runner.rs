@@ -5,28 +5,49 @@ use std::{
     net::SocketAddr,
     path::{Path, PathBuf},
     process::Command,
+    str::FromStr,
     sync::Arc,
     time::Duration,
 };
 
 use axum::serve::ListenerExt;
-use hotbed_images::{Context, files, guest::Progress, layer::LayerDir, snapshot::SnapshotDir, store::Layout};
+use hotbed_images::{
+    Context, files,
+    guest::Progress,
+    store::{Client, Layout},
+};
 use hotbed_protocol::{NodeId, Secret};
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, sync::Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    GuestSettings, Settings, api,
-    base::Ingredients,
+    GuestSettings, Settings,
+    admission::Admission,
+    api,
+    base::{self, BootSource},
     error::{Doing, Error, blocking},
     host::{self, Host},
+    library::Library,
     node::Node,
+    recovery,
     report::Reporter,
     store::{self, CurrentStore},
     vm::{self, Launcher},
 };
 
 const NODE_ID_FILE: &str = "node-id";
+/// Counts the runner's starts. Each one's revisions begin above those of the one before.
+const STARTS_FILE: &str = "starts";
+const REVISION_BITS_OF_A_START: u32 = 40;
+
+/// What becomes of the running sandboxes when the runner is told to stop.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum OnStop {
+    /// They are paused, and the next start resumes them.
+    Pause,
+    /// They go on, with the store, and the next start adopts them.
+    Leave,
+}
 
 /// What a runner is given.
 pub struct Setup {
@@ -42,6 +63,8 @@ pub struct Setup {
     pub store_command: fn(&Path) -> Command,
     /// Shows the slow steps of the start.
     pub progress: Arc<dyn Progress + Send>,
+    /// What a stop does to the sandboxes.
+    pub on_stop: OnStop,
 }
 
 /// A runner that has its data directory to itself, and has chosen its VMM.
@@ -54,8 +77,7 @@ pub struct Runner {
 impl Runner {
     /// Checks the host and takes the data directory. It starts nothing.
     pub async fn open(mut setup: Setup) -> Result<Self, Error> {
-        setup.settings.check().map_err(Error::Setting)?;
-        setup.guest.check().map_err(Error::Setting)?;
+        setup.settings.check().and(setup.guest.check()).map_err(Error::Setting)?;
         host::require_root()?;
         host::require_devices()?;
         files::create_private_dir(&setup.data_dir.join("run"))?;
@@ -70,7 +92,7 @@ impl Runner {
         self.host.summary()
     }
 
-    /// Frees what the last run left, prepares `base`, and serves until `stop`. Then it ends every VM and the store.
+    /// Takes over what the last run left, prepares `base`, and serves until `stop`.
     pub async fn serve(
         self,
         listener: TcpListener,
@@ -79,84 +101,106 @@ impl Runner {
         stop: CancellationToken,
     ) -> Result<(), Error> {
         let Self { setup, host, _lock } = self;
-        let (data_dir, guest, envd, progress) =
-            (setup.data_dir.clone(), setup.guest.clone(), setup.envd, setup.progress.clone());
-        let gathered = blocking(move || {
-            vm::free_leftovers(&vms_dir(&data_dir))?;
-            store::end(&Layout::new(&data_dir))?;
-            Ingredients::gather(guest, &data_dir, envd, &*progress)
-        });
-        let ingredients = match gathered.await {
+        let (setup, address) = (Arc::new(setup), listener.local_addr().doing("read the listening address")?);
+        let (own_setup, reporter) = (setup.clone(), Reporter::new(pool_manager, cluster_token.clone())?);
+        let (boot, library, running) = match blocking(move || look_around(&own_setup)).await {
             Err(Error::Images(hotbed_images::Error::Cancelled)) => return Ok(()),
             other => other?,
         };
 
-        let (data_dir, store_command, stop_store) =
-            (setup.data_dir.clone(), setup.store_command, CancellationToken::new());
-        let command = Box::new(move || store_command(&data_dir));
-        let (store, supervise) = store::start(Layout::new(&setup.data_dir), command, stop_store.clone()).await?;
+        let (own_setup, stop_store) = (setup.clone(), CancellationToken::new());
+        let command = Box::new(move || (own_setup.store_command)(&own_setup.data_dir));
+        let (store, supervise) =
+            store::start(Layout::new(&setup.data_dir), running, command, stop_store.clone()).await?;
         let run = async {
             let _stop_store = stop_store.drop_guard();
-            let address = listener.local_addr().doing("read the listening address")?;
-            match stop.run_until_cancelled(prepare(setup, host, ingredients, store, address, stop.clone())).await {
-                Some(node) => run(Arc::new(node?), listener, pool_manager, cluster_token).await,
-                None => Ok(()),
-            }
+            let node = Arc::new(assemble(&setup, host, boot, library, store, address, stop.child_token())?);
+            let interrupted = recovery::recover(&node).await?;
+            let serve = async {
+                let _base = base::prepare(&node, &setup.guest, &*setup.progress).await?;
+                recovery::resume(interrupted).await;
+                let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+                tokio::select! {
+                    served = axum::serve(listener, api::router(node.clone(), cluster_token)) => served.doing("serve")?,
+                    () = node.pool.keep_full(&node.launcher, || node.news.notify_one()) => {}
+                    () = node.library.keep_house() => {}
+                    () = reporter.keep_reporting(&node) => {}
+                }
+                Ok(())
+            };
+            let served = stop.run_until_cancelled(serve).await;
+            wind_down(&node, &reporter).await;
+            served.unwrap_or(Ok(()))
         };
         tokio::join!(run, supervise).0
     }
 }
 
-async fn prepare(
-    setup: Setup,
+/// Finds the guest's assets, what is stored, and the store if it still runs. It blocks.
+fn look_around(setup: &Setup) -> Result<(BootSource, Library, Option<Client>), Error> {
+    let layout = Layout::new(&setup.data_dir);
+    let running = Client::connect(&layout).ok();
+    if running.is_none() {
+        files::entries(&vms_dir(&setup.data_dir))?.iter().try_for_each(|dir| vm::free(dir))?;
+        layout.clean()?;
+    }
+    let boot = BootSource::find(&setup.guest, &setup.data_dir, setup.envd, &*setup.progress)?;
+    Ok((boot, Library::open(&setup.data_dir, setup.settings.max_layers)?, running))
+}
+
+fn assemble(
+    setup: &Setup,
     host: Host,
-    ingredients: Ingredients,
+    boot: BootSource,
+    library: Library,
     store: CurrentStore,
     address: SocketAddr,
     stopping: CancellationToken,
 ) -> Result<Node, Error> {
-    let Setup { settings, data_dir, progress, .. } = setup;
-    let launcher = Arc::new(Launcher {
+    let Setup { settings, data_dir, .. } = setup;
+    let launcher = Launcher {
         vmm: host.vmm.clone(),
         transport: host.transport,
         store,
-        dir: vms_dir(&data_dir),
+        layers: library.layers.clone(),
+        boot,
+        cpu: host::cpu_model(),
+        dir: vms_dir(data_dir),
         jail_uid: settings.jail_uid,
         min_free_memory_mib: settings.min_free_memory_mib,
         patience: Duration::from_secs(settings.boot_timeout_s.into()),
-    });
-    let layers = Arc::new(LayerDir::new(Layout::new(&data_dir).layers));
-    let base =
-        ingredients.snapshot(&launcher, layers, SnapshotDir::new(data_dir.join("snapshots")), &*progress).await?;
+        freeze_limit: Duration::from_millis(settings.freeze_timeout_ms.into()),
+        staging: Arc::new(Semaphore::new(settings.staging_mib as usize)),
+        // Staging in memory is right on every filesystem, and a full disk must not keep the node from starting.
+        exact_holes: library.layers.dir.has_exact_holes().unwrap_or(false),
+    };
+    let starts = update(data_dir, STARTS_FILE, |starts: Option<u64>| Some(starts.unwrap_or(0) + 1))?;
     Ok(Node {
-        id: node_id(&data_dir)?,
+        id: update(data_dir, NODE_ID_FILE, |id: Option<NodeId>| id.is_none().then(NodeId::random))?,
         address,
         host,
-        max_sandboxes: settings.max_sandboxes,
-        launcher,
-        snapshots: [(base.id.clone(), Arc::new(base))].into(),
+        admission: Admission::new(settings.clone(), data_dir.clone()),
+        launcher: Arc::new(launcher),
+        library: Arc::new(library),
         pool: Default::default(),
+        linger: Duration::from_millis(settings.pause_linger_ms.into()),
+        on_stop: setup.on_stop,
         stopping,
         tasks: Default::default(),
         news: Default::default(),
+        revision: (starts << REVISION_BITS_OF_A_START).into(),
         sandboxes: Default::default(),
     })
 }
 
-async fn run(node: Arc<Node>, listener: TcpListener, pool_manager: SocketAddr, token: Secret) -> Result<(), Error> {
-    let reporter = Reporter::new(pool_manager, token.clone())?;
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-    tokio::select! {
-        served = axum::serve(listener, api::router(node.clone(), token)) => served.doing("serve")?,
-        () = node.pool.keep_full(&node.launcher, || node.news.notify_one()) => {}
-        () = reporter.keep_reporting(&node) => {}
-        () = node.stopping.cancelled() => {}
-    }
+async fn wind_down(node: &Node, reporter: &Reporter) {
+    node.stopping.cancel();
+    node.pool.set_targets([]);
     node.tasks.close();
     node.tasks.wait().await;
+    node.library.settle().await;
     // Without it, the pool manager learns the same from the first report of the next start.
-    let _ = tokio::time::timeout(Duration::from_secs(2), reporter.report(&node)).await;
-    Ok(())
+    let _ = tokio::time::timeout(Duration::from_secs(2), reporter.send(&node.report())).await;
 }
 
 fn vms_dir(data_dir: &Path) -> PathBuf {
@@ -172,11 +216,19 @@ fn lock(data_dir: &Path) -> Result<File, Error> {
     }
 }
 
-fn node_id(data_dir: &Path) -> Result<NodeId, Error> {
-    let path = data_dir.join(NODE_ID_FILE);
-    if !path.exists() {
-        files::write_durably(data_dir, NODE_ID_FILE, NodeId::random().as_str().as_bytes())?;
+/// The value in a small file, after `change` has had the chance to replace it. It must replace a missing one.
+fn update<T>(dir: &Path, name: &str, change: impl FnOnce(Option<T>) -> Option<T>) -> Result<T, Error>
+where
+    T: FromStr<Err: std::error::Error + Send + Sync + 'static> + ToString,
+{
+    let path = dir.join(name);
+    let read = || {
+        fs::read_to_string(&path)
+            .and_then(|text| text.trim().parse().map_err(std::io::Error::other))
+            .context("read", &path)
+    };
+    if let Some(new) = change(path.exists().then(read).transpose()?) {
+        files::write_durably(dir, name, new.to_string().as_bytes())?;
     }
-    let text = fs::read_to_string(&path).context("read", &path)?;
-    Ok(text.trim().parse().map_err(std::io::Error::other).context("read", &path)?)
+    Ok(read()?)
 }

@@ -48,12 +48,24 @@ pub struct Settings {
     pub vmm: VmmChoice,
     /// How disks are presented to the VMM.
     pub disk_export: ExportChoice,
-    /// The most sandboxes at one time. Warm VMs do not count.
+    /// The most sandboxes that have a VM at one time. Warm VMs and pauses on disk do not count.
     pub max_sandboxes: u32,
     /// No VM is started while the host has less memory available than this, in MiB.
     pub min_free_memory_mib: u32,
-    /// How long a guest may take to boot, or to become warm, in seconds.
+    /// No sandbox or snapshot is made while the data directory has less space than this, in MiB, plus the reserve.
+    pub min_free_disk_mib: u32,
+    /// The reserve: this share of the running guests' RAM is kept free on disk, for their pauses.
+    pub disk_reserve_percent: u32,
+    /// How long a guest may take to boot, to become warm or to be captured, in seconds.
     pub boot_timeout_s: u32,
+    /// How long a guest may take to freeze its processes before it counts as unresponsive, in milliseconds.
+    pub freeze_timeout_ms: u32,
+    /// How long a pause waits before its capture, in milliseconds. A resume in that time only continues the VM.
+    pub pause_linger_ms: u32,
+    /// How much memory forks and snapshots may use together to keep their sources' stops short, in MiB.
+    pub staging_mib: u32,
+    /// A stack of more layers than this is compacted, from 4 to 256.
+    pub max_layers: u32,
     /// A `firecracker` binary with its `jailer` beside it. Unset, the pinned release is downloaded.
     pub firecracker: Option<PathBuf>,
     /// Where the pinned release is downloaded from. It is checked against its hash wherever it comes from.
@@ -73,7 +85,13 @@ impl Default for Settings {
             disk_export: ExportChoice::Auto,
             max_sandboxes: 256,
             min_free_memory_mib: 256,
+            min_free_disk_mib: 1024,
+            disk_reserve_percent: 25,
             boot_timeout_s: 300,
+            freeze_timeout_ms: 5000,
+            pause_linger_ms: 2000,
+            staging_mib: 512,
+            max_layers: 8,
             firecracker: None,
             firecracker_releases: "https://github.com/firecracker-microvm/firecracker/releases/download".into(),
             jail_uid: 65_123,
@@ -120,6 +138,9 @@ impl Settings {
     /// The rules that the keys' types do not express.
     pub fn check(&self) -> Result<(), String> {
         in_range("runner.boot_timeout_s", self.boot_timeout_s, 1..=86_400)?;
+        in_range("runner.disk_reserve_percent", self.disk_reserve_percent, 0..=100)?;
+        in_range("runner.freeze_timeout_ms", self.freeze_timeout_ms, 1..=600_000)?;
+        in_range("runner.max_layers", self.max_layers, 4..=256)?;
         in_range("runner.jail_uid", self.jail_uid, 1..=u32::MAX - 1)
     }
 }

@@ -1,19 +1,25 @@
 //! Keeping the node's store running.
 
-use std::{collections::HashMap, os::unix::process::CommandExt, process::Command, sync::Arc, time::Duration};
-
-use hotbed_images::{
-    snapshot::Snapshot,
-    store::{Client, Layout, MemoryExport},
+use std::{
+    collections::HashMap,
+    os::unix::process::CommandExt,
+    process::{Command, Stdio},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
 };
-use hotbed_protocol::SnapshotId;
+
+use hotbed_images::store::{Client, Export, Layout};
+use hotbed_protocol::{LayerId, node::Resources};
 use parking_lot::Mutex;
-use tokio::{process::Child, sync::watch};
+use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     error::{Doing, Error, blocking, describe, within},
-    process::wait_until_gone,
+    process::{Watched, wait_until_gone},
 };
 
 const START_LIMIT: Duration = Duration::from_secs(60);
@@ -24,24 +30,41 @@ pub(crate) type StoreCommand = Box<dyn Fn() -> Command + Send + Sync>;
 /// One store process, and the VMs that depend on it.
 pub(crate) struct Store {
     pub(crate) client: Client,
-    /// Kills every VM of this store.
+    /// Kills every VM of this store that this runner has.
     pub(crate) ended: CancellationToken,
     /// Counts the VMs whose resources are not yet freed.
     pub(crate) vms: TaskTracker,
-    memories: Mutex<HashMap<SnapshotId, Arc<MemoryExport>>>,
+    memories: Mutex<HashMap<Vec<LayerId>, Weak<Export>>>,
+    /// Whether it serves VMs that this runner does not have, and so must outlive it.
+    needed: AtomicBool,
 }
 
 impl Store {
-    /// The one file through which all VMs of a snapshot share its memory. It may block.
-    pub(crate) fn memory(&self, snapshot: &Snapshot) -> Result<Arc<MemoryExport>, Error> {
+    fn new(client: Client, needed: bool) -> Arc<Self> {
+        let (ended, vms) = (CancellationToken::new(), TaskTracker::new());
+        Arc::new(Self { client, ended, vms, memories: Mutex::default(), needed: needed.into() })
+    }
+
+    /// The one file through which all VMs of a stack share its memory. It may block.
+    pub(crate) fn memory(&self, layers: Vec<LayerId>, resources: Resources) -> Result<Arc<Export>, Error> {
         let mut memories = self.memories.lock();
-        if let Some(memory) = memories.get(&snapshot.id) {
-            return Ok(memory.clone());
+        if let Some(memory) = memories.get(&layers).and_then(Weak::upgrade) {
+            return Ok(memory);
         }
-        let size = u64::from(snapshot.manifest.resources.memory_mib) << 20;
-        let memory = Arc::new(self.client.open_memory(&snapshot.manifest.memory, size)?);
-        memories.insert(snapshot.id.clone(), memory.clone());
+        let memory = Arc::new(self.client.open_memory(&layers, u64::from(resources.memory_mib) << 20)?);
+        memories.retain(|_, memory| memory.strong_count() > 0);
+        memories.insert(layers, Arc::downgrade(&memory));
         Ok(memory)
+    }
+
+    /// Says that every VM which the store serves is this runner's now.
+    pub(crate) fn take_over(&self) {
+        self.needed.store(false, Ordering::SeqCst);
+    }
+
+    /// Says that a VM which the store serves is left for the next runner.
+    pub(crate) fn leave_running(&self) {
+        self.needed.store(true, Ordering::SeqCst);
     }
 }
 
@@ -55,37 +78,43 @@ impl CurrentStore {
     }
 }
 
-/// Starts a store. The future that it returns starts another whenever that one dies, until `stop`. Then it ends every
-/// VM and the store.
+/// Uses the store that `running` leads to, or starts one. The future that it returns starts another whenever that one
+/// dies, until `stop`. Then it ends this runner's VMs, and the store unless others need it.
 pub(crate) async fn start(
     layout: Layout,
+    running: Option<Client>,
     command: StoreCommand,
     stop: CancellationToken,
 ) -> Result<(CurrentStore, impl Future<Output = ()>), Error> {
-    let (mut child, store) = spawn(&layout, &command).await?;
+    let (mut process, store) = match running {
+        Some(client) => (Watched::other(client.process()?)?, Store::new(client, true)),
+        None => spawn(&layout, &command).await?,
+    };
     let (publish, current) = watch::channel(store);
     let supervise = async move {
         loop {
-            let store = publish.borrow().clone();
-            if let Some(status) = stop.run_until_cancelled(child.wait()).await {
-                let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
-                tracing::error!("the store ended ({status}); its VMs are lost");
-            }
+            let (store, died) = (publish.borrow().clone(), stop.run_until_cancelled(process.wait()));
+            let died =
+                died.await.inspect(|exit| tracing::error!("the store ended ({}); its VMs are lost", exit.status));
             store.ended.cancel();
             store.vms.close();
             store.vms.wait().await;
+            if died.is_none() && store.needed.load(Ordering::SeqCst) {
+                return;
+            }
             let own_layout = layout.clone();
             if let Err(error) = blocking(move || end(&own_layout)).await {
                 tracing::error!("cannot clean up after the store: {}", describe(&error));
             }
-            let _ = child.kill().await;
+            process.kill();
+            process.wait().await;
             loop {
                 if stop.is_cancelled() {
                     return;
                 }
                 match spawn(&layout, &command).await {
-                    Ok((next_child, next)) => {
-                        child = next_child;
+                    Ok((next_process, next)) => {
+                        process = next_process;
                         publish.send_replace(next);
                         break;
                     }
@@ -101,15 +130,17 @@ pub(crate) async fn start(
 /// Ends the store of `layout` if one runs, and frees what it leaves. Its VMs must have ended. It blocks.
 pub(crate) fn end(layout: &Layout) -> Result<(), Error> {
     if let Ok(client) = Client::connect(layout) {
-        wait_until_gone(&client.stop()?, "stopping the store")?;
+        let process = client.process()?;
+        client.stop()?;
+        wait_until_gone(&process, "stopping the store")?;
     }
     Ok(layout.clean()?)
 }
 
-async fn spawn(layout: &Layout, command: &StoreCommand) -> Result<(Child, Arc<Store>), Error> {
+async fn spawn(layout: &Layout, command: &StoreCommand) -> Result<(Watched, Arc<Store>), Error> {
     let mut command = command();
     // In a group of its own, so that Ctrl-C does not take the disks from under the VMs.
-    command.process_group(0).stdin(std::process::Stdio::null()).stdout(std::process::Stdio::null());
+    command.process_group(0).stdin(Stdio::null()).stdout(Stdio::null());
     let mut child = tokio::process::Command::from(command).spawn().doing("start the store")?;
     let ready = async {
         loop {
@@ -124,11 +155,7 @@ async fn spawn(layout: &Layout, command: &StoreCommand) -> Result<(Child, Arc<St
         }
     };
     match within(START_LIMIT, "starting the store", ready).await {
-        Ok(client) => {
-            let store =
-                Store { client, ended: CancellationToken::new(), vms: TaskTracker::new(), memories: Mutex::default() };
-            Ok((child, Arc::new(store)))
-        }
+        Ok(client) => Ok((Watched::Child(child), Store::new(client, false))),
         Err(error) => {
             let _ = child.kill().await;
             layout.clean()?;

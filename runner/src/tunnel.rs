@@ -1,6 +1,6 @@
 //! Carrying a connection from the edge to a port of a guest.
 
-use std::{io, time::Duration};
+use std::{io, os::fd::AsFd, pin::pin, time::Duration};
 
 use axum::{
     extract::Request,
@@ -12,7 +12,12 @@ use axum::{
 };
 use hotbed_protocol::{Error, ErrorKind, guest::CONTROL_PORT, route::TUNNEL_PROTOCOL};
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpStream;
+use rustix::net::{Shutdown, shutdown, sockopt::set_socket_linger};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader},
+    net::TcpStream,
+};
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     net::NetSlot,
@@ -21,6 +26,8 @@ use crate::{
 
 const BUFFER: usize = 64 << 10;
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
+/// How long the edge gets, once the tunnel is cut, to take what the guest had sent by then.
+const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 /// A server that was started a moment ago may not listen yet.
 const RETRIES: [Duration; 3] = [Duration::from_millis(50), Duration::from_millis(150), Duration::from_millis(300)];
 
@@ -33,7 +40,8 @@ pub(crate) async fn open(sandbox: &Handle, port: u16, request: Request) -> Resul
     let full =
         |_| Error::new(ErrorKind::Full, format!("the sandbox has {MAX_TUNNELS} connections, which is the limit"));
     let permit = guest.tunnels.clone().try_acquire_owned().map_err(full)?;
-    let mut inside = match tokio::time::timeout(CONNECT_LIMIT, connect(guest.envd.slot(), port)).await {
+    let connected = tokio::time::timeout(CONNECT_LIMIT, connect(guest.envd.slot(), port));
+    let inside = match sandbox.unless_cut(&guest, connected).await? {
         Ok(Ok(stream)) => stream,
         Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
             return Err(Error::new(ErrorKind::PortClosed, format!("nothing listens on port {port}")));
@@ -41,15 +49,41 @@ pub(crate) async fn open(sandbox: &Handle, port: u16, request: Request) -> Resul
         Ok(Err(error)) => return Err(Error::new(ErrorKind::Unavailable, format!("cannot reach port {port}: {error}"))),
         Err(_) => return Err(Error::new(ErrorKind::Unavailable, format!("the guest does not answer on port {port}"))),
     };
-    let carry = async move {
+    let cut = guest.cut.clone();
+    tokio::spawn(async move {
         let _permit = permit;
-        let mut outside = TokioIo::new(hyper::upgrade::on(request).await.ok()?);
-        tokio::io::copy_bidirectional_with_sizes(&mut outside, &mut inside, BUFFER, BUFFER).await.ok()?;
-        // Both sides ended in good order, so what is still on its way to the guest must arrive.
-        rustix::net::sockopt::set_socket_linger(&inside, None).ok()
-    };
-    tokio::spawn(sandbox.gone.clone().run_until_cancelled_owned(carry));
+        if let Ok(outside) = hyper::upgrade::on(request).await {
+            // Either side may go away at any time, which the other then sees.
+            let _ = carry(TokioIo::new(outside), inside, cut).await;
+        }
+    });
     Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, TUNNEL_PROTOCOL)]).into_response())
+}
+
+async fn carry(outside: impl AsyncRead + AsyncWrite, mut inside: TcpStream, cut: CancellationToken) -> io::Result<()> {
+    let socket = inside.as_fd().try_clone_to_owned()?;
+    let ((from_edge, to_edge), (from_guest, to_guest)) = (tokio::io::split(outside), inside.split());
+    let mut outward = pin!(copy(from_guest, to_edge));
+    let mut drained = false;
+    let both = async {
+        let outward = async { outward.as_mut().await.inspect(|()| drained = true) };
+        tokio::try_join!(copy(from_edge, to_guest), outward)
+    };
+    match cut.run_until_cancelled(both).await {
+        // Both sides ended in good order, so what is still on its way to the guest must arrive.
+        Some(outcome) => outcome.and_then(|_| Ok(set_socket_linger(&socket, None)?)),
+        None if drained => Ok(()),
+        // The guest takes whatever the host has acknowledged as delivered. This makes the copy end after that.
+        None => {
+            shutdown(&socket, Shutdown::Read)?;
+            tokio::time::timeout(DRAIN_LIMIT, outward).await?
+        }
+    }
+}
+
+async fn copy(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+    tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER, from), &mut to).await?;
+    to.shutdown().await
 }
 
 async fn connect(slot: &NetSlot, port: u16) -> io::Result<TcpStream> {

@@ -1,194 +1,201 @@
-//! One VM with all that it holds, and how it is started.
+//! One VM with all that it holds, and how its guest is stopped and continued.
+
+mod adopt;
+mod capture;
+mod launch;
+mod record;
 
 use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
+    path::PathBuf,
+    sync::{Arc, Weak},
     time::Duration,
 };
 
-use hotbed_images::{
-    files,
-    snapshot::{DiskLayers, Snapshot},
-    store::{DiskExport, MemoryExport, Transport},
+use hotbed_images::store::Export;
+use hotbed_protocol::{
+    guest::{Identity, Request},
+    node::Resources,
 };
-use hotbed_protocol::{VmId, node::Resources};
-use tokio::sync::oneshot;
+use jiff::Timestamp;
+use tokio_util::task::AbortOnDropHandle;
 
+use self::record::Record;
+pub(crate) use self::{
+    adopt::free,
+    launch::{Launcher, Urgency},
+    record::read_note,
+};
 use crate::{
-    envd::Envd,
-    error::{Doing, Error, describe, within},
-    host,
-    net::NetSlot,
+    envd::{self, Envd},
+    error::{Error, blocking, describe, within},
+    library::Lease,
     process::Process,
-    store::{CurrentStore, Store},
-    vmm::{BootFiles, Machine, Origin, Spec, Vmm},
+    store::Store,
+    vmm::Machine,
 };
 
-/// What a VM is started from.
-pub(crate) enum Source {
-    Boot { files: Arc<BootFiles>, resources: Resources, disk: DiskLayers },
-    Snapshot(Arc<Snapshot>),
-}
-
-/// Whether somebody waits for the VM.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Urgency {
-    Now,
-    /// It starts with less CPU than the sandboxes, until [`Vm::promote`].
-    Background,
-}
-
-const BACKGROUND_NICENESS: i32 = 10;
-
-/// A running or paused VM. Dropping it ends the VMM, and then frees its disk, network and folder.
+/// A running or stopped VM. Dropping it ends the VMM, and then frees its disk, network and folder.
 pub(crate) struct Vm {
     pub(crate) machine: Box<dyn Machine>,
     pub(crate) envd: Arc<Envd>,
     pub(crate) process: Process,
+    /// When this runner started or adopted the VMM's process.
+    pub(crate) since: std::time::Instant,
+    dir: PathBuf,
+    record: Record,
     /// The process holds the disk, which must outlive it.
-    pub(crate) disk: std::sync::Weak<DiskExport>,
-    /// When the VMM's process was started.
-    pub(crate) spawned: std::time::Instant,
+    disk: Weak<Export>,
+    /// What the store reads under the disk's writable layer.
+    disk_below: Vec<Lease>,
+    /// What the VMM's next dump of memory will lie on. `None` if a dump was lost, so that the next has to be whole.
+    memory_below: Option<Vec<Lease>>,
+    /// Repeats a message that a slow guest has not answered yet. Nothing may overtake it.
+    owed: Option<AbortOnDropHandle<()>>,
+    launcher: Arc<Launcher>,
     store: Arc<Store>,
 }
 
 impl Vm {
+    pub(crate) fn resources(&self) -> Resources {
+        self.record.resources
+    }
+
     /// Gives a VM that was started in the background its full share of the CPU.
     pub(crate) fn promote(&self) -> Result<(), Error> {
         self.process.set_niceness(rustix::process::getpriority_process(Some(rustix::process::getpid())).unwrap_or(0))
     }
 
-    /// Waits until the VM ends by itself, and says why it did.
-    pub(crate) async fn lost(&self) -> String {
-        let status = self.process.exited().await;
-        if self.store.ended.is_cancelled() {
-            "the store that served its disk ended".into()
-        } else {
-            format!("its guest or its VMM stopped ({status})")
+    /// Continues a VM that has no identity, and gives it one. After a failure it is of no use.
+    pub(crate) async fn claim(&mut self, identity: &Identity) -> Result<(), Error> {
+        // The message waits in the tap for the guest, and so need not wait for the VMM's reply.
+        let claim = async { tokio::try_join!(self.machine.resume(), self.envd.adopt(identity, false)) };
+        match step(&self.process, self.launcher.patience, "giving the VM its identity", claim).await {
+            Ok(_) => Ok(()),
+            Err(error) => Err(self.launcher.damage(self.layers()).await.unwrap_or(error)),
         }
+    }
+
+    /// Continues a VM that has `identity` already. A guest that is slow to answer is left to catch up.
+    pub(crate) async fn wake(&mut self, identity: &Identity) -> Result<(), Error> {
+        let identity = identity.clone();
+        self.owed = None;
+        self.continue_with(move || envd::adoption(&identity, false)).await
+    }
+
+    /// Undoes [`Self::halt`], or whatever part of it was done.
+    pub(crate) async fn carry_on(&mut self) -> Result<(), Error> {
+        self.continue_with(thaw).await
+    }
+
+    /// Stops the users' processes and then the vCPUs. With `sync`, the guest writes its caches to its disk in between.
+    /// If envd does not answer, it fails with `Unresponsive` and the VM goes on.
+    pub(crate) async fn halt(&mut self, sync: bool) -> Result<(), Error> {
+        let freeze = async {
+            if let Some(owed) = &mut self.owed {
+                let _ = owed.await;
+            }
+            self.owed = None;
+            self.envd.call(&Request::Freeze).await
+        };
+        let mut outcome = within(self.launcher.freeze_limit, "freezing its processes", freeze).await;
+        if sync && outcome.is_ok() {
+            outcome = self.envd.call_within(self.launcher.patience, &Request::Sync).await;
+        }
+        if let Err(error) = outcome {
+            self.owe(thaw);
+            return Err(Error::Unresponsive(describe(&error)));
+        }
+        self.stop().await
+    }
+
+    /// Stops the vCPUs without the guest's help.
+    pub(crate) async fn stop(&mut self) -> Result<(), Error> {
+        self.owed = None;
+        step(&self.process, self.launcher.patience, "stopping the VM", self.machine.pause()).await
+    }
+
+    /// Waits until the VM ends by itself.
+    pub(crate) async fn ended(&self) {
+        self.process.exited().await;
+    }
+
+    /// Why a VM that has ended by itself did.
+    pub(crate) async fn cause_of_end(&self) -> String {
+        let exit = self.process.exited().await;
+        if self.store.ended.is_cancelled() {
+            return "the store that served its disk ended".into();
+        }
+        let damage = if exit.clean { None } else { self.launcher.damage(self.layers()).await };
+        damage.map_or_else(|| format!("its guest or its VMM stopped ({})", exit.status), |damage| describe(&damage))
+    }
+
+    /// Leaves the VM as it is, with all that it holds, for the next runner to adopt.
+    pub(crate) fn leave(self) {
+        self.store.leave_running();
+        self.process.leave();
+        std::mem::forget((self.disk_below, self.memory_below));
+    }
+
+    /// Keeps `note` with the VM, for a runner that adopts it.
+    pub(crate) async fn write_note(&self, note: &impl serde::Serialize) -> Result<(), Error> {
+        let (dir, note) = (self.dir.clone(), serde_json::json!(note));
+        blocking(move || record::write_note(&dir, &note)).await
+    }
+
+    fn layers(&self) -> Vec<Lease> {
+        self.memory_below.iter().flatten().chain(&self.disk_below).cloned().collect()
+    }
+
+    async fn continue_with(&mut self, request: impl Fn() -> Request + Send + 'static) -> Result<(), Error> {
+        self.owe(request);
+        step(&self.process, self.launcher.patience, "continuing the VM", self.machine.resume()).await?;
+        if let Some(owed) = &mut self.owed
+            && tokio::time::timeout(self.launcher.freeze_limit, owed).await.is_ok()
+        {
+            self.owed = None;
+        }
+        Ok(())
+    }
+
+    /// Either message thaws the guest, so one that is owed already will do.
+    fn owe(&mut self, request: impl Fn() -> Request + Send + 'static) {
+        if self.owed.as_ref().is_some_and(|owed| !owed.is_finished()) {
+            return;
+        }
+        let envd = self.envd.clone();
+        self.owed = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+            let mut pause = Duration::ZERO;
+            while envd.call(&request()).await.is_err() {
+                tokio::time::sleep(pause).await;
+                pause = crate::error::longer(pause);
+            }
+        })));
     }
 }
 
-/// Does one step of starting a VM. It fails at once if the VMM ends, and a failure carries the console's last lines.
-pub(crate) async fn starting<T>(
+fn thaw() -> Request {
+    Request::Thaw { now: Timestamp::now() }
+}
+
+/// Does something with a VM. It fails at once if the VMM ends, and a failure then carries the console's last lines.
+pub(crate) async fn step<T>(
     process: &Process,
     limit: Duration,
     what: &'static str,
-    step: impl Future<Output = Result<T, Error>>,
+    work: impl Future<Output = Result<T, Error>>,
 ) -> Result<T, Error> {
-    let reason = tokio::select! {
-        outcome = within(limit, what, step) => match outcome {
+    let error = tokio::select! {
+        outcome = within(limit, what, work) => match outcome {
             Ok(done) => return Ok(done),
-            Err(error) => describe(&error),
+            Err(error) => Some(error),
         },
-        status = process.exited() => format!("the VMM ended ({status}) during {what}"),
+        _ = process.exited() => None,
     };
     // A VMM that is failing has its last words still to say.
-    let _ = tokio::time::timeout(Duration::from_millis(200), process.exited()).await;
-    Err(Error::Start { reason, console: process.console() })
-}
-
-/// Starts this node's VMs.
-pub(crate) struct Launcher {
-    pub(crate) vmm: Arc<dyn Vmm>,
-    pub(crate) transport: Transport,
-    pub(crate) store: CurrentStore,
-    /// Holds a folder for each VM.
-    pub(crate) dir: PathBuf,
-    pub(crate) jail_uid: u32,
-    pub(crate) min_free_memory_mib: u32,
-    /// How long each step of starting a VM may take.
-    pub(crate) patience: Duration,
-}
-
-/// A VMM's process that has not been told anything yet.
-struct Spawned {
-    spec: Spec,
-    process: Process,
-    slot: Arc<NetSlot>,
-    disk: std::sync::Weak<DiskExport>,
-    at: std::time::Instant,
-}
-
-/// What is freed once the VMM has ended, in this order.
-struct Held {
-    _disk: Arc<DiskExport>,
-    _memory: Option<Arc<MemoryExport>>,
-    _dir: VmDir,
-}
-
-impl Launcher {
-    /// Starts a VM. One that boots is running afterwards, and one from a snapshot is paused.
-    pub(crate) async fn launch(self: &Arc<Self>, source: Source, urgency: Urgency) -> Result<Vm, Error> {
-        let (store, (done, spawned)) = (self.store.get()?, oneshot::channel());
-        let (launcher, runtime, own_store) = (self.clone(), tokio::runtime::Handle::current(), store.clone());
-        // The VMM inherits its namespaces from a thread that is made for this. Entering them between fork and exec
-        // instead would mean copying this process's page tables for every VM.
-        let thread = std::thread::Builder::new().name("launch".into()).spawn(move || {
-            let _runtime = runtime.enter();
-            let _ = done.send(launcher.spawn(&own_store, source, urgency));
-        });
-        thread.doing("start a thread")?;
-        let Spawned { spec, process, slot, disk, at } =
-            spawned.await.map_err(std::io::Error::other).doing("start a VM")??;
-        let machine =
-            starting(&process, self.patience, "setting the VM up", self.vmm.attach(&spec, process.pid())).await?;
-        Ok(Vm { machine, envd: Arc::new(Envd::new(slot)), process, disk, spawned: at, store })
-    }
-
-    fn spawn(&self, store: &Store, source: Source, urgency: Urgency) -> Result<Spawned, Error> {
-        let alive = store.vms.token();
-        if store.ended.is_cancelled() {
-            return Err(Error::StoreDown);
-        }
-        if let Some(available_mib) = host::available_memory_mib().filter(|&it| it < self.min_free_memory_mib.into()) {
-            return Err(Error::NoMemory { available_mib, floor_mib: self.min_free_memory_mib });
-        }
-        let slot = Arc::new(NetSlot::enter_new(self.jail_uid).doing("make a network namespace with a tap")?);
-        if urgency == Urgency::Background {
-            rustix::process::nice(BACKGROUND_NICENESS).doing("lower a VM's priority")?;
-        }
-        let (resources, layers, memory, origin) = match source {
-            Source::Boot { files, resources, disk } => (resources, disk, None, Origin::Boot(files)),
-            Source::Snapshot(snapshot) => {
-                let (manifest, memory) = (&snapshot.manifest, store.memory(&snapshot)?);
-                let origin = Origin::Restore { snapshot: snapshot.clone(), memory: memory.path().to_owned() };
-                (manifest.resources, manifest.disks[0].clone(), Some(memory), origin)
-            }
-        };
-        let disk = Arc::new(store.client.open_disk(&layers.layers, layers.size, self.transport)?);
-        let id = VmId::random();
-        let dir = VmDir::create(self.dir.join(id.as_str()))?;
-        let spec = Spec { id, dir: dir.0.clone(), resources, disk: disk.path().to_owned(), origin };
-        let (command, weak_disk) = (self.vmm.command(&spec)?, Arc::downgrade(&disk));
-        let (held, at) = (Held { _disk: disk, _memory: memory, _dir: dir }, std::time::Instant::now());
-        let process = Process::spawn(command, &spec.dir, store.ended.child_token(), held, alive)?;
-        Ok(Spawned { spec, process, slot, disk: weak_disk, at })
-    }
-}
-
-/// Ends the VMs that an earlier runner left in `dir`, and removes their folders. It blocks.
-pub(crate) fn free_leftovers(dir: &Path) -> Result<(), Error> {
-    for vm in files::entries(dir)? {
-        crate::process::kill_recorded(&vm)?;
-        files::remove(&vm)?;
-    }
-    Ok(())
-}
-
-struct VmDir(PathBuf);
-
-impl VmDir {
-    fn create(path: PathBuf) -> Result<Self, Error> {
-        files::create_private_dir(&path)?;
-        Ok(Self(path))
-    }
-}
-
-impl Drop for VmDir {
-    fn drop(&mut self) {
-        if let Err(error) = files::remove(&self.0) {
-            tracing::warn!("{}", describe(&error));
-        }
-    }
+    let reason = match (tokio::time::timeout(Duration::from_millis(50), process.exited()).await, error) {
+        (Ok(exit), _) => format!("the VMM ended ({}) during {what}", exit.status),
+        (_, Some(error @ Error::Timeout { .. })) => describe(&error),
+        (_, error) => return Err(error.unwrap_or(Error::StoreDown)),
+    };
+    Err(Error::Vm { reason, console: process.console() })
 }

@@ -5,13 +5,14 @@ pub(crate) mod qemu;
 
 use std::{
     fmt,
+    fs::File,
     path::{Path, PathBuf},
     process::Command,
     sync::Arc,
 };
 
 use async_trait::async_trait;
-use hotbed_images::{Context, snapshot::Snapshot};
+use hotbed_images::Context;
 use hotbed_protocol::{VmId, guest::GUEST_MAC, node::Resources};
 use rustix::process::Pid;
 
@@ -36,8 +37,8 @@ pub(crate) struct BootFiles {
 
 /// Where a VM's first instruction comes from.
 pub(crate) enum Origin {
-    Boot(Arc<BootFiles>),
-    Restore { snapshot: Arc<Snapshot>, memory: PathBuf },
+    Boot(BootFiles),
+    Restore { state: Arc<[u8]>, memory: PathBuf },
 }
 
 /// One VM to start.
@@ -66,18 +67,42 @@ pub(crate) trait Vmm: Send + Sync {
 
     /// Takes control of the process. A VM that boots is running afterwards, and a restored one is paused.
     async fn attach(&self, spec: &Spec, pid: Pid) -> Result<Box<dyn Machine>, Error>;
+
+    /// Takes control of a process that was attached to before, from the VM's folder, and leaves the VM as it is.
+    async fn adopt(&self, dir: &Path, pid: Pid, resources: Resources) -> Result<Box<dyn Machine>, Error>;
 }
 
-/// The controls of one VM.
+/// Where a dump of memory is written.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum DumpTo {
+    /// It never waits for a disk, and has to be copied afterwards.
+    Memory,
+    /// The VM's folder.
+    Disk,
+}
+
+/// What a VMM wrote of a stopped VM.
+pub(crate) struct Dump {
+    /// Its vCPUs and devices.
+    pub(crate) state: Vec<u8>,
+    /// A sparse file with each page at its own offset.
+    pub(crate) memory: File,
+    /// The file's name, if it has one.
+    _name: Option<tempfile::TempPath>,
+}
+
+/// The controls of one VM. Pausing a paused VM does nothing, and nor does resuming a running one.
 #[async_trait]
 pub(crate) trait Machine: Send + Sync {
     async fn pause(&mut self) -> Result<(), Error>;
 
     async fn resume(&mut self) -> Result<(), Error>;
 
-    /// Replaces the file at `memory` with a sparse one that holds the pages which a paused VM has changed since it was
-    /// started, and returns the state of its vCPUs and devices.
-    async fn capture(&mut self, memory: &Path) -> Result<Vec<u8>, Error>;
+    /// Whether a dump has the pages that changed since the last dump, and not all since the VM was started.
+    fn forgets_what_it_dumps(&self) -> bool;
+
+    /// Writes out a paused VM's state and changed pages. Only a VMM that forgets is asked for the `whole` memory.
+    async fn dump(&mut self, to: DumpTo, whole: bool) -> Result<Dump, Error>;
 }
 
 /// A VMM's release.

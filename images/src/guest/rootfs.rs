@@ -52,7 +52,7 @@ pub(super) fn to_layer(tree: &Path, size: u64, layers: &LayerDir, progress: &dyn
     mke2fs.args(["-t", "ext4", "-b", "4096", "-I", "256", "-m", "0", "-F", "-J", "size=32"]);
     mke2fs.args(["-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard", "-d"]).arg(tree).arg(image.path());
     run(&mut mke2fs, progress)?;
-    let layer = layers.import(image)?;
+    let layer = layers.import(image.as_file())?;
     layers.commit(&layer)?;
     Ok(layer)
 }

@@ -1,43 +1,59 @@
 //! The folder that holds a node's layers.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap},
     fs::{self, File},
-    io,
-    os::unix::fs::{FileExt, symlink},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileExt, MetadataExt, symlink},
+    },
     path::{Path, PathBuf},
     sync::{Arc, Weak},
 };
 
 use hotbed_protocol::LayerId;
 use parking_lot::Mutex;
-use rustix::fs::{SeekFrom, seek};
+use rustix::fs::{AtFlags, CWD, linkat};
 use tempfile::NamedTempFile;
 
 use super::{
     BLOCK, Stack,
-    extents::Extents,
     index::{Index, Kind},
-    release_space,
     sealed::Layer,
+    sparse,
 };
 use crate::{Context, Error, files};
 
 const DATA: &str = "data";
 const INDEX: &str = "index";
-const SCRATCH_PREFIX: &str = "open-";
+
+/// What a layer's index says of it.
+#[derive(Debug, Clone, Copy)]
+pub struct Summary {
+    /// How many bytes of data it holds.
+    pub data_len: u64,
+    /// Whether its chunks have hashes.
+    pub committed: bool,
+}
 
 /// A folder of layers. Stacks that it opens share their layers' files and indexes.
 #[derive(Debug)]
 pub struct LayerDir {
     path: PathBuf,
-    open: Mutex<HashMap<LayerId, Weak<Layer>>>,
+    /// Begins the names of the files that are not layers yet.
+    scratch_prefix: &'static str,
+    committed: Mutex<HashMap<LayerId, Weak<Layer>>>,
 }
 
 impl LayerDir {
     /// The layers in the folder at `path`, which must exist.
     pub fn new(path: PathBuf) -> Self {
-        Self { path, open: Mutex::default() }
+        Self { path, scratch_prefix: ".tmp", committed: Mutex::default() }
+    }
+
+    /// The same for the store, whose scratch files are disks that must outlive the others' restarts.
+    pub(crate) fn for_store(path: PathBuf) -> Self {
+        Self { scratch_prefix: "open-", ..Self::new(path) }
     }
 
     /// Opens `layers`, the lowest first, as a disk or memory of `size` bytes.
@@ -51,22 +67,47 @@ impl LayerDir {
 
     /// An empty file beside the layers, which can become one without a copy.
     pub fn scratch_file(&self) -> Result<NamedTempFile, Error> {
-        NamedTempFile::with_prefix_in(SCRATCH_PREFIX, &self.path).context("create a file in", &self.path)
+        NamedTempFile::with_prefix_in(self.scratch_prefix, &self.path).context("create a file in", &self.path)
     }
 
-    /// Seals a sparse file as a layer of its own length. The file's holes become the layer's.
-    pub fn import(&self, source: NamedTempFile) -> Result<LayerId, Error> {
-        // By its name, since whoever filled it may have put another file in its place.
-        let file = File::options().read(true).write(true).open(&source).context("open", &source)?;
-        let size = file.metadata().context("read", &source)?.len();
+    /// Whether a sparse file on this filesystem can be imported as a layer above others.
+    pub fn has_exact_holes(&self) -> Result<bool, Error> {
+        sparse::has_exact_holes(self.scratch_file()?.as_file()).context("write in", &self.path)
+    }
+
+    /// Seals a sparse file as a layer of its own length, with the file's holes as its holes. A file on this filesystem
+    /// becomes the layer, and must not change again. Any other is copied.
+    pub fn import(&self, source: &File) -> Result<LayerId, Error> {
+        let metadata = source.metadata().context("import into", &self.path)?;
+        let size = metadata.len();
         if !size.is_multiple_of(BLOCK) {
-            return Err(Error::damaged(source.path(), format!("its length is not a multiple of {BLOCK}")));
+            return Err(Error::damaged(&self.path, format!("a new layer's length is not a multiple of {BLOCK}")));
         }
-        let extents = scan(&file, size).context("read", &source)?;
-        for (range, _) in extents.iter().filter(|(_, kind)| *kind == Kind::Zeros) {
-            release_space(&file, range);
-        }
-        Ok(self.add(source.path(), Index { size, extents, chunks: None })?.0)
+        let layer = if metadata.nlink() > 0 && fs::metadata(&self.path).is_ok_and(|dir| dir.dev() == metadata.dev()) {
+            let extents = sparse::scan(source, |_, _| Ok(())).context("import into", &self.path)?;
+            for (range, _) in extents.iter().filter(|(_, kind)| *kind == Kind::Zeros) {
+                sparse::release_space(source, range);
+            }
+            self.add(source, Index { size, extents, chunks: None })?
+        } else {
+            let copy = self.scratch_file()?;
+            let extents = sparse::scan(source, |bytes, at| copy.as_file().write_all_at(bytes, at));
+            self.add(copy.as_file(), Index { size, extents: extents.context("write", &copy)?, chunks: None })?
+        };
+        Ok(layer.id.clone())
+    }
+
+    /// Seals a new layer that has the effect of all of `layers`, the lowest first.
+    pub fn merge(&self, layers: &[LayerId]) -> Result<LayerId, Error> {
+        let size = layers.iter().try_fold(0, |size, id| Ok::<_, Error>(self.layer(id)?.index.size.max(size)))?;
+        let (stack, file) = (self.stack(layers, size)?, self.scratch_file()?);
+        stack.flatten(file.path())?;
+        Ok(self.add(file.as_file(), Index { size, extents: stack.extents(), chunks: None })?.id.clone())
+    }
+
+    /// Waits until a sealed layer is on disk.
+    pub fn sync(&self, id: &LayerId) -> Result<(), Error> {
+        [self.file(id, DATA), self.file(id, INDEX), self.path.clone()].iter().try_for_each(|path| files::sync(path))
     }
 
     /// Hashes a sealed layer's chunks and makes it durable. Whoever opens it afterwards checks what they read.
@@ -76,9 +117,18 @@ impl LayerDir {
             let index = layer.hashed_index()?;
             files::sync(&self.file(id, DATA))?;
             files::write_durably(&self.path, &format!("{id}.{INDEX}"), &index.encode())?;
-            self.open.lock().remove(id);
         }
         Ok(())
+    }
+
+    /// Reads a layer's index.
+    pub fn summary(&self, id: &LayerId) -> Result<Summary, Error> {
+        self.layer(id).map(|layer| Summary { data_len: layer.data_len, committed: layer.index.chunks.is_some() })
+    }
+
+    /// Checks a layer's files as they are now: its index, and once it is committed, all of its data.
+    pub fn verify(&self, id: &LayerId) -> Result<(), Error> {
+        self.read(id)?.verify()
     }
 
     /// Makes a layer of `other` one of this folder too: by hard links, or across filesystems by symbolic ones.
@@ -93,76 +143,59 @@ impl LayerDir {
         files::sync(&self.path)
     }
 
-    /// Removes every file that is not part of one of these layers. Nothing may be using the folder.
-    pub fn retain(&self, keep: &HashSet<LayerId>) -> Result<(), Error> {
-        for path in files::entries(&self.path)? {
-            let id = path.file_stem().and_then(|stem| stem.to_str()?.parse().ok());
-            if !id.is_some_and(|id| keep.contains(&id)) {
-                files::remove(&path)?;
-            }
-        }
-        Ok(())
+    /// The id of every layer that has a file here.
+    pub fn ids(&self) -> Result<BTreeSet<LayerId>, Error> {
+        let id = |path: &PathBuf| path.extension().and(path.file_stem())?.to_str()?.parse().ok();
+        Ok(files::entries(&self.path)?.iter().filter_map(id).collect())
     }
 
-    /// Removes the writable layers that a dead process left.
-    pub(crate) fn remove_scratch_files(&self) -> Result<(), Error> {
+    /// Removes a layer. Those who have it open can go on reading.
+    pub fn remove(&self, id: &LayerId) -> Result<(), Error> {
+        [INDEX, DATA].into_iter().try_for_each(|extension| files::remove(&self.file(id, extension)))
+    }
+
+    /// Removes the scratch files that a dead process of the caller's kind left.
+    pub fn remove_scratch_files(&self) -> Result<(), Error> {
         let is_scratch =
-            |path: &PathBuf| path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(SCRATCH_PREFIX));
-        files::entries(&self.path)?.into_iter().filter(is_scratch).try_for_each(|path| files::remove(&path))
+            |path: &Path| path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(self.scratch_prefix));
+        files::entries(&self.path)?.iter().filter(|path| is_scratch(path)).try_for_each(|path| files::remove(path))
     }
 
-    /// Gives the file at `data` a second name, as the data of a new layer.
-    pub(super) fn add(&self, data: &Path, index: Index) -> Result<(LayerId, Arc<Layer>), Error> {
+    /// Gives `data` a second name, as the data of a new layer.
+    pub(super) fn add(&self, data: &File, index: Index) -> Result<Arc<Layer>, Error> {
         let id = LayerId::random();
         let (data_path, index_path) = (self.file(&id, DATA), self.file(&id, INDEX));
-        let file = File::open(data).context("open", data)?;
-        let named = fs::write(&index_path, index.encode()).and_then(|()| fs::hard_link(data, &data_path));
-        named.context("write", &index_path).inspect_err(|_| drop(fs::remove_file(&index_path)))?;
-        let layer = self.share(&id, Layer::new(index, file, data_path));
-        Ok((id, layer))
+        let name = || {
+            fs::write(&index_path, index.encode())?;
+            linkat(CWD, format!("/proc/self/fd/{}", data.as_raw_fd()), CWD, &data_path, AtFlags::SYMLINK_FOLLOW)?;
+            File::open(&data_path)
+        };
+        let file = name().context("write", &index_path).inspect_err(|_| drop(self.remove(&id)))?;
+        Ok(Arc::new(Layer::new(id, index, file, data_path)))
     }
 
+    /// Only a committed layer is shared. Any other may have been committed since it was opened.
     fn layer(&self, id: &LayerId) -> Result<Arc<Layer>, Error> {
-        if let Some(layer) = self.open.lock().get(id).and_then(Weak::upgrade) {
+        if let Some(layer) = self.committed.lock().get(id).and_then(Weak::upgrade) {
             return Ok(layer);
         }
+        let layer = Arc::new(self.read(id)?);
+        if layer.index.chunks.is_some() {
+            let mut committed = self.committed.lock();
+            committed.retain(|_, layer| layer.strong_count() > 0);
+            committed.insert(id.clone(), Arc::downgrade(&layer));
+        }
+        Ok(layer)
+    }
+
+    fn read(&self, id: &LayerId) -> Result<Layer, Error> {
         let (data_path, index_path) = (self.file(id, DATA), self.file(id, INDEX));
         let index = Index::decode(&fs::read(&index_path).context("read", &index_path)?, &index_path)?;
         let file = File::open(&data_path).context("open", &data_path)?;
-        Ok(self.share(id, Layer::new(index, file, data_path)))
-    }
-
-    fn share(&self, id: &LayerId, layer: Layer) -> Arc<Layer> {
-        let (layer, mut open) = (Arc::new(layer), self.open.lock());
-        open.retain(|_, layer| layer.strong_count() > 0);
-        open.insert(id.clone(), Arc::downgrade(&layer));
-        layer
+        Ok(Layer::new(id.clone(), index, file, data_path))
     }
 
     fn file(&self, id: &LayerId, extension: &str) -> PathBuf {
         self.path.join(format!("{id}.{extension}"))
     }
-}
-
-/// Sorts the blocks of a sparse file that are not holes into data and zeros.
-fn scan(file: &File, size: u64) -> io::Result<Extents<Kind>> {
-    const ZEROS: [u8; BLOCK as usize] = [0; BLOCK as usize];
-    let (mut extents, mut buf, mut at) = (Extents::default(), vec![0; 1 << 20], 0);
-    while at < size {
-        at = match seek(file, SeekFrom::Data(at)) {
-            Err(rustix::io::Errno::NXIO) => break,
-            start => start? / BLOCK * BLOCK,
-        };
-        let end = seek(file, SeekFrom::Hole(at))?.max(at + 1).next_multiple_of(BLOCK);
-        while at < end {
-            let len = buf.len().min((end - at) as usize);
-            file.read_exact_at(&mut buf[..len], at)?;
-            for block in buf[..len].chunks(BLOCK as usize) {
-                // A hole means "as below", so a block of zeros has to be recorded as one.
-                extents.set(at..at + BLOCK, if block == ZEROS { Kind::Zeros } else { Kind::Data });
-                at += BLOCK;
-            }
-        }
-    }
-    Ok(extents)
 }

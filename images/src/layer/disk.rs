@@ -3,14 +3,14 @@
 use std::{ops::Range, os::unix::fs::FileExt, sync::Arc};
 
 use hotbed_protocol::LayerId;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tempfile::NamedTempFile;
 
 use super::{
     BLOCK, LayerDir, Stack, check_range,
     extents::{Extents, part},
     index::{Index, Kind},
-    release_space,
+    sparse::release_space,
 };
 use crate::{Context, Error};
 
@@ -22,20 +22,36 @@ pub struct Disk {
     dir: Arc<LayerDir>,
     size: u64,
     state: RwLock<State>,
+    /// Held while `below` is replaced, which takes too long to do under the lock that requests need.
+    restacking: Mutex<()>,
 }
 
 #[derive(Debug)]
 struct State {
     below: Arc<Stack>,
+    /// Writable layers that were cut off and are not sealed yet, the lowest first.
+    cut: Vec<Arc<Open>>,
+    top: Open,
+}
+
+/// A layer that has no id and no index file.
+#[derive(Debug)]
+struct Open {
     file: NamedTempFile,
     written: Extents<Kind>,
+}
+
+impl Open {
+    fn new(dir: &LayerDir) -> Result<Self, Error> {
+        Ok(Self { file: dir.scratch_file()?, written: Extents::default() })
+    }
 }
 
 impl Disk {
     /// A disk that starts as `below`, and keeps its writes in `dir`.
     pub fn open(dir: Arc<LayerDir>, below: Arc<Stack>) -> Result<Self, Error> {
-        let (size, file) = (below.size(), dir.scratch_file()?);
-        Ok(Self { dir, size, state: RwLock::new(State { below, file, written: Extents::default() }) })
+        let (size, top) = (below.size(), Open::new(&dir)?);
+        Ok(Self { dir, size, state: RwLock::new(State { below, cut: Vec::new(), top }), restacking: Mutex::default() })
     }
 
     /// The size in bytes.
@@ -46,7 +62,7 @@ impl Disk {
     /// Fills `buf` from `offset`.
     pub fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
         check_range(offset, buf.len() as u64, self.size)?;
-        self.state.read().read_at(buf, offset)
+        self.state.read().read_at(0, buf, offset)
     }
 
     /// Writes all of `bytes` at `offset`.
@@ -68,40 +84,68 @@ impl Disk {
         for edge in [head, tail] {
             state.patch_block(&[0; BLOCK as usize][..(edge.end - edge.start) as usize], edge.start)?;
         }
-        release_space(state.file.as_file(), whole.clone());
-        state.written.set(whole, Kind::Zeros);
+        release_space(state.top.file.as_file(), whole.clone());
+        state.top.written.set(whole, Kind::Zeros);
         Ok(())
     }
 
-    /// Turns what was written so far into a layer, without copying it, and goes on in a new writable layer. After a
-    /// failure the disk is as it was.
-    pub fn seal(&self) -> Result<LayerId, Error> {
-        let next = self.dir.scratch_file()?;
+    /// Ends the writable layer at this moment, and goes on in a new one. It takes the same time whatever was written.
+    pub fn cut(&self) -> Result<(), Error> {
+        let next = Open::new(&self.dir)?;
         let mut state = self.state.write();
-        let index = Index { size: self.size, extents: state.written.clone(), chunks: None };
-        let (id, layer) = self.dir.add(state.file.path(), index)?;
-        Arc::make_mut(&mut state.below).push(layer);
-        (state.file, state.written) = (next, Extents::default());
-        Ok(id)
+        if state.top.written.iter().len() > 0 {
+            let top = std::mem::replace(&mut state.top, next);
+            state.cut.push(Arc::new(top));
+        }
+        Ok(())
+    }
+
+    /// Turns what was cut off into layers, without copying it. Returns the layers that hold the disk as it was at the
+    /// last cut, the lowest first. After a failure the disk reads as before, and a later seal takes up the rest.
+    pub fn seal(&self) -> Result<Vec<LayerId>, Error> {
+        let _restacking = self.restacking.lock();
+        loop {
+            let (below, lowest) = {
+                let state = self.state.read();
+                (state.below.clone(), state.cut.first().cloned())
+            };
+            let Some(open) = lowest else { return Ok(below.ids()) };
+            let index = Index { size: self.size, extents: open.written.clone(), chunks: None };
+            let mut next = Stack::clone(&below);
+            next.push(self.dir.add(open.file.as_file(), index)?);
+            let mut state = self.state.write();
+            state.below = Arc::new(next);
+            state.cut.remove(0);
+        }
+    }
+
+    /// Replaces the sealed layers with others that read the same.
+    pub fn rebase(&self, below: Arc<Stack>) {
+        let _restacking = self.restacking.lock();
+        let _old = std::mem::replace(&mut self.state.write().below, below);
     }
 }
 
 impl State {
-    fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
-        for (piece, kind) in self.written.pieces(offset..offset + buf.len() as u64) {
+    /// Reads the disk without its topmost `skip` open layers.
+    fn read_at(&self, skip: usize, buf: &mut [u8], offset: u64) -> Result<(), Error> {
+        let mut open = std::iter::once(&self.top).chain(self.cut.iter().rev().map(Arc::as_ref));
+        let Some(Open { file, written }) = open.nth(skip) else { return self.below.read_at(buf, offset) };
+        for (piece, kind) in written.pieces(offset..offset + buf.len() as u64) {
             let buf = part(buf, offset, &piece);
             match kind {
-                Some(Kind::Data) => self.file.as_file().read_exact_at(buf, piece.start).context("read", &self.file)?,
+                Some(Kind::Data) => file.as_file().read_exact_at(buf, piece.start).context("read", file)?,
                 Some(Kind::Zeros) => buf.fill(0),
-                None => self.below.read_at(buf, piece.start)?,
+                None => self.read_at(skip + 1, buf, piece.start)?,
             }
         }
         Ok(())
     }
 
     fn write_blocks(&mut self, bytes: &[u8], offset: u64) -> Result<(), Error> {
-        self.file.as_file().write_all_at(bytes, offset).context("write", &self.file)?;
-        self.written.set(offset..offset + bytes.len() as u64, Kind::Data);
+        let Open { file, written } = &mut self.top;
+        file.as_file().write_all_at(bytes, offset).context("write", file)?;
+        written.set(offset..offset + bytes.len() as u64, Kind::Data);
         Ok(())
     }
 
@@ -111,7 +155,7 @@ impl State {
             return Ok(());
         }
         let (start, mut block) = (offset - offset % BLOCK, [0; BLOCK as usize]);
-        self.read_at(&mut block, start)?;
+        self.read_at(0, &mut block, start)?;
         block[(offset - start) as usize..][..bytes.len()].copy_from_slice(bytes);
         self.write_blocks(&block, start)
     }

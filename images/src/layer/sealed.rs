@@ -8,6 +8,8 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
+use hotbed_protocol::LayerId;
+
 use super::index::{Chunks, Index, Kind};
 use crate::{Context, Error};
 
@@ -23,17 +25,18 @@ struct Run {
 
 #[derive(Debug)]
 pub(super) struct Layer {
+    pub(super) id: LayerId,
     pub(super) index: Index,
     file: File,
     path: PathBuf,
     runs: Vec<Run>,
-    data_len: u64,
+    pub(super) data_len: u64,
     /// For each chunk, whether it has matched its hash since the layer was opened.
     checked: Vec<AtomicBool>,
 }
 
 impl Layer {
-    pub(super) fn new(index: Index, file: File, path: PathBuf) -> Self {
+    pub(super) fn new(id: LayerId, index: Index, file: File, path: PathBuf) -> Self {
         let (mut runs, mut data_len) = (Vec::new(), 0);
         for (bytes, _) in index.extents.iter().filter(|(_, kind)| *kind == Kind::Data) {
             let packed = data_len;
@@ -41,7 +44,7 @@ impl Layer {
             runs.push(Run { bytes, packed });
         }
         let checked = index.chunks.iter().flat_map(|chunks| &chunks.hashes).map(|_| AtomicBool::new(false)).collect();
-        Self { index, file, path, runs, data_len, checked }
+        Self { id, index, file, path, runs, data_len, checked }
     }
 
     /// Reads bytes that lie within one of this layer's data extents.
@@ -61,6 +64,12 @@ impl Layer {
         let hashes = (0..self.data_len.div_ceil(CHUNK)).map(|chunk| self.hash(chunk * CHUNK, CHUNK));
         let chunks = Chunks { size: CHUNK, hashes: hashes.collect::<Result<_, _>>()? };
         Ok(Index { chunks: Some(chunks), ..self.index.clone() })
+    }
+
+    /// Checks every chunk of a committed layer.
+    pub(super) fn verify(&self) -> Result<(), Error> {
+        let Some(chunks) = &self.index.chunks else { return Ok(()) };
+        (0..chunks.hashes.len()).try_for_each(|chunk| self.check(chunks, chunk))
     }
 
     fn check(&self, chunks: &Chunks, chunk: usize) -> Result<(), Error> {

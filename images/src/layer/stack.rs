@@ -1,6 +1,8 @@
 //! Layers on top of each other, read as one.
 
-use std::sync::Arc;
+use std::{fs::File, os::unix::fs::FileExt, path::Path, sync::Arc};
+
+use hotbed_protocol::LayerId;
 
 use super::{
     check_range,
@@ -8,7 +10,7 @@ use super::{
     index::Kind,
     sealed::Layer,
 };
-use crate::Error;
+use crate::{Context, Error};
 
 /// A read-only disk or memory. One look-up finds the layer that answers a read, however deep the stack is.
 #[derive(Debug, Clone)]
@@ -29,6 +31,33 @@ impl Stack {
             self.owners.set(range, (kind == Kind::Data).then_some(self.layers.len()));
         }
         self.layers.push(layer);
+    }
+
+    pub(super) fn ids(&self) -> Vec<LayerId> {
+        self.layers.iter().map(|layer| layer.id.clone()).collect()
+    }
+
+    /// What one layer in place of all of these would say.
+    pub(super) fn extents(&self) -> Extents<Kind> {
+        let mut extents = Extents::default();
+        for (range, owner) in self.owners.iter() {
+            extents.set(range, if owner.is_some() { Kind::Data } else { Kind::Zeros });
+        }
+        extents
+    }
+
+    /// Writes the whole stack as one sparse file at `path`.
+    pub fn flatten(&self, path: &Path) -> Result<(), Error> {
+        let (file, mut buf) = (File::create(path).context("create", path)?, vec![0; 1 << 20]);
+        file.set_len(self.size).context("write", path)?;
+        for (range, _) in self.extents().iter().filter(|(_, kind)| *kind == Kind::Data) {
+            for at in range.clone().step_by(buf.len()) {
+                let len = buf.len().min((range.end - at) as usize);
+                self.read_at(&mut buf[..len], at)?;
+                file.write_all_at(&buf[..len], at).context("write", path)?;
+            }
+        }
+        Ok(())
     }
 
     /// The size in bytes.

@@ -22,7 +22,10 @@ const SIZE: u64 = 96 * BLOCK;
 enum Step {
     Write(u64, u64, u8),
     Zero(u64, u64),
+    Cut,
     Seal,
+    /// Seals, and merges the layers from one on into one.
+    Compact(prop::sample::Index),
     /// Seals, commits all, and opens the layers anew from their files.
     Reopen,
 }
@@ -35,7 +38,9 @@ fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         6 => (range(), any::<u8>()).prop_map(|((start, len), salt)| Step::Write(start, len, salt)),
         3 => range().prop_map(|(start, len)| Step::Zero(start, len)),
+        1 => Just(Step::Cut),
         2 => Just(Step::Seal),
+        1 => any::<prop::sample::Index>().prop_map(Step::Compact),
         1 => Just(Step::Reopen),
     ]
 }
@@ -44,6 +49,11 @@ fn open(path: &Path, layers: &[LayerId]) -> (Arc<LayerDir>, Disk) {
     let dir = Arc::new(LayerDir::new(path.to_owned()));
     let disk = Disk::open(dir.clone(), Arc::new(dir.stack(layers, SIZE).unwrap())).unwrap();
     (dir, disk)
+}
+
+fn seal(disk: &Disk) -> Vec<LayerId> {
+    disk.cut().unwrap();
+    disk.seal().unwrap()
 }
 
 fn contents(disk: &Disk) -> Result<Vec<u8>, Error> {
@@ -72,9 +82,15 @@ proptest! {
                     disk.zero(start, len).unwrap();
                     model[start as usize..][..len as usize].fill(0);
                 }
-                Step::Seal | Step::Reopen => {
-                    layers.push(disk.seal().unwrap());
-                    sealed.push(model.clone());
+                Step::Cut => disk.cut().unwrap(),
+                Step::Seal | Step::Compact(_) | Step::Reopen => {
+                    layers = seal(&disk);
+                    sealed.push((layers.clone(), model.clone()));
+                    if let (Step::Compact(from), false) = (&step, layers.is_empty()) {
+                        let run = layers.split_off(from.index(layers.len()));
+                        layers.push(dir.merge(&run).unwrap());
+                        disk.rebase(Arc::new(dir.stack(&layers, SIZE).unwrap()));
+                    }
                     if matches!(step, Step::Reopen) {
                         layers.iter().for_each(|layer| dir.commit(layer).unwrap());
                         (dir, disk) = open(temp.path(), &layers);
@@ -83,8 +99,8 @@ proptest! {
             }
             prop_assert!(contents(&disk).unwrap() == model);
         }
-        for (top, model) in sealed.iter().enumerate() {
-            prop_assert!(contents(&open(temp.path(), &layers[..=top]).1).unwrap() == *model);
+        for (layers, model) in &sealed {
+            prop_assert!(contents(&open(temp.path(), layers).1).unwrap() == *model);
         }
     }
 }
@@ -92,7 +108,7 @@ proptest! {
 fn committed_layer(path: &Path) -> LayerId {
     let (dir, disk) = open(path, &[]);
     disk.write_at(&vec![9; SIZE as usize], 0).unwrap();
-    let id = disk.seal().unwrap();
+    let id = seal(&disk).remove(0);
     dir.commit(&id).unwrap();
     id
 }
@@ -101,18 +117,21 @@ fn committed_layer(path: &Path) -> LayerId {
 fn an_imported_file_hides_what_is_below_its_zeros_but_not_below_its_holes() {
     let temp = tempfile::tempdir().unwrap();
     let (below, dir) = (committed_layer(temp.path()), LayerDir::new(temp.path().to_owned()));
-    let file = dir.scratch_file().unwrap();
-    file.as_file().set_len(SIZE).unwrap();
-    file.as_file().write_all_at(&[0; 64 * BLOCK as usize], BLOCK).unwrap();
-    file.as_file().write_all_at(&[5; BLOCK as usize], 70 * BLOCK).unwrap();
-    let top = dir.import(file).unwrap();
-
     let mut expected = vec![9; SIZE as usize];
     expected[BLOCK as usize..65 * BLOCK as usize].fill(0);
     expected[70 * BLOCK as usize..71 * BLOCK as usize].fill(5);
-    let stored = fs::metadata(temp.path().join(format!("{top}.data"))).unwrap().blocks() * 512;
-    assert!(contents(&open(temp.path(), &[below, top]).1).unwrap() == expected);
-    assert!(stored < 8 * BLOCK, "zeros take {stored} bytes");
+    // One can be linked, and the other has to be copied.
+    let beside = dir.scratch_file().unwrap();
+    let in_memory = fs::File::from(rustix::fs::memfd_create("dump", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
+    for file in [beside.as_file(), &in_memory] {
+        file.set_len(SIZE).unwrap();
+        file.write_all_at(&[0; 64 * BLOCK as usize], BLOCK).unwrap();
+        file.write_all_at(&[5; BLOCK as usize], 70 * BLOCK).unwrap();
+        let top = dir.import(file).unwrap();
+        let stored = fs::metadata(temp.path().join(format!("{top}.data"))).unwrap().blocks() * 512;
+        assert!(contents(&open(temp.path(), &[below.clone(), top]).1).unwrap() == expected);
+        assert!(stored < 8 * BLOCK, "zeros take {stored} bytes");
+    }
 }
 
 #[test]
@@ -121,7 +140,9 @@ fn a_changed_byte_of_data_fails_the_reads_of_its_chunk_alone() {
     let id = committed_layer(temp.path());
     let data = fs::OpenOptions::new().write(true).open(temp.path().join(format!("{id}.data"))).unwrap();
     data.write_all_at(&[8], SIZE - 1).unwrap();
-    let (_, disk) = open(temp.path(), &[id]);
+    let (dir, disk) = open(temp.path(), std::slice::from_ref(&id));
+    assert!(matches!(dir.verify(&id), Err(Error::Damaged { .. })));
+    assert!(matches!(dir.merge(&[id]), Err(Error::Damaged { .. })));
     assert!(matches!(contents(&disk), Err(Error::Damaged { .. })));
     disk.read_at(&mut [0; 512], 0).unwrap();
 }

@@ -2,15 +2,18 @@
 
 use std::{
     fs::File,
+    os::fd::OwnedFd,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use hotbed_protocol::LayerId;
 use rustix::{
+    fs::{Advice, fadvise},
     net::sockopt::socket_peercred,
     process::{Pid, PidfdFlags, pidfd_open},
 };
+use serde::{Deserialize, Serialize};
 
 use super::{
     Layout,
@@ -37,24 +40,38 @@ impl Client {
     }
 
     /// Exports a writable disk of `size` bytes that starts as `layers`, the lowest first.
-    pub fn open_disk(&self, layers: &[LayerId], size: u64, transport: Transport) -> Result<DiskExport, Error> {
-        self.open(&Request::OpenDisk { layers: layers.to_vec(), size, transport }).map(DiskExport)
+    pub fn open_disk(&self, layers: &[LayerId], size: u64, transport: Transport) -> Result<Export, Error> {
+        self.open(&Request::OpenDisk { layers: layers.to_vec(), size, transport })
     }
 
     /// Exports `layers` as one file of `size` bytes, to be mapped privately. All who map it share its clean pages.
-    pub fn open_memory(&self, layers: &[LayerId], size: u64) -> Result<MemoryExport, Error> {
-        self.open(&Request::OpenMemory { layers: layers.to_vec(), size }).map(MemoryExport)
+    pub fn open_memory(&self, layers: &[LayerId], size: u64) -> Result<Export, Error> {
+        self.open(&Request::OpenMemory { layers: layers.to_vec(), size })
     }
 
-    /// Ends the store. The descriptor that it returns becomes readable when the process is gone.
-    pub fn stop(&self) -> Result<std::os::fd::OwnedFd, Error> {
-        let process = pidfd_open(self.pid, PidfdFlags::empty()).context("stop the store in", &self.run)?;
-        self.call(&Request::Stop).map(|_| process)
+    /// Takes over an export that an earlier client of this store opened.
+    pub fn adopt(&self, name: ExportName) -> Export {
+        Export { client: self.clone(), name }
+    }
+
+    /// Closes every export but these. No VMM may be using the others.
+    pub fn close_all_but<'a>(&self, keep: impl IntoIterator<Item = &'a ExportName>) -> Result<(), Error> {
+        self.call(&Request::CloseAllBut { exports: keep.into_iter().map(|name| name.id).collect() }).map(drop)
+    }
+
+    /// A descriptor that becomes readable when the store's process has ended.
+    pub fn process(&self) -> Result<OwnedFd, Error> {
+        pidfd_open(self.pid, PidfdFlags::empty()).context("watch the store in", &self.run)
+    }
+
+    /// Tells the store to end.
+    pub fn stop(&self) -> Result<(), Error> {
+        self.call(&Request::Stop).map(drop)
     }
 
     fn open(&self, request: &Request) -> Result<Export, Error> {
         match self.call(request)? {
-            Reply::Opened { export, path } => Ok(Export { client: self.clone(), id: export, path }),
+            Reply::Opened { export, path } => Ok(self.adopt(ExportName { id: export, path })),
             other => Err(unexpected(&other)),
         }
     }
@@ -79,49 +96,67 @@ fn unexpected(reply: &Reply) -> Error {
     Error::Store(format!("unexpected reply {reply:?}"))
 }
 
-#[derive(Debug)]
-struct Export {
-    client: Client,
+/// What a client keeps to find an export again.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ExportName {
     id: ExportId,
     path: PathBuf,
 }
 
-impl Drop for Export {
-    fn drop(&mut self) {
-        if let Err(error) = self.client.call(&Request::Close { export: self.id }) {
-            tracing::debug!(path = %self.path.display(), "cannot close an export: {}", error.describe());
-        }
-    }
+/// A disk or a memory that the store serves. Drop it only once its VMMs have ended. What was written to a disk since
+/// its last seal goes with it.
+#[derive(Debug)]
+pub struct Export {
+    client: Client,
+    name: ExportName,
 }
 
-/// A disk that the store serves. Dropping it, once its VMM has ended, discards what was written since the last seal.
-#[derive(Debug)]
-pub struct DiskExport(Export);
-
-impl DiskExport {
+impl Export {
     /// The file or block device to give to the VMM.
     pub fn path(&self) -> &Path {
-        &self.0.path
+        &self.name.path
     }
 
-    /// Turns all that the VMM has written into a layer. The guest's vCPUs must be stopped.
-    pub fn seal(&self) -> Result<LayerId, Error> {
-        // A block device has a page cache of its own, and stopping a VM does not flush it.
-        File::open(self.path()).and_then(|device| device.sync_data()).context("flush", self.path())?;
-        match self.0.client.call(&Request::Seal { export: self.0.id })? {
-            Reply::Sealed(layer) => Ok(layer),
+    /// What [`Client::adopt`] takes.
+    pub fn name(&self) -> &ExportName {
+        &self.name
+    }
+
+    /// Passes what the VMM has written to a block device on to the store, and frees the device's own page cache.
+    /// Stopping a VM does neither. Done ahead of a [`Self::cut`], it leaves that little to do.
+    pub fn flush(&self) -> Result<(), Error> {
+        let device = self.write_back()?;
+        fadvise(device, 0, None, Advice::DontNeed).context("drop the cache of", self.path())
+    }
+
+    /// Marks this moment of a disk for [`Self::seal`]. The guest's vCPUs must be stopped.
+    pub fn cut(&self) -> Result<(), Error> {
+        self.write_back()?;
+        self.client.call(&Request::Cut { export: self.name.id }).map(drop)
+    }
+
+    /// The layers that hold a disk as it was at its last cut, the lowest first. The guest may be running.
+    pub fn seal(&self) -> Result<Vec<LayerId>, Error> {
+        match self.client.call(&Request::Seal { export: self.name.id })? {
+            Reply::Sealed(layers) => Ok(layers),
             other => Err(unexpected(&other)),
         }
     }
+
+    /// Replaces the layers that [`Self::seal`] last gave with others that read the same.
+    pub fn rebase(&self, layers: &[LayerId]) -> Result<(), Error> {
+        self.client.call(&Request::Rebase { export: self.name.id, layers: layers.to_vec() }).map(drop)
+    }
+
+    fn write_back(&self) -> Result<File, Error> {
+        File::open(self.path()).and_then(|device| device.sync_data().map(|()| device)).context("flush", self.path())
+    }
 }
 
-/// A snapshot's memory that the store serves, until this is dropped.
-#[derive(Debug)]
-pub struct MemoryExport(Export);
-
-impl MemoryExport {
-    /// The file to give to the VMM.
-    pub fn path(&self) -> &Path {
-        &self.0.path
+impl Drop for Export {
+    fn drop(&mut self) {
+        if let Err(error) = self.client.call(&Request::Close { export: self.name.id }) {
+            tracing::debug!(path = %self.path().display(), "cannot close an export: {}", error.describe());
+        }
     }
 }

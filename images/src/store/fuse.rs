@@ -82,6 +82,10 @@ impl Mount {
         self.files.get(INodeNo(id))
     }
 
+    pub(super) fn ids(&self) -> Vec<ExportId> {
+        self.files.0.read().keys().copied().collect()
+    }
+
     pub(super) fn remove(&self, id: ExportId) {
         let removed = self.files.0.write().remove(&id);
         if removed.is_some() {

@@ -45,7 +45,7 @@ pub fn serve(layout: &Layout) -> Result<(), Error> {
     let listener = files::listen(&layout.run, SOCKET).context("listen in", &layout.run)?;
     let store = Store {
         layout: layout.clone(),
-        layers: Arc::new(LayerDir::new(layout.layers.clone())),
+        layers: Arc::new(LayerDir::for_store(layout.layers.clone())),
         mount: Mount::new(&layout.mount)?,
         stacks: Mutex::default(),
         devices: Mutex::default(),
@@ -91,12 +91,17 @@ impl Store {
                 }
             }
             Request::OpenMemory { layers, size } => Ok(self.export_file(Content::Memory(self.stack((layers, size))?))),
-            Request::Seal { export } => {
-                let on_device = self.devices.lock().get(&export).map(|(_, disk)| Content::Disk(disk.clone()));
-                match on_device.or_else(|| self.mount.get(export)) {
-                    Some(Content::Disk(disk)) => disk.seal().map(Reply::Sealed),
-                    _ => Ok(Reply::Failed(format!("export {export} is not a disk"))),
-                }
+            Request::Cut { export } => self.disk(export)?.cut().map(|()| Reply::Done),
+            Request::Seal { export } => self.disk(export)?.seal().map(Reply::Sealed),
+            Request::Rebase { export, layers } => {
+                let disk = self.disk(export)?;
+                disk.rebase(self.stack((layers, disk.size()))?);
+                Ok(Reply::Done)
+            }
+            Request::CloseAllBut { exports } => {
+                let all: Vec<_> = self.devices.lock().keys().copied().chain(self.mount.ids()).collect();
+                all.into_iter().filter(|export| !exports.contains(export)).for_each(|export| self.close(export));
+                Ok(Reply::Done)
             }
             Request::Close { export } => {
                 self.close(export);
@@ -108,6 +113,14 @@ impl Store {
                 files::connect(&self.layout.run, SOCKET).context("stop listening in", &self.layout.run)?;
                 Ok(Reply::Done)
             }
+        }
+    }
+
+    fn disk(&self, export: ExportId) -> Result<Arc<Disk>, Error> {
+        let on_device = self.devices.lock().get(&export).map(|(_, disk)| Content::Disk(disk.clone()));
+        match on_device.or_else(|| self.mount.get(export)) {
+            Some(Content::Disk(disk)) => Ok(disk),
+            _ => Err(Error::Store(format!("export {export} is not a disk"))),
         }
     }
 

@@ -44,12 +44,12 @@ impl Fixture {
         let layers = LayerDir::new(layout.layers.clone());
         let file = layers.scratch_file().unwrap();
         fs::write(&file, vec![7; SIZE as usize]).unwrap();
-        let base = layers.import(file).unwrap();
+        let base = layers.import(file.as_file()).unwrap();
         layers.commit(&base).unwrap();
         Self { client, layout, base, server: Some(server), _dir: dir }
     }
 
-    fn disk(&self) -> DiskExport {
+    fn disk(&self) -> Export {
         self.client.open_disk(std::slice::from_ref(&self.base), SIZE, Transport::Fuse).unwrap()
     }
 }
@@ -77,8 +77,9 @@ fn a_disk_keeps_its_writes_to_itself_until_they_are_sealed() {
     assert!(fs::read(disk.path()).unwrap() == expected);
     assert!(fs::read(sibling.path()).unwrap() == vec![7; SIZE as usize]);
 
-    let layers = [store.base.clone(), disk.seal().unwrap()];
+    disk.cut().unwrap();
     open(disk.path()).write_all_at(b"later", 0).unwrap();
+    let layers = disk.seal().unwrap();
     let child = store.client.open_disk(&layers, SIZE, Transport::Fuse).unwrap();
     assert!(fs::read(child.path()).unwrap() == expected);
 }
@@ -103,6 +104,17 @@ fn memory_refuses_writes_and_is_unharmed_by_a_punch() {
     assert_eq!(file.write_all_at(b"no", 0).unwrap_err().raw_os_error(), Some(libc::EROFS));
     fallocate(&file, PUNCH, 0, SIZE).unwrap();
     assert!(fs::read(memory.path()).unwrap() == vec![7; SIZE as usize]);
+}
+
+#[test]
+fn a_later_client_takes_over_the_exports_that_it_names_and_closes_the_rest() {
+    let store = Fixture::start();
+    let (kept, other) = (std::mem::ManuallyDrop::new(store.disk()), std::mem::ManuallyDrop::new(store.disk()));
+    open(kept.path()).write_all_at(b"kept", 0).unwrap();
+    let later = Client::connect(&store.layout).unwrap();
+    later.close_all_but([kept.name()]).unwrap();
+    assert!(!other.path().exists());
+    assert!(fs::read(later.adopt(kept.name().clone()).path()).unwrap().starts_with(b"kept"));
 }
 
 #[test]

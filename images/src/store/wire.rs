@@ -30,8 +30,11 @@ pub(super) enum Request {
     Ping,
     OpenDisk { layers: Vec<LayerId>, size: u64, transport: Transport },
     OpenMemory { layers: Vec<LayerId>, size: u64 },
+    Cut { export: ExportId },
     Seal { export: ExportId },
+    Rebase { export: ExportId, layers: Vec<LayerId> },
     Close { export: ExportId },
+    CloseAllBut { exports: Vec<ExportId> },
     Stop,
 }
 
@@ -40,7 +43,7 @@ pub(super) enum Request {
 pub(super) enum Reply {
     Done,
     Opened { export: ExportId, path: PathBuf },
-    Sealed(LayerId),
+    Sealed(Vec<LayerId>),
     Failed(String),
 }
 

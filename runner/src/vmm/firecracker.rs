@@ -5,40 +5,48 @@ mod jail;
 pub(crate) mod release;
 
 use std::{
-    fs,
+    io::Read,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
 use async_trait::async_trait;
-use hotbed_images::Context;
+use hotbed_images::{Context, files};
+use hotbed_protocol::node::Resources;
 use http::Method;
 use rustix::process::Pid;
 use serde_json::json;
 
 use self::{api::Api, jail::Jail};
-use super::{DISK, INITRAMFS, KERNEL, KERNEL_ARGUMENTS, MEMORY, Machine, Origin, STATE, Spec, Version, Vmm, guest_mac};
+use super::{
+    DISK, Dump, DumpTo, INITRAMFS, KERNEL, KERNEL_ARGUMENTS, MEMORY, Machine, Origin, STATE, Spec, Version, Vmm,
+    guest_mac,
+};
 use crate::{error::Error, net::TAP};
 
 pub(crate) const OLDEST: Version = Version(1, 12, 0);
 const SOCKET: &str = "api.sock";
 const NEW_STATE: &str = "state.new";
 const NEW_MEMORY: &str = "memory.new";
+const MAX_STATE: u64 = 16 << 20;
+/// Before this release, the diff of a guest above [`SMALL_GUEST_MIB`] is wrong.
+const LARGE_DIFFS: Version = Version(1, 15, 0);
+const SMALL_GUEST_MIB: u32 = 3 << 10;
 
 /// What differs between the releases.
 #[derive(Debug, Clone, Copy)]
 struct Abilities {
     /// The field that turns on dirty tracking when a snapshot is loaded.
     tracking_field: &'static str,
-    /// The largest guest whose diff is right, in MiB. A larger one is captured whole.
-    largest_diff_mib: u32,
+    /// The largest guest that can be captured, in MiB.
+    largest_guest_mib: u32,
 }
 
 impl Abilities {
     fn of(version: Version) -> Self {
         Self {
             tracking_field: if version >= Version(1, 13, 0) { "track_dirty_pages" } else { "enable_diff_snapshots" },
-            largest_diff_mib: if version >= Version(1, 15, 0) { u32::MAX } else { 3 << 10 },
+            largest_guest_mib: if version >= LARGE_DIFFS { u32::MAX } else { SMALL_GUEST_MIB },
         }
     }
 }
@@ -73,16 +81,24 @@ impl Vmm for Firecracker {
     }
 
     fn command(&self, spec: &Spec) -> Result<Command, Error> {
-        let jail = self.jail(spec);
+        let (jail, memory_mib) = (self.jail(spec), spec.resources.memory_mib);
+        if memory_mib > Abilities::of(self.version).largest_guest_mib {
+            return Err(Error::Unsupported(format!(
+                "a guest of {memory_mib} MiB needs Firecracker {LARGE_DIFFS} or later: {} corrupts the snapshots of \
+                 guests above {SMALL_GUEST_MIB} MiB",
+                self.version
+            )));
+        }
         jail.enter_mount_namespace()?;
+        jail.mount_staging((u64::from(memory_mib) << 20) + MAX_STATE)?;
         jail.share(&spec.disk, DISK)?;
         match &spec.origin {
             Origin::Boot(boot) => {
                 jail.write(KERNEL, &boot.kernel)?;
                 jail.write(INITRAMFS, &boot.initramfs)?;
             }
-            Origin::Restore { snapshot, memory } => {
-                jail.write(STATE, &snapshot.state)?;
+            Origin::Restore { state, memory } => {
+                jail.write(STATE, state)?;
                 jail.share(memory, MEMORY)?;
             }
         }
@@ -93,7 +109,7 @@ impl Vmm for Firecracker {
         Ok(command)
     }
 
-    async fn attach(&self, spec: &Spec, _: Pid) -> Result<Box<dyn Machine>, Error> {
+    async fn attach(&self, spec: &Spec, pid: Pid) -> Result<Box<dyn Machine>, Error> {
         let (jail, abilities) = (self.jail(spec), Abilities::of(self.version));
         let mut api = Api::connect(&jail.root, SOCKET).await?;
         let requests = match &spec.origin {
@@ -140,14 +156,23 @@ impl Vmm for Firecracker {
         for (path, body) in requests {
             api.call(Method::PUT, path, &body).await?;
         }
-        Ok(Box::new(FirecrackerMachine { api, jail, diffs: spec.resources.memory_mib <= abilities.largest_diff_mib }))
+        Ok(Box::new(FirecrackerMachine { api, root: jail.root, pid }))
+    }
+
+    async fn adopt(&self, dir: &Path, pid: Pid, _: Resources) -> Result<Box<dyn Machine>, Error> {
+        // The jail's folder is named after the program, which may have been another.
+        let id = dir.file_name().unwrap_or_default();
+        let root = files::entries(dir)?.iter().map(|program| program.join(id).join("root")).find(|root| root.is_dir());
+        let root = root.ok_or(std::io::ErrorKind::NotFound).context("find the jail in", dir)?;
+        Ok(Box::new(FirecrackerMachine { api: Api::connect(&root, SOCKET).await?, root, pid }))
     }
 }
 
 struct FirecrackerMachine {
     api: Api,
-    jail: Jail,
-    diffs: bool,
+    /// The jail, as the host sees it.
+    root: PathBuf,
+    pid: Pid,
 }
 
 #[async_trait]
@@ -160,14 +185,23 @@ impl Machine for FirecrackerMachine {
         self.api.call(Method::PATCH, "/vm", &json!({"state": "Resumed"})).await
     }
 
-    async fn capture(&mut self, memory: &Path) -> Result<Vec<u8>, Error> {
-        // A diff clears the record of dirty pages, so only the first one holds all that changed since the start.
-        let kind = if std::mem::take(&mut self.diffs) { "Diff" } else { "Full" };
-        let request = json!({"snapshot_type": kind, "snapshot_path": NEW_STATE, "mem_file_path": NEW_MEMORY});
+    fn forgets_what_it_dumps(&self) -> bool {
+        true
+    }
+
+    async fn dump(&mut self, to: DumpTo, whole: bool) -> Result<Dump, Error> {
+        // Firecracker syncs both files while the guest waits, which costs nothing in the staging folder.
+        let staging = jail::staging_of(self.pid);
+        let (inside, outside) = if to == DumpTo::Memory { (jail::STAGING, &staging) } else { (".", &self.root) };
+        let (state, memory) = (jail::Output::at(staging.join(NEW_STATE))?, jail::Output::at(outside.join(NEW_MEMORY))?);
+        let request = json!({
+            "snapshot_type": if whole { "Full" } else { "Diff" },
+            "snapshot_path": format!("{}/{NEW_STATE}", jail::STAGING),
+            "mem_file_path": format!("{inside}/{NEW_MEMORY}"),
+        });
         self.api.call(Method::PUT, "/snapshot/create", &request).await?;
-        self.jail.take(NEW_MEMORY, memory)?;
-        let state = self.jail.root.with_file_name(NEW_STATE);
-        self.jail.take(NEW_STATE, &state)?;
-        Ok(fs::read(&state).context("read", &state)?)
+        let (mut bytes, (state, name), (memory, _name)) = (Vec::new(), state.take()?, memory.take()?);
+        state.take(MAX_STATE).read_to_end(&mut bytes).context("read", &name)?;
+        Ok(Dump { state: bytes, memory, _name: Some(_name) })
     }
 }

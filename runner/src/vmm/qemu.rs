@@ -13,11 +13,18 @@ use std::{
 
 use async_trait::async_trait;
 use hotbed_images::{Context, files};
-use rustix::process::Pid;
+use hotbed_protocol::node::Resources;
+use rustix::{
+    fs::{MemfdFlags, memfd_create},
+    process::Pid,
+};
 use serde_json::json;
 
 use self::qmp::Qmp;
-use super::{DISK, INITRAMFS, KERNEL, KERNEL_ARGUMENTS, MEMORY, Machine, Origin, STATE, Spec, Version, Vmm, guest_mac};
+use super::{
+    DISK, Dump, DumpTo, INITRAMFS, KERNEL, KERNEL_ARGUMENTS, MEMORY, Machine, Origin, STATE, Spec, Version, Vmm,
+    guest_mac,
+};
 use crate::{
     error::{Error, blocking},
     net::TAP,
@@ -54,7 +61,8 @@ impl Vmm for Qemu {
         command.args(["-chardev", "socket,id=qmp,fd=0,server=on,wait=off", "-mon", "chardev=qmp,mode=control"]);
         command.args(["-serial", "file:/dev/stderr"]);
         command.args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"]);
-        command.args(["-machine", "microvm,memory-backend=ram", "-accel", "tcg", "-cpu", "max"]);
+        // With a thread for each vCPU, one can run stale code that another is patching, and the guest's kernel panics.
+        command.args(["-machine", "microvm,memory-backend=ram", "-accel", "tcg,thread=single", "-cpu", "max"]);
         command.args(["-smp", &spec.resources.vcpus.to_string(), "-m", &format!("{memory_mib}M")]);
         command
             .args(["-object", &format!("memory-backend-file,id=ram,size={memory_mib}M,mem-path={MEMORY},share=off")]);
@@ -87,20 +95,19 @@ impl Vmm for Qemu {
     }
 
     async fn attach(&self, spec: &Spec, pid: Pid) -> Result<Box<dyn Machine>, Error> {
-        let mut qmp = Qmp::connect(files::connect(&spec.dir, SOCKET).context("reach QEMU in", &spec.dir)?).await?;
-        if let Origin::Restore { snapshot, .. } = &spec.origin {
-            qmp.send_bytes(STATE, &snapshot.state).await?;
+        let mut machine = QemuMachine::connect(&spec.dir, pid, spec.resources).await?;
+        if let (Origin::Restore { state, .. }, qmp) = (&spec.origin, &mut machine.qmp) {
+            qmp.send_bytes(STATE, state).await?;
             qmp.call("migrate-incoming", json!({"uri": format!("fd:{STATE}")})).await?;
             while qmp.call("query-status", json!({})).await?["status"] == "inmigrate" {
                 tokio::time::sleep(Duration::from_micros(500)).await;
             }
         }
-        Ok(Box::new(QemuMachine {
-            qmp,
-            pid,
-            dir: spec.dir.clone(),
-            memory_size: u64::from(spec.resources.memory_mib) << 20,
-        }))
+        Ok(Box::new(machine))
+    }
+
+    async fn adopt(&self, dir: &Path, pid: Pid, resources: Resources) -> Result<Box<dyn Machine>, Error> {
+        Ok(Box::new(QemuMachine::connect(dir, pid, resources).await?))
     }
 }
 
@@ -109,6 +116,13 @@ struct QemuMachine {
     pid: Pid,
     dir: PathBuf,
     memory_size: u64,
+}
+
+impl QemuMachine {
+    async fn connect(dir: &Path, pid: Pid, resources: Resources) -> Result<Self, Error> {
+        let qmp = Qmp::connect(files::connect(dir, SOCKET).context("reach QEMU in", dir)?).await?;
+        Ok(Self { qmp, pid, dir: dir.to_owned(), memory_size: u64::from(resources.memory_mib) << 20 })
+    }
 }
 
 #[async_trait]
@@ -121,17 +135,36 @@ impl Machine for QemuMachine {
         self.qmp.call("cont", json!({})).await.map(drop)
     }
 
-    async fn capture(&mut self, memory: &Path) -> Result<Vec<u8>, Error> {
-        // Despite its name, this is the one command that saves the devices and leaves the RAM out.
-        self.qmp.call("xen-save-devices-state", json!({"filename": STATE, "live": false})).await?;
-        let (pid, size, dir, memory) = (self.pid, self.memory_size, self.dir.clone(), memory.to_owned());
-        blocking(move || {
-            let out = File::create(&memory).context("create", &memory)?;
-            memory::copy_changed_pages(pid, &dir.join(MEMORY), size, &out)
-                .context("copy the guest's memory to", &memory)?;
-            fs::read(dir.join(STATE)).context("read the VM's state in", &dir)
-        })
-        .await
+    fn forgets_what_it_dumps(&self) -> bool {
+        false
+    }
+
+    async fn dump(&mut self, to: DumpTo, _whole: bool) -> Result<Dump, Error> {
+        let (pid, size, dir) = (self.pid, self.memory_size, self.dir.clone());
+        let pages = blocking(move || {
+            let created = match to {
+                DumpTo::Memory => {
+                    memfd_create(MEMORY, MemfdFlags::CLOEXEC).map(|file| (file.into(), None)).map_err(Into::into)
+                }
+                DumpTo::Disk => tempfile::NamedTempFile::new_in(&dir)
+                    .map(|file| file.into_parts())
+                    .map(|(file, name)| (file, Some(name))),
+            };
+            let copied = created.and_then(|out: (File, _)| {
+                memory::copy_changed_pages(pid, &dir.join(MEMORY), size, &out.0).map(|()| out)
+            });
+            copied.context("write the guest's memory in", &dir)
+        });
+        let state = async {
+            // Despite its name, this is the one command that saves the devices and leaves the RAM out.
+            self.qmp.call("xen-save-devices-state", json!({"filename": STATE, "live": false})).await?;
+            let path = self.dir.join(STATE);
+            Ok(fs::read(&path).and_then(|state| fs::remove_file(&path).map(|()| state)).context("read", &path)?)
+        };
+        // A stopped machine's devices write nothing to its memory, so the two can go side by side.
+        let (state, pages): (Result<_, Error>, _) = tokio::join!(state, pages);
+        let (memory, _name) = pages?;
+        Ok(Dump { state: state?, memory, _name })
     }
 }
 

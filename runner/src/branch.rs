@@ -1,0 +1,63 @@
+//! Forks and snapshots: what is done with the capture of a running sandbox.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use hotbed_images::snapshot::Purpose;
+use hotbed_protocol::{
+    Error, ErrorKind,
+    guest::Identity,
+    node::{Fork, Forked, MAX_CHILDREN, SnapshotTaken, TakeSnapshot},
+};
+use jiff::SignedDuration;
+
+use crate::{
+    admission::Arrival,
+    library::Key,
+    node::Node,
+    sandbox::{Captured, Facts, Handle, Life, Source},
+};
+
+impl Node {
+    pub(crate) async fn fork(self: &Arc<Self>, source: &Handle, fork: Fork) -> Result<Forked, Error> {
+        if !(1..=MAX_CHILDREN).contains(&fork.children.len()) {
+            return Err(Error::new(ErrorKind::Invalid, format!("a fork has from 1 to {MAX_CHILDREN} children")));
+        }
+        let admit = |_| self.admission.admit(source.resources, Arrival::New).map_err(Error::from);
+        let seats: Vec<_> = (0..fork.children.len()).map(admit).collect();
+        // The source is not stopped for nothing.
+        if let Some(Err(full)) = seats.first().filter(|_| seats.iter().all(Result::is_err)) {
+            return Err(full.clone());
+        }
+        let Captured { image, cost, identity } = source.capture(true).await?;
+        let children = fork.children.into_iter().zip(seats).map(|(child, seat)| {
+            let identity = Identity { sandbox_id: child.id, ..identity.clone() };
+            let facts = Facts { epoch: child.epoch, identity, on_deadline: child.on_deadline };
+            let (source, life) =
+                (Source::Fork(image.clone()), Life::For(SignedDuration::from_secs(child.lifetime_s.into())));
+            let node = self.clone();
+            async move { Ok(node.begin(facts, seat?, source, life).await?.0) }
+        });
+        // More at once would only share the same cores, and make each child wait for nearly all of the others.
+        let at_once = 2 * std::thread::available_parallelism().map_or(1, usize::from);
+        let children = stream::iter(children.collect::<Vec<_>>()).buffered(at_once).collect().await;
+        Ok(Forked { capture: cost, children })
+    }
+
+    pub(crate) async fn take_snapshot(&self, source: &Handle, request: TakeSnapshot) -> Result<SnapshotTaken, Error> {
+        let key = Key::Snapshot(request.snapshot.clone());
+        if self.library.get(&key).is_some() {
+            return Err(Error::new(ErrorKind::Conflict, format!("snapshot {} exists already", request.snapshot)));
+        }
+        self.admission.admit_snapshot()?;
+        let Captured { image, cost, identity } = source.capture(request.memory).await?;
+        let stored = self.library.keep(key.clone(), image, Purpose::Taken { env: identity.env });
+        match stored.reach(request.durability).await {
+            Ok(durability) => Ok(SnapshotTaken { capture: cost, durability }),
+            Err(error) => {
+                self.library.discard(key).await?;
+                Err(error.into())
+            }
+        }
+    }
+}

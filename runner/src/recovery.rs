@@ -1,0 +1,96 @@
+//! What a runner does about the sandboxes that the last one left.
+
+use std::{collections::HashMap, path::PathBuf, sync::Arc};
+
+use futures_util::{StreamExt, stream};
+use hotbed_images::{files, snapshot::Purpose};
+use hotbed_protocol::{SandboxId, node::PauseCause};
+use jiff::SignedDuration;
+
+use crate::{
+    admission::Arrival,
+    error::{Error, blocking, describe},
+    library::{Key, Stored},
+    node::Node,
+    sandbox::{self, Beginning, Doing, Handle, Note},
+    vm,
+};
+
+/// Where a note was found.
+enum Place {
+    Vm(PathBuf),
+    Pause(Arc<Stored>),
+}
+
+/// A sandbox that was paused only because its node stopped, and the time that it had left.
+pub(crate) type Interrupted = (Handle, SignedDuration);
+
+/// Gives every sandbox that still runs or is paused its task, and frees the other VMs.
+pub(crate) async fn recover(node: &Arc<Node>) -> Result<Vec<Interrupted>, Error> {
+    let mut found: Vec<(Note, Place)> = Vec::new();
+    let mut unwanted = Vec::new();
+    for dir in files::entries(&node.launcher.dir)? {
+        match vm::read_note(&dir)? {
+            Some(note) => found.push((note, Place::Vm(dir))),
+            None => unwanted.push(dir),
+        }
+    }
+    for (key, stored) in node.library.entries() {
+        if let (Key::Pause(id), Purpose::Pause(note)) = (&key, &stored.purpose) {
+            let unreadable =
+                |error| Error::Unsupported(format!("the pause of sandbox {id} is not understood: {error}"));
+            found.push((serde_json::from_value(note.clone()).map_err(unreadable)?, Place::Pause(stored)));
+        }
+    }
+
+    // Of two notes with one revision, the pause on disk is the further step.
+    found.sort_by_key(|(note, place)| (note.revision, matches!(place, Place::Pause(_))));
+    let mut latest: HashMap<SandboxId, (Note, Place)> = HashMap::new();
+    for (note, place) in found {
+        let id = note.facts.identity.sandbox_id.clone();
+        match latest.insert(id.clone(), (note, place)) {
+            Some((_, Place::Vm(dir))) => unwanted.push(dir),
+            Some((_, Place::Pause(_))) => node.library.discard(Key::Pause(id)).await?,
+            None => {}
+        }
+    }
+    blocking(move || unwanted.iter().try_for_each(|dir| vm::free(dir))).await?;
+
+    let (mut vms, mut beginnings) = (Vec::new(), Vec::new());
+    for (note, place) in latest.into_values() {
+        match place {
+            Place::Vm(dir) => vms.push((dir, note)),
+            Place::Pause(stored) => beginnings.push((note.doing, Beginning::Stored { note, stored })),
+        }
+    }
+    let store = node.launcher.store.get()?;
+    for (vm, note) in node.launcher.adopt(vms).await? {
+        let seat = node.admission.admit(vm.resources(), Arrival::Adopted)?;
+        tracing::info!(sandbox = %note.facts.identity.sandbox_id, "adopted");
+        beginnings.push((note.doing, Beginning::Adopted { note, seat, vm: Box::new(vm) }));
+    }
+    store.take_over();
+
+    let mut interrupted = Vec::new();
+    for (doing, beginning) in beginnings {
+        match (sandbox::spawn(node, beginning), doing) {
+            (Ok(handle), Doing::Paused(pause)) if pause.cause == PauseCause::NodeStop => {
+                interrupted.push((handle, pause.left))
+            }
+            (Ok(_), _) => {}
+            (Err(error), _) => tracing::error!("cannot take a sandbox over: {error}"),
+        }
+    }
+    Ok(interrupted)
+}
+
+/// One that cannot be resumed stays paused.
+pub(crate) async fn resume(interrupted: Vec<Interrupted>) {
+    let at_once = std::thread::available_parallelism().map_or(1, usize::from);
+    let resume = async |(handle, left): Interrupted| {
+        if let Err(error) = handle.resume_for(left).await {
+            tracing::warn!("cannot resume a sandbox that ran before the stop: {}", describe(&error));
+        }
+    };
+    stream::iter(interrupted).for_each_concurrent(at_once, resume).await;
+}

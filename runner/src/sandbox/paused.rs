@@ -1,0 +1,273 @@
+//! What a sandbox's task does while it is paused.
+
+use std::{future::pending, sync::Arc, time::Duration};
+
+use hotbed_images::snapshot::Purpose;
+use hotbed_protocol::node::{Durability, EndReason, Resumed, State, Status};
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep_until};
+
+use super::{
+    Command,
+    note::{Doing, PauseFacts},
+    task::{Next, Task},
+};
+use crate::{
+    admission::Arrival,
+    error::{Error, blocking, describe, longer},
+    library::{Image, Key, Lease, Saved, Stored},
+    vm::{Urgency, Vm},
+};
+
+/// How much of a pause's newest data is checked before its guest runs. The rest is checked as it is read.
+const CHECKED_AHEAD: u64 = 64 << 20;
+
+/// What a paused sandbox's state is held in.
+pub(super) enum Hold {
+    /// Its stopped VM alone.
+    Lingering {
+        vm: Box<Vm>,
+        capture_at: Instant,
+        backoff: Duration,
+        failure: Option<String>,
+    },
+    /// Its stopped VM, until the capture is on disk.
+    Saving {
+        vm: Box<Vm>,
+        stored: Arc<Stored>,
+    },
+    Stored(Arc<Stored>),
+}
+
+impl Hold {
+    pub(super) fn lingering(vm: Box<Vm>, linger: Duration) -> Self {
+        Self::Lingering { vm, capture_at: Instant::now() + linger, backoff: Duration::ZERO, failure: None }
+    }
+
+    fn saved(&self) -> Saved {
+        match self {
+            Self::Lingering { failure, .. } => Saved { durability: Durability::Resident, failure: failure.clone() },
+            // `local` also promises that the VMM is gone.
+            Self::Saving { stored, .. } => {
+                Saved { durability: Durability::Resident, ..stored.saved().borrow().clone() }
+            }
+            Self::Stored(stored) => stored.saved().borrow().clone(),
+        }
+    }
+
+    fn into_vm(self) -> Option<Box<Vm>> {
+        match self {
+            Self::Lingering { vm, .. } | Self::Saving { vm, .. } => Some(vm),
+            Self::Stored(_) => None,
+        }
+    }
+
+    fn hurry(&mut self) {
+        if let Self::Lingering { capture_at, failure: None, .. } = self {
+            *capture_at = Instant::now();
+        }
+    }
+
+    /// Waits until there is a next step to take, or it is no longer as `shown`.
+    async fn changed(&self, shown: &Saved) {
+        match self {
+            Self::Lingering { vm, capture_at, .. } => {
+                tokio::select! { () = vm.ended() => {} () = sleep_until(*capture_at) => {} }
+            }
+            Self::Saving { stored, .. } | Self::Stored(stored) => {
+                if stored.saved().wait_for(|saved| saved != shown).await.is_err() {
+                    pending::<()>().await;
+                }
+            }
+        }
+    }
+}
+
+impl Task {
+    pub(super) async fn stay_paused(&mut self, pause: PauseFacts, mut hold: Hold) -> Next {
+        let mut stopping = false;
+        loop {
+            let (saved, mut state) = (hold.saved(), Doing::Paused(pause).state(Durability::Resident));
+            if let State::Paused(shown) = &mut state {
+                (shown.durability, shown.failure) = (saved.durability, saved.failure.clone());
+            }
+            if self.publish(state) {
+                self.node.news.notify_one();
+            }
+            if stopping && (saved.durability >= Durability::Local || saved.failure.is_some()) {
+                if let Some(vm) = hold.into_vm() {
+                    tracing::error!(sandbox = %self.id, "it cannot be saved, so its VM is left for the next start");
+                    vm.leave();
+                }
+                return Next::Leave;
+            }
+            let command = tokio::select! {
+                biased;
+                () = self.node.stopping.cancelled(), if !stopping => {
+                    stopping = true;
+                    hold.hurry();
+                    continue;
+                }
+                () = hold.changed(&saved) => None,
+                Some(command) = self.inbox.recv(), if !stopping => Some(command),
+            };
+            match command {
+                None => match self.advance(pause, hold).await {
+                    Ok(next) => hold = next,
+                    Err(cause) => return Next::End(EndReason::Lost(cause)),
+                },
+                Some(Command::Reach(reply)) => drop(reply.send(Err(self.is_paused()))),
+                Some(Command::SetDeadline(_, reply) | Command::Pause(_, reply)) => {
+                    drop(reply.send(Err(self.is_paused())))
+                }
+                Some(Command::Capture { reply, .. }) => drop(reply.send(Err(self.is_paused()))),
+                Some(Command::Hurry(reply)) => {
+                    hold.hurry();
+                    let _ = reply.send(Ok(()));
+                }
+                Some(Command::Resume(resume, reply)) => {
+                    let revived = async {
+                        self.take_seat(&hold)?;
+                        self.revive(pause, &mut hold, resume.memory).await
+                    };
+                    match revived.await {
+                        Ok(new) => {
+                            self.facts.on_deadline = resume.on_deadline.unwrap_or(self.facts.on_deadline);
+                            self.log("sandbox resumed", []);
+                            let (status, next) = self.run_again(hold, new, resume.deadline).await;
+                            let _ = reply.send(Ok(Resumed { was_paused: true, status }));
+                            return next;
+                        }
+                        Err(error) => drop(reply.send(Err(self.stay(&hold, error)))),
+                    }
+                }
+                Some(Command::Rollback { image, deadline, reply }) => {
+                    let launched = async {
+                        self.take_seat(&hold)?;
+                        self.launch(&image).await
+                    };
+                    match launched.await {
+                        Ok(new) => {
+                            self.log("sandbox rolled back", []);
+                            let (status, next) = self.run_again(hold, Some(new), deadline).await;
+                            let _ = reply.send(Ok(status));
+                            return next;
+                        }
+                        Err(error) => drop(reply.send(Err(self.stay(&hold, error)))),
+                    }
+                }
+            }
+        }
+    }
+
+    /// Takes the pause one step towards the disk. Fails, with the cause, if its state is gone.
+    async fn advance(&mut self, pause: PauseFacts, hold: Hold) -> Result<Hold, String> {
+        Ok(match hold {
+            Hold::Lingering { vm, .. } if !vm.process.is_alive() => return Err(vm.cause_of_end().await),
+            Hold::Lingering { mut vm, backoff, .. } => match vm.capture_stopped(pause.memory).await {
+                Ok(image) => {
+                    self.discard_pause().await;
+                    let purpose = Purpose::Pause(serde_json::json!(self.note(Doing::Paused(pause))));
+                    Hold::Saving { vm, stored: self.node.library.keep(Key::Pause(self.id.clone()), image, purpose) }
+                }
+                Err(error) => {
+                    let (failure, backoff) = (describe(&error), longer(backoff));
+                    tracing::warn!(sandbox = %self.id, "its pause stays in memory: {failure}");
+                    Hold::Lingering { vm, capture_at: Instant::now() + backoff, backoff, failure: Some(failure) }
+                }
+            },
+            Hold::Saving { vm, stored } if stored.saved().borrow().durability >= Durability::Local => {
+                vm.process.kill().await;
+                self.seat = None;
+                Hold::Stored(stored)
+            }
+            hold => hold,
+        })
+    }
+
+    fn take_seat(&mut self, hold: &Hold) -> Result<(), Error> {
+        if let Hold::Stored(stored) = hold {
+            self.seat = Some(self.node.admission.admit(stored.resources, Arrival::Resumed)?);
+        }
+        Ok(())
+    }
+
+    /// Undoes [`Self::take_seat`] after `error`.
+    fn stay(&mut self, hold: &Hold, error: Error) -> hotbed_protocol::Error {
+        tracing::warn!(sandbox = %self.id, "it stays paused: {}", describe(&error));
+        if matches!(hold, Hold::Stored(_)) {
+            self.seat = None;
+        }
+        error.into()
+    }
+
+    /// Gets the guest running. Returns its VM, unless that is the one that `hold` has.
+    async fn revive(&self, pause: PauseFacts, hold: &mut Hold, memory: bool) -> Result<Option<Vm>, Error> {
+        let image = match hold {
+            Hold::Lingering { vm, .. } | Hold::Saving { vm, .. } if vm.process.is_alive() => {
+                if memory && pause.memory {
+                    return vm.wake(&self.facts.identity).await.map(|()| None);
+                }
+                disk_of(vm, pause.memory).await?
+            }
+            Hold::Lingering { vm, .. } => return Err(Error::Unsaved(vm.cause_of_end().await)),
+            Hold::Saving { stored, .. } | Hold::Stored(stored) if !pause.memory => stored.disk_image(),
+            Hold::Saving { stored, .. } | Hold::Stored(stored) if memory => {
+                return self.restore(stored, pause.unresponsive).await.map(Some);
+            }
+            Hold::Saving { stored, .. } | Hold::Stored(stored) => {
+                let synced = async {
+                    disk_of(&mut self.node.launcher.launch(&stored.image().await?, Urgency::Now).await?, true).await
+                };
+                // Booting from the disk is the way out when the memory is of no use.
+                synced.await.unwrap_or_else(|_: Error| stored.disk_image())
+            }
+        };
+        self.launch(&image).await.map(Some)
+    }
+
+    async fn restore(&self, stored: &Arc<Stored>, unresponsive: bool) -> Result<Vm, Error> {
+        let (image, layers) = (stored.image().await?, self.node.library.layers.clone());
+        // Damage that is found now leaves the pause as it is. Found later, it would end the sandbox.
+        let newest: Vec<Lease> =
+            [&image.memory, &image.disk].iter().filter_map(|stack| stack.get(1..)?.last()).cloned().collect();
+        let check = blocking(move || {
+            newest.iter().try_for_each(|layer| match layers.dir.summary(&layer.id)?.data_len {
+                ..=CHECKED_AHEAD => layers.dir.verify(&layer.id),
+                _ => Ok(()),
+            })
+        });
+        let (mut vm, ()) = tokio::try_join!(self.node.launcher.launch(&image, Urgency::Now), check)?;
+        if unresponsive {
+            vm.wake(&self.facts.identity).await?;
+        } else {
+            vm.claim(&self.facts.identity).await?;
+        }
+        Ok(vm)
+    }
+
+    /// Ends the pause, now that the guest runs in `new` or else in the VM of `hold`.
+    async fn run_again(&mut self, hold: Hold, new: Option<Vm>, deadline: Timestamp) -> (Status, Next) {
+        let mut old = hold.into_vm();
+        let Some(vm) = new.map(Box::new).or_else(|| old.take()) else {
+            return (self.status(), Next::End(EndReason::Lost("it has no VM".into())));
+        };
+        // In this order, a runner that dies in between leaves two notes and never none.
+        let status = self.enter(&vm, Doing::Running { deadline }).await;
+        drop(old);
+        self.discard_pause().await;
+        (status, Next::Run(vm, deadline))
+    }
+}
+
+/// The disk of a stopped VM, to boot from. With `sync`, the guest first gets the chance to write out what it has
+/// cached, while its users' processes stay frozen.
+async fn disk_of(vm: &mut Vm, sync: bool) -> Result<Image, Error> {
+    if sync {
+        vm.machine.resume().await?;
+        if vm.halt(true).await.is_err() {
+            vm.stop().await?;
+        }
+    }
+    vm.capture_stopped(false).await
+}

@@ -1,0 +1,134 @@
+//! What a sandbox's task does while it runs.
+
+use std::{sync::Arc, time::Duration};
+
+use hotbed_protocol::node::{EndReason, OnDeadline, PauseCause, Resumed};
+use jiff::Timestamp;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Captured, Command, Guest, MAX_TUNNELS,
+    note::{Doing, PauseFacts},
+    paused::Hold,
+    task::{Next, Task},
+};
+use crate::{
+    OnStop,
+    error::{Error, describe},
+    vm::Vm,
+};
+
+/// The deadline is a time of day, so a step of the host's clock has to be noticed.
+const CLOCK_CHECK: Duration = Duration::from_secs(10);
+
+impl Task {
+    pub(super) async fn run(&mut self, mut vm: Box<Vm>, mut deadline: Timestamp) -> Next {
+        let guest = Arc::new(Guest {
+            envd: vm.envd.clone(),
+            vmm: vm.process.pid(),
+            tunnels: Arc::new(Semaphore::new(MAX_TUNNELS)),
+            cut: CancellationToken::new(),
+            events: self.events.clone().into(),
+        });
+        let _cut = guest.cut.clone().drop_guard();
+        loop {
+            let Ok(left) = Duration::try_from(Timestamp::now().duration_until(deadline)) else {
+                return match self.facts.on_deadline {
+                    OnDeadline::Kill => Next::End(EndReason::Expired),
+                    what => self.pause_unasked(vm, deadline, PauseCause::Deadline, what == OnDeadline::Pause).await,
+                };
+            };
+            let command = tokio::select! {
+                biased;
+                () = vm.ended() => return Next::End(EndReason::Lost(vm.cause_of_end().await)),
+                () = self.node.stopping.cancelled() => return match self.node.on_stop {
+                    OnStop::Pause => self.pause_unasked(vm, deadline, PauseCause::NodeStop, true).await,
+                    OnStop::Leave => {
+                        vm.leave();
+                        Next::Leave
+                    }
+                },
+                Some(command) = self.inbox.recv() => command,
+                () = tokio::time::sleep(left.min(CLOCK_CHECK)) => continue,
+            };
+            match command {
+                Command::Reach(reply) => drop(reply.send(Ok(guest.clone()))),
+                Command::Hurry(reply) => drop(reply.send(Ok(()))),
+                Command::SetDeadline(new, reply) => {
+                    deadline = new;
+                    let _ = reply.send(Ok(self.enter(&vm, Doing::Running { deadline }).await));
+                }
+                Command::Resume(resume, reply) => {
+                    deadline = deadline.max(resume.deadline);
+                    self.facts.on_deadline = resume.on_deadline.unwrap_or(self.facts.on_deadline);
+                    let status = self.enter(&vm, Doing::Running { deadline }).await;
+                    let _ = reply.send(Ok(Resumed { was_paused: false, status }));
+                }
+                Command::Pause(request, reply) => {
+                    let strict = request.strict || !request.memory;
+                    match self.pause(&mut vm, deadline, PauseCause::Requested, request.memory, strict).await {
+                        Ok(pause) => {
+                            guest.cut.cancel();
+                            let _ = reply.send(Ok(self.status()));
+                            // Only a guest that keeps its memory can simply be continued.
+                            let linger = if pause.memory { self.node.linger } else { Duration::ZERO };
+                            return Next::Pause(pause, Hold::lingering(vm, linger));
+                        }
+                        Err(error) => drop(reply.send(Err(error.into()))),
+                    }
+                }
+                Command::Capture { memory, reply } => {
+                    let captured = vm.capture_running(memory).await;
+                    let captured =
+                        captured.map(|(image, cost)| Captured { image, cost, identity: self.facts.identity.clone() });
+                    let _ = reply.send(captured.map_err(Into::into));
+                }
+                Command::Rollback { image, reply, .. } => match self.launch(&image).await {
+                    Ok(next) => {
+                        self.log("sandbox rolled back", []);
+                        let status = self.enter(&next, Doing::Running { deadline }).await;
+                        guest.cut.cancel();
+                        vm.process.kill().await;
+                        let _ = reply.send(Ok(status));
+                        return Next::Run(Box::new(next), deadline);
+                    }
+                    Err(error) => drop(reply.send(Err(error.into()))),
+                },
+            }
+        }
+    }
+
+    /// Stops the guest, and says so. After a failure it goes on.
+    async fn pause(
+        &mut self,
+        vm: &mut Vm,
+        deadline: Timestamp,
+        cause: PauseCause,
+        memory: bool,
+        strict: bool,
+    ) -> Result<PauseFacts, Error> {
+        let unresponsive = match vm.halt(!memory).await {
+            Ok(()) => false,
+            Err(Error::Unresponsive(_)) if !strict => vm.stop().await.map(|()| true)?,
+            Err(error) => return Err(error),
+        };
+        let at = Timestamp::now();
+        // What a silent guest has not written to its disk is only in its memory.
+        let pause =
+            PauseFacts { at, cause, memory: memory || unresponsive, unresponsive, left: at.duration_until(deadline) };
+        self.log("sandbox paused", []);
+        self.enter(vm, Doing::Paused(pause)).await;
+        Ok(pause)
+    }
+
+    async fn pause_unasked(&mut self, mut vm: Box<Vm>, deadline: Timestamp, cause: PauseCause, memory: bool) -> Next {
+        match self.pause(&mut vm, deadline, cause, memory, false).await {
+            Ok(pause) => {
+                self.node.news.notify_one();
+                Next::Pause(pause, Hold::lingering(vm, Duration::ZERO))
+            }
+            Err(error) => Next::End(EndReason::Lost(format!("it could not be paused: {}", describe(&error)))),
+        }
+    }
+}

@@ -1,0 +1,308 @@
+//! A sandbox's task: how it begins, what its states share, and how it ends.
+
+use std::{collections::VecDeque, pin::Pin, sync::Arc};
+
+use hotbed_protocol::{
+    Error, ErrorKind, LogEntry, LogLevel, SandboxId,
+    node::{Durability, EndReason, Resources, State, Status},
+};
+use jiff::{SignedDuration, Timestamp};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Command, Facts, Handle, Note,
+    note::{Doing, PauseFacts},
+    paused::Hold,
+};
+use crate::{
+    admission::Seat,
+    error::describe,
+    library::{Image, Key, Stored},
+    node::Node,
+    process::Exit,
+    vm::{Urgency, Vm},
+};
+
+/// How many of the host's log entries a sandbox keeps.
+const MAX_EVENTS: usize = 64;
+
+/// What a new sandbox is a copy of.
+pub(crate) enum Source {
+    /// It may have warm VMs.
+    Snapshot(Arc<Stored>),
+    Fork(Image),
+}
+
+/// When a new sandbox's time is up.
+#[derive(Clone, Copy)]
+pub(crate) enum Life {
+    Until(Timestamp),
+    /// Counted from when it has started.
+    For(SignedDuration),
+}
+
+/// How a task comes by its sandbox.
+pub(crate) enum Beginning {
+    /// The reply is the first status, and whether a warm VM served.
+    New {
+        facts: Facts,
+        seat: Seat,
+        source: Source,
+        life: Life,
+        reply: oneshot::Sender<Result<(Status, bool), Error>>,
+    },
+    Adopted {
+        note: Note,
+        seat: Seat,
+        vm: Box<Vm>,
+    },
+    Stored {
+        note: Note,
+        stored: Arc<Stored>,
+    },
+}
+
+/// What a task does next.
+pub(super) enum Next {
+    Run(Box<Vm>, Timestamp),
+    Pause(PauseFacts, Hold),
+    End(EndReason),
+    /// The runner is stopping, and the sandbox is where the next one will find it.
+    Leave,
+}
+
+pub(super) struct Task {
+    pub(super) node: Arc<Node>,
+    pub(super) id: SandboxId,
+    pub(super) facts: Facts,
+    pub(super) inbox: mpsc::Receiver<Command>,
+    pub(super) events: VecDeque<LogEntry>,
+    /// Held for as long as the sandbox has a VM.
+    pub(super) seat: Option<Seat>,
+    /// The revision of the last note.
+    pub(super) noted: u64,
+    status: watch::Sender<Status>,
+    /// The end of the last VMM that it had.
+    exit: Option<Pin<Box<dyn Future<Output = Exit> + Send + Sync>>>,
+}
+
+/// Enters a sandbox in the node's table and starts its task.
+pub(crate) fn spawn(node: &Arc<Node>, beginning: Beginning) -> Result<Handle, Error> {
+    let (facts, resources, state, noted): (_, Resources, _, _) = match &beginning {
+        Beginning::New { facts, source, life, .. } => {
+            let resources = match source {
+                Source::Snapshot(stored) => stored.resources,
+                Source::Fork(image) => image.resources,
+            };
+            (facts, resources, State::Running { deadline: life.deadline() }, 0)
+        }
+        Beginning::Adopted { note, vm, .. } => {
+            (&note.facts, vm.resources(), note.doing.state(Durability::Resident), note.revision)
+        }
+        Beginning::Stored { note, stored } => {
+            (&note.facts, stored.resources, note.doing.state(stored.saved().borrow().durability), note.revision)
+        }
+    };
+    let (id, (commands, inbox)) = (facts.identity.sandbox_id.clone(), mpsc::channel(16));
+    let (publish, status) = watch::channel(Status { revision: node.next_revision(), state });
+    let (kill, gone) = (CancellationToken::new(), CancellationToken::new());
+    let handle = Handle {
+        id: id.clone(),
+        epoch: facts.epoch,
+        resources,
+        commands,
+        status,
+        kill: kill.clone(),
+        gone: gone.clone(),
+    };
+    node.enter(&id, handle.clone())?;
+    let task = Task {
+        node: node.clone(),
+        id,
+        facts: facts.clone(),
+        inbox,
+        events: VecDeque::new(),
+        seat: None,
+        noted,
+        status: publish,
+        exit: None,
+    };
+    node.tasks.spawn(async move {
+        let _gone = gone.drop_guard();
+        task.live(beginning, kill).await;
+    });
+    Ok(handle)
+}
+
+impl Life {
+    fn deadline(self) -> Timestamp {
+        match self {
+            Self::Until(deadline) => deadline,
+            Self::For(span) => Timestamp::now().saturating_add(span).unwrap_or(Timestamp::MAX),
+        }
+    }
+}
+
+impl Doing {
+    pub(super) fn state(self, durability: Durability) -> State {
+        match self {
+            Self::Running { deadline } => State::Running { deadline },
+            Self::Paused(PauseFacts { at, cause, memory, unresponsive, .. }) => {
+                State::Paused(hotbed_protocol::node::Paused {
+                    at,
+                    cause,
+                    memory,
+                    unresponsive,
+                    durability,
+                    failure: None,
+                })
+            }
+        }
+    }
+}
+
+impl Task {
+    async fn live(mut self, beginning: Beginning, kill: CancellationToken) {
+        let life = async {
+            let mut next = self.begin(beginning).await;
+            loop {
+                next = match next {
+                    Next::Run(vm, deadline) => self.run(vm, deadline).await,
+                    Next::Pause(pause, hold) => self.stay_paused(pause, hold).await,
+                    Next::End(reason) => return Some(reason),
+                    Next::Leave => return None,
+                };
+            }
+        };
+        let Some(reason) = kill.run_until_cancelled(life).await.unwrap_or(Some(EndReason::Killed)) else { return };
+        kill.cancel();
+        if let Some(exit) = self.exit.take() {
+            exit.await;
+        }
+        self.seat = None;
+        self.discard_pause().await;
+        match &reason {
+            EndReason::Lost(cause) => tracing::warn!(sandbox = %self.id, "lost: {cause}"),
+            reason => tracing::debug!(sandbox = %self.id, ?reason, "ended"),
+        }
+        self.node.forget(&self.id, Some(reason).filter(|reason| *reason != EndReason::Killed));
+    }
+
+    async fn begin(&mut self, beginning: Beginning) -> Next {
+        match beginning {
+            Beginning::New { seat, source, life, reply, .. } => {
+                self.seat = Some(seat);
+                match self.start(source).await {
+                    Ok((vm, warm)) => {
+                        let deadline = life.deadline();
+                        self.log("sandbox started", [("pool", if warm { "hit" } else { "miss" })]);
+                        let _ = reply.send(Ok((self.enter(&vm, Doing::Running { deadline }).await, warm)));
+                        self.node.pool.refill();
+                        Next::Run(Box::new(vm), deadline)
+                    }
+                    Err(error) => {
+                        tracing::warn!(sandbox = %self.id, "cannot start: {}", describe(&error));
+                        self.seat = None;
+                        let _ = reply.send(Err(error.into()));
+                        Next::End(EndReason::Killed)
+                    }
+                }
+            }
+            Beginning::Adopted { note, seat, mut vm } => {
+                self.seat = Some(seat);
+                self.exit = Some(Box::pin(vm.process.exited()));
+                // The earlier runner may have died halfway through stopping or continuing it.
+                let next = match note.doing {
+                    Doing::Running { deadline } => vm.carry_on().await.map(|()| Next::Run(vm, deadline)),
+                    Doing::Paused(pause) => {
+                        vm.stop().await.map(|()| Next::Pause(pause, Hold::lingering(vm, Default::default())))
+                    }
+                };
+                next.unwrap_or_else(|error| Next::End(EndReason::Lost(describe(&error))))
+            }
+            Beginning::Stored { note, stored } => match note.doing {
+                Doing::Paused(pause) => Next::Pause(pause, Hold::Stored(stored)),
+                Doing::Running { .. } => Next::End(EndReason::Lost("its pause's record says that it runs".into())),
+            },
+        }
+    }
+
+    /// A VM with the sandbox's identity, and whether it was a warm one.
+    async fn start(&self, source: Source) -> Result<(Vm, bool), crate::Error> {
+        let image = match source {
+            Source::Fork(image) => image,
+            Source::Snapshot(stored) => {
+                if let Some(warm) = self.node.pool.take(&stored.id) {
+                    match warm.claim(&self.facts.identity).await {
+                        Ok(vm) => return Ok((vm, true)),
+                        Err(error) => {
+                            tracing::warn!("a warm VM failed, so the snapshot is restored: {}", describe(&error))
+                        }
+                    }
+                }
+                stored.image().await?
+            }
+        };
+        Ok((self.launch(&image).await?, false))
+    }
+
+    /// A new VM of `image` with the sandbox's identity.
+    pub(super) async fn launch(&self, image: &Image) -> Result<Vm, crate::Error> {
+        let mut vm = self.node.launcher.launch(image, Urgency::Now).await?;
+        vm.claim(&self.facts.identity).await?;
+        Ok(vm)
+    }
+
+    /// Writes down and publishes that the sandbox has this VM and is doing this.
+    pub(super) async fn enter(&mut self, vm: &Vm, doing: Doing) -> Status {
+        self.exit = Some(Box::pin(vm.process.exited()));
+        self.noted = self.node.next_revision();
+        // On a full disk the sandbox is worth more than its note.
+        if let Err(error) = vm.write_note(&self.note(doing)).await {
+            tracing::warn!(sandbox = %self.id, "a restart of the runner would not find it as it is: {}", describe(&error));
+        }
+        self.publish(doing.state(Durability::Resident));
+        self.status()
+    }
+
+    pub(super) fn note(&self, doing: Doing) -> Note {
+        Note { revision: self.noted, facts: self.facts.clone(), doing }
+    }
+
+    /// Says whether that was a change.
+    pub(super) fn publish(&self, state: State) -> bool {
+        self.status.send_if_modified(|status| {
+            let changed = status.state != state;
+            if changed {
+                *status = Status { revision: self.node.next_revision(), state };
+            }
+            changed
+        })
+    }
+
+    pub(super) fn status(&self) -> Status {
+        self.status.borrow().clone()
+    }
+
+    pub(super) async fn discard_pause(&self) {
+        if let Err(error) = self.node.library.discard(Key::Pause(self.id.clone())).await {
+            tracing::error!(sandbox = %self.id, "cannot remove its pause: {}", describe(&error));
+        }
+    }
+
+    pub(super) fn log<const N: usize>(&mut self, message: &str, fields: [(&str, &str); N]) {
+        let fields = fields.map(|(name, value)| (name.into(), value.into())).into();
+        self.events.push_back(LogEntry {
+            timestamp: Timestamp::now(),
+            level: LogLevel::Info,
+            message: message.into(),
+            fields,
+        });
+        self.events.drain(..self.events.len().saturating_sub(MAX_EVENTS));
+    }
+
+    pub(super) fn is_paused(&self) -> Error {
+        Error::new(ErrorKind::Paused, format!("sandbox {} is paused", self.id))
+    }
+}

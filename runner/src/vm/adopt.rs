@@ -1,0 +1,97 @@
+//! Taking over the VMs that an earlier runner left, or ending them.
+
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Instant,
+};
+
+use hotbed_images::{files, store::Export};
+
+use super::{
+    Launcher, Record, Vm,
+    launch::{Held, VmDir},
+    step,
+};
+use crate::{
+    envd::Envd,
+    error::{Doing, Error, blocking, describe},
+    net::NetSlot,
+    process::{Process, Recorded},
+    store::Store,
+};
+
+/// Ends the VM of the folder `dir` if it still runs, and removes the folder. It blocks.
+pub(crate) fn free(dir: &Path) -> Result<(), Error> {
+    Recorded::find(dir).map_or(Ok(()), Recorded::kill)?;
+    Ok(files::remove(dir)?)
+}
+
+impl Launcher {
+    /// Takes over the VM in each folder, and closes the store's other exports. A VM that has ended or does not answer
+    /// is freed and left out. It fails only before it has touched any.
+    pub(crate) async fn adopt<T>(self: &Arc<Self>, wanted: Vec<(PathBuf, T)>) -> Result<Vec<(Vm, T)>, Error> {
+        let (store, mut found) = (self.store.get()?, Vec::new());
+        for (dir, owner) in wanted {
+            match (Record::read(&dir)?, Recorded::find(&dir)) {
+                (Some(record), Some(_)) if record.platform.vmm != self.vmm.name() => {
+                    let vmm = record.platform.vmm;
+                    return Err(Error::Setting(format!("sandboxes still run under {vmm}; set runner.vmm to that")));
+                }
+                (Some(record), Some(process)) => found.push((dir, record, process, owner)),
+                _ => free(&dir)?,
+            }
+        }
+        store
+            .client
+            .close_all_but(found.iter().flat_map(|(_, record, ..)| record.memory.iter().chain([&record.disk])))?;
+
+        // Sandboxes of one capture share the export of its memory.
+        let (mut memories, mut adopted) = (HashMap::new(), Vec::new());
+        for name in found.iter().filter_map(|(_, record, ..)| record.memory.clone()) {
+            memories.entry(name.clone()).or_insert_with(|| Arc::new(store.client.adopt(name)));
+        }
+        for (dir, record, process, owner) in found {
+            let memory = record.memory.as_ref().map(|name| memories[name].clone());
+            match self.adopt_one(&store, dir.clone(), record, process, memory).await {
+                Ok(vm) => adopted.push((vm, owner)),
+                Err(error) => tracing::error!("cannot adopt the VM in {}: {}", dir.display(), describe(&error)),
+            }
+        }
+        Ok(adopted)
+    }
+
+    async fn adopt_one(
+        self: &Arc<Self>,
+        store: &Arc<Store>,
+        dir: PathBuf,
+        record: Record,
+        recorded: Recorded,
+        memory: Option<Arc<Export>>,
+    ) -> Result<Vm, Error> {
+        let disk = Arc::new(store.client.adopt(record.disk.clone()));
+        let held = Held { _disk: disk.clone(), _memory: memory, _dir: VmDir(dir.clone()) };
+        let process = Process::adopt(recorded, store.ended.child_token(), held, store.vms.token())?;
+        let slot = NetSlot::of(process.pid()).doing("find a VM's network namespace")?;
+        let control = self.vmm.adopt(&dir, process.pid(), record.resources);
+        let machine = step(&process, self.patience, "adopting the VM", control).await?;
+        let weak_disk = Arc::downgrade(&disk);
+        // The store knows better than the record: the earlier runner may have died in the middle of a capture.
+        let disk_below = self.layers.lease_all(&blocking(move || disk.seal()).await?);
+        Ok(Vm {
+            machine,
+            envd: Arc::new(Envd::new(slot)),
+            process,
+            since: Instant::now(),
+            dir,
+            disk: weak_disk,
+            disk_below,
+            memory_below: record.memory_below.as_ref().map(|below| self.layers.lease_all(below)),
+            record,
+            owed: None,
+            launcher: self.clone(),
+            store: store.clone(),
+        })
+    }
+}

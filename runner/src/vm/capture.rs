@@ -1,0 +1,136 @@
+//! Turning a VM into an image, at the cost of what it has changed.
+
+use std::{sync::Arc, time::Instant};
+
+use hotbed_images::store::Export;
+use hotbed_protocol::node::Capture;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::{Record, Vm, step};
+use crate::{
+    error::{Error, blocking, describe},
+    library::{Image, Lease, ids, shorten},
+    vmm::{Dump, DumpTo},
+};
+
+/// A dump of memory that is prepared for.
+struct Plan {
+    /// What it will lie on. `None` asks for all of the memory.
+    below: Option<Vec<Lease>>,
+    to: DumpTo,
+    _budget: Option<OwnedSemaphorePermit>,
+}
+
+impl Vm {
+    /// Captures a running VM, which goes on. It is stopped only while its state and its changed pages are written out.
+    pub(crate) async fn capture_running(&mut self, memory: bool) -> Result<(Image, Capture), Error> {
+        let disk = self.disk()?;
+        blocking(move || disk.flush()).await?;
+        let plan = if memory { Some(self.plan(true).await?) } else { None };
+
+        let stop = Instant::now();
+        let taken = match self.halt(!memory).await {
+            Ok(()) => self.take(plan).await,
+            Err(error @ Error::Unresponsive(_)) => {
+                self.abandon(plan).await;
+                return Err(error);
+            }
+            Err(error) => Err(error),
+        };
+        self.carry_on().await?;
+        let stopped_us = stop.elapsed().as_micros() as u64;
+
+        let (image, memory_bytes) = self.seal(taken?).await?;
+        Ok((image, Capture { stopped_us, memory_bytes }))
+    }
+
+    /// Captures a VM that is stopped, and stays so.
+    pub(crate) async fn capture_stopped(&mut self, memory: bool) -> Result<Image, Error> {
+        let plan = if memory { Some(self.plan(false).await?) } else { None };
+        let taken = self.take(plan).await?;
+        Ok(self.seal(taken).await?.0)
+    }
+
+    async fn plan(&mut self, guest_waits: bool) -> Result<Plan, Error> {
+        let below = self.memory_below.as_deref().map(shorten);
+        let at_most_mib = below.as_ref().and_then(|_| self.process.anonymous_mib()).unwrap_or(u32::MAX);
+        let budget = self.launcher.staging.clone().try_acquire_many_owned(at_most_mib.min(self.resources().memory_mib));
+        let budget = budget.ok().filter(|_| guest_waits);
+        let to = if budget.is_some() || !self.launcher.exact_holes { DumpTo::Memory } else { DumpTo::Disk };
+        if self.machine.forgets_what_it_dumps() {
+            // Whatever goes wrong from here on, the runner's own death included, the next dump is a whole one.
+            self.set_memory_below(None).await?;
+        }
+        Ok(Plan { below, to, _budget: budget })
+    }
+
+    /// Notes that the planned dump was never asked for.
+    async fn abandon(&mut self, plan: Option<Plan>) {
+        if let Some(plan) = plan
+            && let Err(error) = self.set_memory_below(plan.below).await
+        {
+            tracing::warn!("the VM's next capture will be a whole one: {}", describe(&error));
+        }
+    }
+
+    /// All that has to happen while the vCPUs are stopped.
+    async fn take(&mut self, plan: Option<Plan>) -> Result<Option<(Plan, Dump)>, Error> {
+        let disk = self.disk()?;
+        let take = async {
+            let dump = match plan {
+                Some(plan) => Some((self.machine.dump(plan.to, plan.below.is_none()).await?, plan)),
+                None => None,
+            };
+            blocking(move || disk.cut()).await?;
+            Ok(dump.map(|(dump, plan)| (plan, dump)))
+        };
+        step(&self.process, self.launcher.patience, "capturing the VM", take).await
+    }
+
+    /// Makes layers of what was taken. Returns the image, and how many bytes of memory are new in it.
+    async fn seal(&mut self, dump: Option<(Plan, Dump)>) -> Result<(Image, u64), Error> {
+        let (mut memory, mut state, mut new_bytes) = (Vec::new(), Arc::default(), 0);
+        if let Some((plan, dump)) = dump {
+            let (layers, below) = (self.launcher.layers.clone(), plan.below.unwrap_or_default());
+            state = Arc::from(&*dump.state);
+            let import = move || {
+                let (dump, _budget) = (dump, plan._budget);
+                let layer = layers.lease(&layers.dir.import(&dump.memory)?);
+                Ok::<_, Error>((layers.dir.summary(&layer.id)?.data_len, layer))
+            };
+            let (bytes, layer) = blocking(import).await?;
+            (memory, new_bytes) = ([&below[..], &[layer]].concat(), bytes);
+            let next = if self.machine.forgets_what_it_dumps() { memory.clone() } else { below };
+            self.set_memory_below(Some(next)).await?;
+        }
+
+        let (disk, layers) = (self.disk()?, self.launcher.layers.clone());
+        let seal = move || {
+            let sealed = layers.lease_all(&disk.seal()?);
+            let short = shorten(&sealed);
+            let rebased = short.len() < sealed.len() && disk.rebase(&ids(&short)).is_ok();
+            Ok::<_, Error>(if rebased { short } else { sealed })
+        };
+        self.disk_below = blocking(seal).await?;
+
+        let Record { platform, control_version, resources, .. } = self.record.clone();
+        let image = Image { platform, control_version, resources, memory, disk: self.disk_below.clone(), state };
+        self.launcher.layers.note(&image.memory);
+        self.launcher.layers.note(&image.disk);
+        Ok((image, new_bytes))
+    }
+
+    async fn set_memory_below(&mut self, below: Option<Vec<Lease>>) -> Result<(), Error> {
+        let record = Record { memory_below: below.as_deref().map(ids), ..self.record.clone() };
+        if record.memory_below != self.record.memory_below {
+            let dir = self.dir.clone();
+            self.record = blocking(move || record.write(&dir).map(|()| record)).await?;
+        }
+        self.memory_below = below;
+        Ok(())
+    }
+
+    fn disk(&self) -> Result<Arc<Export>, Error> {
+        self.disk.upgrade().ok_or(Error::StoreDown)
+    }
+}

@@ -1,0 +1,241 @@
+//! Starting a VM from an image.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+use hotbed_images::{
+    files,
+    snapshot::{Platform, hash},
+    store::{Export, Transport},
+};
+use hotbed_protocol::VmId;
+use tokio::sync::{Semaphore, oneshot};
+
+use super::{Record, Vm, step};
+use crate::{
+    base::BootSource,
+    envd::Envd,
+    error::{Doing, Error, blocking, describe},
+    host,
+    library::{Image, Layers, Lease, ids, shorten},
+    net::NetSlot,
+    process::Process,
+    store::{CurrentStore, Store},
+    vmm::{Origin, Spec, Vmm},
+};
+
+const BACKGROUND_NICENESS: i32 = 10;
+
+/// Whether somebody waits for the VM.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    Now,
+    /// It starts with less CPU than the sandboxes, until [`Vm::promote`].
+    Background,
+}
+
+/// Starts this node's VMs, and holds what they share.
+pub(crate) struct Launcher {
+    pub(crate) vmm: Arc<dyn Vmm>,
+    pub(crate) transport: Transport,
+    pub(crate) store: CurrentStore,
+    pub(crate) layers: Arc<Layers>,
+    pub(crate) boot: BootSource,
+    pub(crate) cpu: String,
+    /// Holds a folder for each VM.
+    pub(crate) dir: PathBuf,
+    pub(crate) jail_uid: u32,
+    pub(crate) min_free_memory_mib: u32,
+    /// How long each step with a VM may take.
+    pub(crate) patience: Duration,
+    /// How long envd may take to freeze or thaw the users' processes.
+    pub(crate) freeze_limit: Duration,
+    /// The MiB of memory in which captures may be staged.
+    pub(crate) staging: Arc<Semaphore>,
+    /// Whether a dump on the data directory's filesystem keeps its holes where they were.
+    pub(crate) exact_holes: bool,
+}
+
+/// A VMM's process that has not been told anything yet.
+struct Spawned {
+    spec: Spec,
+    record: Record,
+    process: Process,
+    slot: NetSlot,
+    disk: Weak<Export>,
+    at: Instant,
+}
+
+/// What is freed once the VMM has ended, in this order.
+pub(super) struct Held {
+    pub(super) _disk: Arc<Export>,
+    pub(super) _memory: Option<Arc<Export>>,
+    pub(super) _dir: VmDir,
+}
+
+impl Launcher {
+    /// Starts a VM. With memory, it is stopped afterwards. Without, it has booted and runs.
+    pub(crate) async fn launch(self: &Arc<Self>, image: &Image, urgency: Urgency) -> Result<Vm, Error> {
+        let image = Image { memory: shorten(&image.memory), disk: shorten(&image.disk), ..image.clone() };
+        match self.start(&image, urgency, None).await {
+            Err(error @ Error::Vm { .. }) => Err(self.damage(image.layers().cloned().collect()).await.unwrap_or(error)),
+            other => other,
+        }
+    }
+
+    /// Restores an image with its memory in a plain file, and not through the store.
+    pub(crate) async fn launch_flat(self: &Arc<Self>, image: &Image, memory: &Path) -> Result<Vm, Error> {
+        self.start(image, Urgency::Now, Some(memory.to_owned())).await
+    }
+
+    /// What a guest that boots this kernel here depends on.
+    pub(crate) fn platform(&self, kernel: &[u8]) -> Platform {
+        Platform {
+            vmm: self.vmm.name().into(),
+            vmm_version: self.vmm.version().to_string(),
+            devices: self.vmm.devices(),
+            cpu: self.cpu.clone(),
+            kernel: hash(kernel),
+        }
+    }
+
+    /// The damage in these layers, if they have any. All that a VMM shows of it is a fault.
+    pub(crate) async fn damage(&self, stack: Vec<Lease>) -> Option<Error> {
+        let layers = self.layers.clone();
+        blocking(move || stack.iter().try_for_each(|layer| layers.dir.verify(&layer.id))).await.err()
+    }
+
+    async fn start(self: &Arc<Self>, image: &Image, urgency: Urgency, flat: Option<PathBuf>) -> Result<Vm, Error> {
+        let (store, (done, spawned)) = (self.store.get()?, oneshot::channel());
+        let (launcher, own_store, own_image) = (self.clone(), store.clone(), image.clone());
+        let runtime = tokio::runtime::Handle::current();
+        // The VMM inherits its namespaces from a thread that is made for this. Entering them between fork and exec
+        // instead would mean copying this process's page tables for every VM.
+        let thread = std::thread::Builder::new().name("launch".into()).spawn(move || {
+            let _runtime = runtime.enter();
+            let _ = done.send(launcher.spawn(&own_store, &own_image, urgency, flat));
+        });
+        thread.doing("start a thread")?;
+        let Spawned { spec, record, process, slot, disk, at } =
+            spawned.await.map_err(std::io::Error::other).doing("start a VM")??;
+        let machine = step(&process, self.patience, "setting the VM up", self.vmm.attach(&spec, process.pid())).await?;
+        let envd = Arc::new(Envd::new(slot));
+        if image.memory.is_empty() {
+            step(&process, self.patience, "the guest's boot", envd.wait_until_up()).await?;
+        }
+        Ok(Vm {
+            machine,
+            envd,
+            process,
+            since: at,
+            dir: spec.dir,
+            record,
+            disk,
+            disk_below: image.disk.clone(),
+            memory_below: Some(image.memory.clone()),
+            owed: None,
+            launcher: self.clone(),
+            store,
+        })
+    }
+
+    fn spawn(&self, store: &Store, image: &Image, urgency: Urgency, flat: Option<PathBuf>) -> Result<Spawned, Error> {
+        let alive = store.vms.token();
+        if store.ended.is_cancelled() {
+            return Err(Error::StoreDown);
+        }
+        let floor = self.min_free_memory_mib;
+        if let Some(available) = host::available_memory_mib().filter(|&available| available < floor.into()) {
+            return Err(Error::Full(format!(
+                "it has {available} MiB of memory left, and runner.min_free_memory_mib is {floor}"
+            )));
+        }
+        let Image { resources, .. } = *image;
+        let (mut platform, mut control_version, mut memory) = (image.platform.clone(), image.control_version, None);
+        let origin = if image.memory.is_empty() {
+            let files = self.boot.read()?;
+            (platform, control_version) = (self.platform(&files.kernel), hotbed_protocol::guest::CONTROL_VERSION);
+            Origin::Boot(files)
+        } else {
+            check_platform(&platform, &self.platform(&[]))?;
+            let path = match flat {
+                Some(path) => path,
+                None => memory.insert(store.memory(ids(&image.memory), resources)?).path().to_owned(),
+            };
+            Origin::Restore { state: image.state.clone(), memory: path }
+        };
+        let slot = NetSlot::enter_new(self.jail_uid).doing("make a network namespace with a tap")?;
+        if urgency == Urgency::Background {
+            rustix::process::nice(BACKGROUND_NICENESS).doing("lower a VM's priority")?;
+        }
+        let disk =
+            Arc::new(store.client.open_disk(&ids(&image.disk), u64::from(resources.disk_mib) << 20, self.transport)?);
+        let id = VmId::random();
+        let dir = VmDir(self.dir.join(id.as_str()));
+        files::create_private_dir(&dir.0)?;
+        let record = Record {
+            platform,
+            control_version,
+            resources,
+            disk: disk.name().clone(),
+            memory: memory.as_ref().map(|memory| memory.name().clone()),
+            memory_below: Some(ids(&image.memory)),
+        };
+        record.write(&dir.0)?;
+        let spec = Spec { id, dir: dir.0.clone(), resources, disk: disk.path().to_owned(), origin };
+        let (command, weak_disk) = (self.vmm.command(&spec)?, Arc::downgrade(&disk));
+        let (held, at) = (Held { _disk: disk, _memory: memory, _dir: dir }, Instant::now());
+        let process = Process::spawn(command, &spec.dir, store.ended.child_token(), held, alive)?;
+        Ok(Spawned { spec, record, process, slot, disk: weak_disk, at })
+    }
+}
+
+/// Fails unless memory that was captured on `made` can run on `here`. The guest brings its own kernel.
+fn check_platform(made: &Platform, here: &Platform) -> Result<(), Error> {
+    let needs = |it: &Platform| {
+        let series = it.vmm_version.rsplit_once('.').map_or(&*it.vmm_version, |(series, _patch)| series);
+        format!("{} {series} with device set {} on {}", it.vmm, it.devices, it.cpu)
+    };
+    if needs(made) == needs(here) {
+        return Ok(());
+    }
+    Err(Error::Unsupported(format!(
+        "its memory needs {}, and this node has {}; go back to that, or boot a paused sandbox from its disk with \
+         \"memory\": false",
+        needs(made),
+        needs(here)
+    )))
+}
+
+pub(super) struct VmDir(pub(super) PathBuf);
+
+impl Drop for VmDir {
+    fn drop(&mut self) {
+        if let Err(error) = files::remove(&self.0) {
+            tracing::warn!("{}", describe(&error));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_runs_on_any_patch_of_the_release_that_captured_it_and_on_no_other() {
+        let on = |version: &str, cpu: &str| Platform {
+            vmm: "firecracker".into(),
+            vmm_version: version.into(),
+            devices: 1,
+            cpu: cpu.into(),
+            kernel: hash(version),
+        };
+        assert!(check_platform(&on("1.16.0", "a"), &on("1.16.1", "a")).is_ok());
+        assert!(check_platform(&on("1.16.1", "a"), &on("1.16.1", "b")).is_err());
+        let message = check_platform(&on("1.12.1", "a"), &on("1.16.1", "a")).unwrap_err().to_string();
+        assert!(message.contains("needs firecracker 1.12 "), "{message}");
+    }
+}
