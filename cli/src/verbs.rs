@@ -2,12 +2,15 @@
 
 mod archive;
 mod args;
+mod capture;
 mod command;
 mod connect;
 mod download;
 mod exec;
+mod report;
 mod sandboxes;
 mod signals;
+mod snapshots;
 mod transfer;
 mod upload;
 
@@ -33,9 +36,19 @@ pub(crate) enum Verb {
     Upload(upload::Upload),
     /// Copy a file or a folder out of a sandbox
     Download(download::Download),
-    /// Set how much longer a sandbox lives
+    /// Pause a sandbox, with its processes and memory
+    Pause(capture::Pause),
+    /// Run a paused sandbox again
+    Resume(capture::Resume),
+    /// Start copies of a running sandbox, with its files, memory and processes
+    Fork(capture::Fork),
+    /// Take, list and delete snapshots
+    Snapshot(snapshots::Snapshots),
+    /// Return a sandbox to one of its snapshots
+    Rollback(capture::Rollback),
+    /// Set how much longer a sandbox runs
     Timeout(sandboxes::Timeout),
-    /// End sandboxes
+    /// Delete sandboxes, running or paused
     Rm(sandboxes::Remove),
 }
 
@@ -56,6 +69,11 @@ impl Verb {
                 Self::Ls(verb) => verb.run(client).await,
                 Self::Upload(verb) => verb.run(client).await,
                 Self::Download(verb) => verb.run(client).await,
+                Self::Pause(verb) => verb.run(client).await,
+                Self::Resume(verb) => verb.run(client).await,
+                Self::Fork(verb) => verb.run(client).await,
+                Self::Snapshot(verb) => verb.run(client).await,
+                Self::Rollback(verb) => verb.run(client).await,
                 Self::Timeout(verb) => verb.run(client).await,
                 Self::Rm(verb) => verb.run(client).await,
             }

@@ -10,6 +10,7 @@ use hotbed_protocol::{
 };
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Method, RequestBuilder, header::HeaderValue};
+use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Envd, Error,
@@ -73,7 +74,7 @@ impl Client {
         Ok(Self { api, sandboxes, key: secret_header("E2B_API_KEY", &read("E2B_API_KEY")?)? })
     }
 
-    fn call(&self, method: Method, path: &[&str]) -> RequestBuilder {
+    pub(crate) fn call(&self, method: Method, path: &[&str]) -> RequestBuilder {
         self.api.request(method, path).header(API_KEY_HEADER, self.key.clone()).timeout(CALL_TIMEOUT)
     }
 
@@ -91,9 +92,17 @@ impl Client {
 
     /// Every sandbox that matches, newest first, from as many pages as that takes.
     pub async fn list(&self, filter: &Filter) -> Result<Vec<SandboxDetail>, Error> {
+        self.pages(&["v2", "sandboxes"], &filter.query()).await
+    }
+
+    pub(crate) async fn pages<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        query: &impl Serialize,
+    ) -> Result<Vec<T>, Error> {
         let (mut all, mut token) = (Vec::new(), None::<String>);
         loop {
-            let request = self.call(Method::GET, &["v2", "sandboxes"]).query(&filter.query());
+            let request = self.call(Method::GET, path).query(query);
             let response = send(request.query(&[("nextToken", &token)])).await?;
             let next = response.headers().get(NEXT_TOKEN_HEADER).filter(|next| !next.is_empty());
             let next = next.map(|next| next.to_str().map(str::to_owned)).transpose().map_err(Error::malformed)?;

@@ -3,6 +3,7 @@
 //! Whatever comes from a sandbox is treated as hostile: replies have a size limit, and redirects are not followed.
 
 mod api;
+mod capture;
 mod envd;
 mod error;
 mod http;
@@ -10,6 +11,7 @@ mod process;
 
 pub use self::{
     api::{Client, Created, Filter},
+    capture::Captured,
     envd::{Download, Envd},
     error::Error,
     process::{Events, Process, exit_code},

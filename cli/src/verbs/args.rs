@@ -1,8 +1,12 @@
 //! Arguments that several verbs share.
 
-use clap::Args;
+use anyhow::ensure;
+use clap::{
+    Args,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
 use hotbed_client::{Client, Envd};
-use hotbed_protocol::{SandboxId, envd::process::Config};
+use hotbed_protocol::{SandboxId, api::SandboxState, envd::process::Config, node::Durability};
 
 const UNITS: [(char, u32); 4] = [('d', 86_400), ('h', 3600), ('m', 60), ('s', 1)];
 
@@ -17,8 +21,12 @@ pub(super) struct Target {
 }
 
 impl Target {
-    pub(super) async fn open(&self, client: &Client) -> Result<Envd, hotbed_client::Error> {
-        Ok(client.envd(&client.get(&self.id).await?.sandbox)?.with_user(self.user.as_deref()))
+    pub(super) async fn open(&self, client: &Client) -> anyhow::Result<Envd> {
+        let detail = client.get(&self.id).await?;
+        // The edge would say only that the sandbox was not found, which is the wording that E2B's clients need.
+        let answers = detail.state == SandboxState::Running || detail.lifecycle.is_some_and(|it| it.auto_resume);
+        ensure!(answers, "sandbox {0} is paused; run `hotbed resume {0}`", self.id);
+        Ok(client.envd(&detail.sandbox)?.with_user(self.user.as_deref()))
     }
 }
 
@@ -42,6 +50,10 @@ impl Surroundings {
 fn user(text: &str) -> Result<String, &'static str> {
     // Basic authentication, which carries the name, would cut it at the colon.
     if text.is_empty() || text.contains(':') { Err("expected a user's name or number") } else { Ok(text.to_owned()) }
+}
+
+pub(super) fn durability() -> impl TypedValueParser<Value = Durability> {
+    PossibleValuesParser::new(["resident", "local", "committed"]).try_map(|level| serde_json::from_value(level.into()))
 }
 
 /// `KEY=VALUE`, split at the first `=`.
