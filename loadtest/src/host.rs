@@ -2,10 +2,10 @@
 
 use std::{fs, num::NonZero, thread};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// This host. A benchmark reads its node's data directory, so it is the node's host too.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Host {
     pub(crate) cpu_model: String,
     pub(crate) cores: usize,

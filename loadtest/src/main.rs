@@ -1,27 +1,43 @@
 //! Benchmarks of a running node, each beside a baseline that is taken in the same run.
 
+mod aim;
+mod bench;
 mod create;
+mod fork;
 mod host;
+mod pause;
 mod runner;
 mod stats;
 
 use std::{
+    fmt::Display,
+    fs,
     io::{self, Write},
+    path::PathBuf,
     process::ExitCode,
 };
 
+use anyhow::Context;
 use clap::{Parser, Subcommand};
-use hotbed_client::Client;
+use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+use crate::bench::Bench;
+
 /// Benchmarks the node that E2B_API_URL, E2B_SANDBOX_URL and E2B_API_KEY name.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, args_override_self = true)]
 struct Cli {
     /// Print JSON instead of a table
     #[arg(long, global = true)]
     json: bool,
+    /// Also write the JSON to this file
+    #[arg(long, global = true, value_name = "FILE")]
+    save: Option<PathBuf>,
+    /// The data directory of the node, through which its runner is found
+    #[arg(long, global = true, value_name = "DIR", default_value = "/var/lib/hotbed")]
+    data_dir: PathBuf,
     #[command(subcommand)]
     benchmark: Benchmark,
 }
@@ -30,11 +46,15 @@ struct Cli {
 enum Benchmark {
     /// Time create, and create through to the first output, beside the bare VMM's restore
     Create(create::Options),
+    /// Time pause, its way to the disk, and resume, beside the bare VMM's restore
+    Pause(pause::Options),
+    /// Time how long a fork or a snapshot stops its source, and sum the children's memory
+    Fork(fork::Options),
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    match run(Cli::parse()).await {
+    match Cli::parse().run().await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             say(format_args!("hotbed-loadtest: {error:#}"));
@@ -43,11 +63,25 @@ async fn main() -> ExitCode {
     }
 }
 
-async fn run(cli: Cli) -> anyhow::Result<()> {
-    let Benchmark::Create(options) = cli.benchmark;
-    let report = create::run(Client::from_env()?, &options, stop_on_signal()?).await?;
-    let text = if cli.json { serde_json::to_string_pretty(&report)? } else { report.to_string() };
-    Ok(writeln!(io::stdout(), "{text}")?)
+impl Cli {
+    async fn run(&self) -> anyhow::Result<()> {
+        match &self.benchmark {
+            Benchmark::Create(options) => self.report(async |bench| create::run(bench, options).await).await,
+            Benchmark::Pause(options) => self.report(async |bench| pause::run(bench, options).await).await,
+            Benchmark::Fork(options) => self.report(async |bench| fork::run(bench, options).await).await,
+        }
+    }
+
+    async fn report<T: Serialize + Display>(
+        &self,
+        benchmark: impl AsyncFnOnce(&Bench) -> anyhow::Result<T>,
+    ) -> anyhow::Result<()> {
+        let report = Bench::run(&self.data_dir, stop_on_signal()?, benchmark).await?;
+        let (json, table) = (serde_json::to_string_pretty(&report)?, report.to_string());
+        writeln!(io::stdout(), "{}", if self.json { &json } else { table.trim_end() })?;
+        let Some(path) = &self.save else { return Ok(()) };
+        fs::write(path, json).with_context(|| format!("cannot write {}", path.display()))
+    }
 }
 
 /// Signals only ask for a stop, since a benchmark has sandboxes to kill and a pool size to put back.

@@ -4,14 +4,15 @@ use std::{fs, net::SocketAddr, path::Path, time::Duration};
 
 use anyhow::{Context, bail};
 use hotbed_protocol::{
-    Secret, SnapshotId,
-    node::{Baseline, Report},
+    SandboxId, Secret, SnapshotId,
+    node::{Baseline, Report, Usage},
 };
 use reqwest::Method;
 use serde::de::DeserializeOwned;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(300);
 
+#[derive(Clone)]
 pub(crate) struct Runner {
     http: reqwest::Client,
     address: SocketAddr,
@@ -45,6 +46,10 @@ impl Runner {
 
     pub(crate) async fn baseline(&self, snapshot: &SnapshotId) -> anyhow::Result<Baseline> {
         self.call(Method::POST, &format!("/v1/baselines/{snapshot}")).await
+    }
+
+    pub(crate) async fn usage(&self, sandbox: &SandboxId) -> anyhow::Result<Usage> {
+        self.call(Method::GET, &format!("/v1/sandboxes/{sandbox}/usage")).await
     }
 
     async fn call<T: DeserializeOwned>(&self, method: Method, path: &str) -> anyhow::Result<T> {

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// Exact percentiles, by nearest rank: each is one of the samples, and below 100 samples p99 is the largest.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Summary {
     pub(crate) count: usize,
     pub(crate) p50_ms: f64,
@@ -22,6 +22,20 @@ impl Summary {
         let at =
             |percent: usize| Some(samples[(count * percent).div_ceil(100).checked_sub(1)?].as_micros() as f64 / 1e3);
         Some(Self { count, p50_ms: at(50)?, p99_ms: at(99)?, max_ms: at(100)? })
+    }
+}
+
+/// The line above some [`row`]s.
+pub(crate) fn heading(title: &str) -> String {
+    format!("{title:<38}{:>6}{:>10}{:>10}{:>10}", "count", "p50 ms", "p99 ms", "max ms")
+}
+
+pub(crate) fn row(name: &str, times: Option<Summary>) -> String {
+    match times {
+        Some(Summary { count, p50_ms, p99_ms, max_ms }) => {
+            format!("  {name:<36}{count:>6}{p50_ms:>10.1}{p99_ms:>10.1}{max_ms:>10.1}")
+        }
+        None => format!("  {name:<36}{:>6}", 0),
     }
 }
 

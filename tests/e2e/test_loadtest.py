@@ -1,4 +1,4 @@
-"""The `create` benchmark, in runs too small to say anything about speed."""
+"""The benchmarks, in runs too small to say anything about speed."""
 
 import json
 import signal
@@ -13,11 +13,16 @@ POOL = "/templates/base/pool"
 
 @pytest.fixture
 def benchmark(node):
-    """The command, less its sizes. Afterwards the node must be as it was."""
+    """The command, less its benchmark. Afterwards the node must be as it was."""
     size = node.http.get(POOL).json()["size"]
-    yield [TARGET / "release/hotbed-loadtest", "create", "--data-dir", node.data_dir, "--pool", "1"]
+    yield [TARGET / "release/hotbed-loadtest", "--data-dir", node.data_dir]
     assert node.http.get(POOL).json()["size"] == size
     assert its_sandboxes(node) == []
+    assert "loadtest" not in node.http.get("/snapshots").text
+
+
+def report_of(benchmark, *args):
+    return json.loads(subprocess.run([*benchmark, *args, "--json"], stdout=subprocess.PIPE, check=True).stdout)
 
 
 def its_sandboxes(node):
@@ -26,8 +31,7 @@ def its_sandboxes(node):
 
 def test_the_report_counts_every_create_beside_the_baseline(node, benchmark):
     # Three creates at once are more than a pool of one can serve.
-    sizes = ["--count", "3", "--rate", "10000", "--baselines", "2"]
-    report = json.loads(subprocess.run([*benchmark, *sizes, "--json"], stdout=subprocess.PIPE, check=True).stdout)
+    report = report_of(benchmark, "create", "--pool", "1", "--count", "3", "--rate", "10000", "--baselines", "2")
 
     assert report["vmm"].split()[0] == node.vmm
     assert report["emulated"] == (node.vmm == "qemu")
@@ -45,10 +49,39 @@ def test_the_report_counts_every_create_beside_the_baseline(node, benchmark):
             assert line["p50_ratio"] == pytest.approx(line["p50_ms"] / figures["baseline"]["p50_ms"])
 
 
-def test_an_interrupted_run_kills_its_sandboxes_and_puts_the_pool_back(node, benchmark):
-    with subprocess.Popen([*benchmark, "--baselines", "1000"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
+def test_the_pause_report_has_every_stage_beside_the_baseline(benchmark):
+    report = report_of(benchmark, "pause", "--dirty", "4", "--rounds", "1")
+    [size] = report["sizes"]
+    assert (size.pop("dirty_mib"), report["guest"]["memory_mib"]) == (4, 1024)
+    # A capture this small may be over before the resume that aims at its middle.
+    assert (size.pop("resume_mid_capture") or {"count": 1})["count"] == 1
+    once = ["to_local", "to_committed", "resume_lingering", "resume_from_disk", "baseline"]
+    assert {name: times["count"] for name, times in size.items()} == {"pause": 3, **dict.fromkeys(once, 1)}
+    ratio = size["resume_from_disk"]["p50_ms"] / size["baseline"]["p50_ms"]
+    expected = [size["pause"]["max_ms"], size["resume_lingering"]["max_ms"], ratio]
+    assert [aim["measured"] for aim in report["aims"]] == pytest.approx(expected)
+
+
+def test_the_fork_report_has_every_case_and_can_be_compared_with(benchmark, tmp_path):
+    sizes = ["fork", "--dirty", "4", "--rounds", "1"]
+    first = report_of(benchmark, *sizes, "--disk", "4", "--children", "2", "--save", tmp_path / "first.json")
+    cases = first["cases"]
+    assert [(case["children"], case["disk_mib"]) for case in cases] == [(0, 0), (1, 0), (2, 0), (0, 4), (1, 4)]
+    assert all(case["stopped"]["count"] == 1 and case["captured_mib"] >= 4 for case in cases)
+    assert [case["children"] for case in cases if case["sharing"]] == [2]
+    assert 0 < cases[2]["sharing"]["pss_mib"] < cases[2]["sharing"]["rss_mib"]
+
+    second = report_of(benchmark, *sizes, "--disk", "0", "--children", "1", "--against", tmp_path / "first.json")
+    growth = [second["cases"][n]["stopped"]["p50_ms"] / cases[n]["stopped"]["p50_ms"] for n in range(2)]
+    assert [aim["measured"] for aim in second["aims"]] == pytest.approx(growth)
+
+
+@pytest.mark.parametrize("args", [["create", "--baselines", "1000"], ["pause", "--dirty", "0", "--rounds", "1000"]])
+def test_an_interrupted_run_leaves_the_node_as_it_was(node, benchmark, args):
+    with subprocess.Popen([*benchmark, *args], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
         try:
-            wait_for(lambda: its_sandboxes(node))
+            state = "paused" if args[0] == "pause" else "running"
+            wait_for(lambda: state in [entry["state"] for entry in its_sandboxes(node)])
         finally:
             run.send_signal(signal.SIGINT)
         stdout, stderr = run.communicate()

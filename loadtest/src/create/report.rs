@@ -2,28 +2,17 @@
 
 use std::{fmt, time::Duration};
 
-use hotbed_protocol::node::Resources;
 use serde::Serialize;
 
 use super::{Round, Samples};
-use crate::{host::Host, stats::Summary};
+use crate::{
+    bench::Conditions,
+    stats::{self, Summary},
+};
 
 /// A warm create should take at most this share of the baseline, and less than [`AIM_MS`].
 const AIM_RATIO: f64 = 0.25;
 const AIM_MS: f64 = 50.0;
-
-/// What the figures depend on.
-#[derive(Debug, Serialize)]
-pub(super) struct Conditions {
-    pub(super) vmm: String,
-    pub(super) emulated: bool,
-    pub(super) guest: Resources,
-    pub(super) host: Host,
-    pub(super) rate_per_s: f64,
-    pub(super) pool_size: u32,
-    /// Sandboxes that ran on the node when the test began.
-    pub(super) other_sandboxes: usize,
-}
 
 /// The figures for one of the two things that are timed.
 #[derive(Debug, Serialize)]
@@ -58,6 +47,8 @@ struct Aim {
 pub(crate) struct Report {
     #[serde(flatten)]
     conditions: Conditions,
+    rate_per_s: f64,
+    pool_size: u32,
     hits: usize,
     misses: usize,
     create: Figures,
@@ -85,11 +76,7 @@ impl Figures {
     }
 
     fn write(&self, f: &mut fmt::Formatter<'_>, title: &str) -> fmt::Result {
-        writeln!(
-            f,
-            "{title:<26}{:>7}{:>10}{:>10}{:>10}{:>10}{:>10}",
-            "count", "p50 ms", "p99 ms", "max ms", "p50/base", "p99/base"
-        )?;
+        writeln!(f, "{}{:>10}{:>10}", stats::heading(title), "p50/base", "p99/base")?;
         let lines = [
             ("bare VMM (baseline)", Some(self.baseline)),
             ("warm", self.warm),
@@ -97,20 +84,15 @@ impl Figures {
             ("empty pool", self.pool_miss),
         ];
         for (name, line) in lines {
-            match line {
-                Some(Line { times: Summary { count, p50_ms, p99_ms, max_ms }, p50_ratio, p99_ratio }) => writeln!(
-                    f,
-                    "  {name:<24}{count:>7}{p50_ms:>10.1}{p99_ms:>10.1}{max_ms:>10.1}{p50_ratio:>10.3}{p99_ratio:>10.3}"
-                )?,
-                None => writeln!(f, "  {name:<24}{:>7}", 0)?,
-            }
+            let ratios = line.map(|line| format!("{:>10.3}{:>10.3}", line.p50_ratio, line.p99_ratio));
+            writeln!(f, "{}{}", stats::row(name, line.map(|line| line.times)), ratios.unwrap_or_default())?;
         }
         writeln!(f)
     }
 }
 
 impl Report {
-    pub(super) fn new(conditions: Conditions, samples: &Samples) -> Self {
+    pub(super) fn new(conditions: Conditions, rate_per_s: f64, pool_size: u32, samples: &Samples) -> Self {
         let baselines = || samples.baselines.iter();
         let create = Figures::new(samples, baselines().map(|baseline| baseline.restore_us), |round| round.create);
         let first_output =
@@ -123,21 +105,24 @@ impl Report {
             met_at_p99: create.warm.is_some_and(|warm| meets(warm.times.p99_ms, warm.p99_ratio)),
         };
         let hits = samples.at_rate.iter().filter(|round| round.pool_hit).count();
-        Self { conditions, hits, misses: samples.at_rate.len() - hits, create, first_output, aim }
+        Self {
+            conditions,
+            rate_per_s,
+            pool_size,
+            hits,
+            misses: samples.at_rate.len() - hits,
+            create,
+            first_output,
+            aim,
+        }
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Conditions { vmm, emulated, guest, host, rate_per_s, pool_size, other_sandboxes } = &self.conditions;
-        writeln!(f, "VMM:   {vmm}, {}", if *emulated { "emulated" } else { "not emulated" })?;
-        writeln!(f, "Guest: {} vCPUs, {} MiB of RAM, {} MiB of disk", guest.vcpus, guest.memory_mib, guest.disk_mib)?;
-        writeln!(f, "Host:  {}, {} cores, {other_sandboxes} other sandboxes", host.cpu_model, host.cores)?;
-        writeln!(
-            f,
-            "Load:  {rate_per_s} creates a second, pool of {pool_size}: {} hits, {} misses\n",
-            self.hits, self.misses
-        )?;
+        let Self { conditions, rate_per_s, pool_size, hits, misses, .. } = self;
+        writeln!(f, "{conditions}")?;
+        writeln!(f, "Load:  {rate_per_s} creates a second, pool of {pool_size}: {hits} hits, {misses} misses\n")?;
         self.create.write(f, "Create")?;
         self.first_output.write(f, "Create to first output")?;
         let verdict = |met| if met { "met" } else { "NOT met" };
@@ -152,9 +137,10 @@ impl fmt::Display for Report {
 
 #[cfg(test)]
 mod tests {
-    use hotbed_protocol::node::Baseline;
+    use hotbed_protocol::node::{Baseline, Resources};
 
     use super::*;
+    use crate::host::Host;
 
     /// A report on creates at the rate, given as (pool hit, milliseconds).
     fn report(baseline_ms: u64, creates: &[(bool, u64)]) -> Report {
@@ -172,11 +158,9 @@ mod tests {
             emulated: true,
             guest: Resources { vcpus: 2, memory_mib: 1024, disk_mib: 2048 },
             host: Host::this(),
-            rate_per_s: 1.0,
-            pool_size: 4,
             other_sandboxes: 0,
         };
-        Report::new(conditions, &samples)
+        Report::new(conditions, 1.0, 4, &samples)
     }
 
     #[test]

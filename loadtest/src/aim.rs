@@ -1,0 +1,30 @@
+//! A figure beside the bound that it should keep.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Aim {
+    /// What is bounded, and in which unit.
+    pub(crate) name: String,
+    pub(crate) measured: f64,
+    pub(crate) bound: f64,
+    pub(crate) met: bool,
+}
+
+impl Aim {
+    pub(crate) fn under_ms(name: &str, measured: f64, bound: f64) -> Self {
+        Self { name: format!("{name}, under {bound} ms"), measured, bound, met: measured < bound }
+    }
+
+    pub(crate) fn at_most_times(name: &str, measured: f64, bound: f64, of: &str) -> Self {
+        Self { name: format!("{name}, at most {bound} times {of}"), measured, bound, met: measured <= bound }
+    }
+}
+
+impl fmt::Display for Aim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:<9}{}: {:.2}", if self.met { "met" } else { "NOT met" }, self.name, self.measured)
+    }
+}

@@ -1,0 +1,199 @@
+//! What every benchmark does to its node: size the pool, make sandboxes, and leave all as it was found.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, ensure};
+use hotbed_client::{Client, Created, Filter, exit_code};
+use hotbed_protocol::{
+    SandboxId, SnapshotId,
+    api::{BASE_TEMPLATE, NewSandbox, Sandbox},
+    envd::process::{Config, Output, StartRequest},
+    node::Resources,
+};
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use crate::{host::Host, runner::Runner, say};
+
+/// How long a sandbox runs, and how long its pause is kept, if this process is killed before it can tidy up.
+pub(crate) const LIFETIME_S: u32 = 3600;
+pub(crate) const INTERRUPTED: &str = "interrupted";
+/// How long the pool may go without coming nearer to its size.
+const POOL_PATIENCE: Duration = Duration::from_secs(300);
+const POOL_POLL: Duration = Duration::from_millis(100);
+/// The file in a guest's RAM that [`Bench::dirty_sandbox`] fills.
+pub(crate) const DIRTY_FILE: &str = "/dev/shm/dirty";
+
+/// What every figure depends on.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Conditions {
+    pub(crate) vmm: String,
+    pub(crate) emulated: bool,
+    pub(crate) guest: Resources,
+    pub(crate) host: Host,
+    /// Sandboxes that the node had when the test began.
+    pub(crate) other_sandboxes: usize,
+}
+
+impl fmt::Display for Conditions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { vmm, emulated, guest, host, other_sandboxes } = self;
+        writeln!(f, "VMM:   {vmm}, {}", if *emulated { "emulated" } else { "not emulated" })?;
+        writeln!(f, "Guest: {} vCPUs, {} MiB of RAM, {} MiB of disk", guest.vcpus, guest.memory_mib, guest.disk_mib)?;
+        write!(f, "Host:  {}, {} cores, {other_sandboxes} other sandboxes", host.cpu_model, host.cores)
+    }
+}
+
+/// One run against one node. Calls that change the node are never cut off, since one could land after the tidying up.
+#[derive(Clone)]
+pub(crate) struct Bench {
+    pub(crate) client: Client,
+    pub(crate) runner: Runner,
+    pub(crate) conditions: Conditions,
+    pub(crate) base: SnapshotId,
+    pub(crate) stop: CancellationToken,
+    /// Labels this run's sandboxes and names its snapshots, so that one whose call seemed to fail is found too.
+    pub(crate) name: String,
+}
+
+impl Bench {
+    /// Runs `benchmark` with an empty pool, and tidies up however it ends.
+    pub(crate) async fn run<T>(
+        data_dir: &Path,
+        stop: CancellationToken,
+        benchmark: impl AsyncFnOnce(&Self) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let (client, runner) = (Client::from_env()?, Runner::find(data_dir)?);
+        let node = runner.report().await?;
+        let base = node.snapshots.into_iter().find(|snapshot| snapshot.builtin.as_deref() == Some(BASE_TEMPLATE));
+        let base = base.context("the node has not made `base` yet; wait until GET /health succeeds")?;
+        let conditions = Conditions {
+            vmm: node.vmm,
+            emulated: node.emulated,
+            guest: base.resources,
+            host: Host::this(),
+            other_sandboxes: node.sandboxes.len(),
+        };
+        let size_before = client.pool(BASE_TEMPLATE).await?.size;
+        let name = format!("loadtest-{}", SandboxId::random());
+        let bench = Self { client, runner, conditions, base: base.id, stop, name };
+
+        let outcome = match bench.settle_pool(0).await {
+            Ok(()) => benchmark(&bench).await,
+            Err(error) => Err(error),
+        };
+        let tidied = [
+            bench.kill_all().await.context("cannot kill the test's sandboxes"),
+            bench.delete_snapshot().await.context("cannot delete the test's snapshot"),
+            bench.restore_pool(size_before).await.context("cannot put the pool's size back"),
+        ];
+        for error in tidied.iter().filter_map(|tidied| tidied.as_ref().err()) {
+            say(format_args!("hotbed-loadtest: {error:#}"));
+        }
+        let outcome = outcome?;
+        ensure!(tidied.iter().all(Result::is_ok), "the node was not left as it was found");
+        Ok(outcome)
+    }
+
+    /// Waits for something that may be cut off.
+    pub(crate) async fn unless_stopped<T>(&self, work: impl Future<Output = T>) -> anyhow::Result<T> {
+        self.stop.run_until_cancelled(work).await.context(INTERRUPTED)
+    }
+
+    fn labels(&self) -> BTreeMap<String, String> {
+        [("hotbed-loadtest".to_owned(), self.name.clone())].into()
+    }
+
+    pub(crate) async fn create(&self) -> anyhow::Result<Created> {
+        let new = NewSandbox {
+            template_id: BASE_TEMPLATE.to_owned(),
+            timeout: Some(LIFETIME_S),
+            metadata: Some(self.labels()),
+            auto_pause: Some(false),
+            paused_retention_seconds: Some(Some(LIFETIME_S.into())),
+            ..NewSandbox::default()
+        };
+        self.client.create(&new).await.context("a create failed")
+    }
+
+    /// A new sandbox that has written `disk_mib` with direct I/O, and then `memory_mib` to its RAM. Neither is zeros,
+    /// which would take no space.
+    pub(crate) async fn dirty_sandbox(&self, memory_mib: u32, disk_mib: u32) -> anyhow::Result<Sandbox> {
+        let sandbox = self.create().await?.sandbox;
+        let dd = "dd bs=1M iflag=fullblock status=none";
+        let script = format!(
+            "yes | {dd} of=written oflag=direct count={disk_mib} && {dd} if=/dev/urandom of={DIRTY_FILE} count={memory_mib}"
+        );
+        self.shell(&sandbox, &script).await?;
+        Ok(sandbox)
+    }
+
+    /// Runs a script that must succeed, and returns what it printed.
+    pub(crate) async fn shell(&self, sandbox: &Sandbox, script: &str) -> anyhow::Result<String> {
+        let process = Config { cmd: "/bin/sh".to_owned(), args: vec!["-c".into(), script.into()], ..Config::default() };
+        let start = StartRequest { process, stdin: Some(false), ..StartRequest::default() };
+        let run = async {
+            let (_, mut events) = self.client.envd(sandbox)?.start(&start, None).await?;
+            let mut printed = String::new();
+            while let Some(Output::Stdout(bytes) | Output::Stderr(bytes)) = events.output().await? {
+                printed.push_str(&String::from_utf8_lossy(&bytes));
+            }
+            ensure!(exit_code(&events.end().await?) == 0, "{}", printed.trim().escape_debug());
+            Ok(printed)
+        };
+        self.unless_stopped(run).await?.with_context(|| format!("`{script}` failed in a guest"))
+    }
+
+    /// Sets the pool's size, and waits until it holds exactly that many.
+    pub(crate) async fn settle_pool(&self, size: u32) -> anyhow::Result<()> {
+        let mut pool = self.client.set_pool(BASE_TEMPLATE, Some(size)).await?;
+        let (mut nearest, mut since) = (u32::MAX, Instant::now());
+        while pool.warm != size {
+            if pool.warm.abs_diff(size) < nearest {
+                (nearest, since) = (pool.warm.abs_diff(size), Instant::now());
+            }
+            ensure!(
+                since.elapsed() < POOL_PATIENCE,
+                "the pool stays at {} of {size} VMs; see the node's log",
+                pool.warm
+            );
+            self.unless_stopped(sleep(POOL_POLL)).await?;
+            pool = self.client.pool(BASE_TEMPLATE).await?;
+        }
+        Ok(())
+    }
+
+    /// Kills this run's sandboxes. Forks have their parent's labels.
+    pub(crate) async fn kill_all(&self) -> Result<(), hotbed_client::Error> {
+        let mut outcome = Ok(());
+        for left in self.client.list(&Filter { metadata: self.labels(), ..Filter::default() }).await? {
+            match self.client.kill(&left.sandbox.sandbox_id).await {
+                Err(error) if !error.is_not_found() => outcome = Err(error),
+                _ => {}
+            }
+        }
+        outcome
+    }
+
+    /// Deletes the snapshot that has this run's name, if there is one.
+    pub(crate) async fn delete_snapshot(&self) -> Result<(), hotbed_client::Error> {
+        match self.client.delete_snapshot(&self.name).await {
+            Err(error) if error.is_not_found() => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// A size that came from the node's settings is not pinned, so that it still follows them.
+    async fn restore_pool(&self, size: u32) -> Result<(), hotbed_client::Error> {
+        if self.client.set_pool(BASE_TEMPLATE, None).await?.size != size {
+            self.client.set_pool(BASE_TEMPLATE, Some(size)).await?;
+        }
+        Ok(())
+    }
+}
