@@ -137,7 +137,6 @@ fn adopt(
 
     let named = guest.hostname.lock().set(identity.sandbox_id.as_str());
     guest.log.clear();
-    guest.log.info("sandbox started", [("template", identity.template_id.clone())]);
     // Only the user can cause this, by filling /etc/hosts, and the sandbox is of use all the same.
     if let Err(error) = named {
         guest.log.warn("cannot put the host name in place", [("error", error.to_string())]);

@@ -62,14 +62,15 @@ fn keys(names: &[u8]) -> impl Iterator<Item = &str> {
     names.split(|&byte| byte == 0).filter_map(|name| str::from_utf8(name).ok()?.strip_prefix(XATTR_PREFIX))
 }
 
-/// Asks for the size, then for the bytes. A file system without attributes has none.
+/// Tries a small buffer, then the most that Linux can give. A file system without attributes has none.
 fn sized(call: impl Fn(&mut [u8]) -> Result<usize, Errno>) -> Vec<u8> {
-    let mut buffer = vec![0; call(&mut []).unwrap_or(0)];
-    if !buffer.is_empty() {
-        let len = call(&mut buffer).unwrap_or(0);
+    let attempt = |len| -> Result<_, Errno> {
+        let mut buffer = vec![0; len];
+        let len = call(&mut buffer)?;
         buffer.truncate(len);
-    }
-    buffer
+        Ok(buffer)
+    };
+    attempt(256).or_else(|error| if error == Errno::RANGE { attempt(64 << 10) } else { Err(error) }).unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -203,7 +203,7 @@ mod tests {
 
     #[test]
     fn endless_headers_are_refused_without_being_held() {
-        let endless = BufReader::new(b"--XX\r\n".chain(io::repeat(b'h').take(1 << 30)));
+        let endless = BufReader::new(Read::chain(&b"--XX\r\n"[..], io::repeat(b'h').take(1 << 30)));
         let mut multipart = Multipart::new(endless, "multipart/form-data; boundary=XX").unwrap();
         assert!(multipart.next_part().unwrap_err().to_string().contains("16 KiB"));
         assert!(multipart.buffer.len() < 2 * MAX_HEADERS_LEN);
