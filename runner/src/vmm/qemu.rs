@@ -54,7 +54,8 @@ impl Vmm for Qemu {
         command.args(["-chardev", "socket,id=qmp,fd=0,server=on,wait=off", "-mon", "chardev=qmp,mode=control"]);
         command.args(["-serial", "file:/dev/stderr"]);
         command.args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"]);
-        command.args(["-machine", "microvm,memory-backend=ram", "-accel", "tcg", "-cpu", "max"]);
+        // With a thread for each vCPU, one can run stale code that another is patching, and the guest's kernel panics.
+        command.args(["-machine", "microvm,memory-backend=ram", "-accel", "tcg,thread=single", "-cpu", "max"]);
         command.args(["-smp", &spec.resources.vcpus.to_string(), "-m", &format!("{memory_mib}M")]);
         command
             .args(["-object", &format!("memory-backend-file,id=ram,size={memory_mib}M,mem-path={MEMORY},share=off")]);
