@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 import pytest
 from e2b import Sandbox
 
-from harness import SLOWDOWN, Node, Server
+from harness import SLOWDOWN, Cluster, Node, Server
 from harness.host import Footprint
 
 LOG_LINES = 80
@@ -58,6 +58,14 @@ def new_node() -> Iterator[Callable[..., Node]]:
             return own
 
         yield make
+
+
+@pytest.fixture
+def cluster() -> Iterator[Cluster]:
+    """A node of the test's own whose three roles are separate processes."""
+    with contextlib.closing(Cluster()) as own:
+        own.start()
+        yield own
 
 
 @pytest.fixture

@@ -54,12 +54,13 @@ def test_a_sandbox_is_found_connected_to_and_killed(node):
             made.get_info()
 
 
-def test_a_deadline_ends_a_sandbox_and_its_commands(sandbox):
+def test_a_deadline_that_kills_ends_a_sandbox_and_its_commands(node):
+    sandbox = Sandbox.create(lifecycle={"on_timeout": "kill"})
     command = sandbox.commands.run("sleep 1000", background=True, timeout=0)
     sandbox.set_timeout(1)
     with pytest.raises(TimeoutException):
         command.wait()
-    wait_for(lambda: not sandbox.is_running())
+    wait_for(lambda: node.state(sandbox.sandbox_id) == "gone")
 
 
 def test_mistakes_raise_the_sdks_own_errors(node):

@@ -1,6 +1,8 @@
 """Starts real nodes for the end-to-end tests, and looks at what they do to their host."""
 
+from .cluster import Cluster
 from .node import Node, Server
 from .setup import HOTBED, IN_LAB, ROOT, SLOWDOWN, TARGET, wait_for
+from .witness import Witness
 
-__all__ = ["HOTBED", "IN_LAB", "ROOT", "SLOWDOWN", "TARGET", "Node", "Server", "wait_for"]
+__all__ = ["HOTBED", "IN_LAB", "ROOT", "SLOWDOWN", "TARGET", "Cluster", "Node", "Server", "Witness", "wait_for"]

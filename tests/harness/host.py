@@ -54,14 +54,14 @@ def descendants(pid: int) -> list[Process]:
     return found
 
 
-def vmms(node_pid: int) -> list[Process]:
-    """The VMM processes of a node."""
+def vmms(node_pid: int = 1) -> list[Process]:
+    """The VMM processes that a node started, or all of them."""
     return [process for process in descendants(node_pid) if process.name.startswith(VMM_NAMES)]
 
 
-def store(node_pid: int) -> Process | None:
-    """The store process of a node."""
-    return next((process for process in descendants(node_pid) if process.args[1:2] == ("store",)), None)
+def store(data_dir: Path) -> Process | None:
+    """The store process of a node. It outlives the runner that started it."""
+    return next((it for it in processes() if it.args[1:] == ("store", "--data-dir", str(data_dir))), None)
 
 
 def files(folder: Path) -> dict[str, int]:

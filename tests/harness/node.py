@@ -12,6 +12,7 @@ from typing import ClassVar
 
 import httpx
 
+from . import host
 from .setup import HOTBED, NODE_VARIABLES, SLOWDOWN, wait_for
 
 START_TIMEOUT = 240
@@ -102,10 +103,10 @@ class Node:
         return server
 
     def start(self) -> None:
-        """Starts the node and waits until it is healthy. After a restart `url` has another port."""
+        """Starts the node and waits until it is healthy. It keeps its `url` across restarts."""
         endpoint = self.data_dir / "endpoint"
         endpoint.unlink(missing_ok=True)
-        self.server = self.spawn("up", "--listen", "127.0.0.1:0")
+        self.server = self.spawn("up", "--listen", self.url.removeprefix("http://") or "127.0.0.1:0")
 
         def url() -> str:
             self.server.assert_running()
@@ -136,8 +137,12 @@ class Node:
 
     def close(self) -> None:
         """Stops all that was started, and removes the directory."""
-        self.http.close()
         codes = {server.name: server.stop() for server in reversed(self._servers) if server.running}
+        if host.store(self.data_dir):
+            # Only `hotbed up` ends the VMs and the store, which outlive a runner.
+            Node.start(self)
+            codes[self.server.name] = self.server.stop()
+        self.http.close()
         shutil.rmtree(self.home, ignore_errors=True)
         assert not any(codes.values()), f"SIGTERM did not give a clean exit: {codes}"
 
@@ -181,6 +186,11 @@ class Node:
         """Sets the size of the pool of `base`, or with None returns to the settings, and waits until it is reached."""
         wanted = self.http.put("/templates/base/pool", json={"size": size}).raise_for_status().json()["size"]
         wait_for(lambda: self.http.get("/templates/base/pool").json() == {"size": wanted, "warm": wanted}, 120)
+
+    def state(self, sandbox_id: str) -> str:
+        """`running`, `paused` or `gone`."""
+        reply = self.http.get(f"/sandboxes/{sandbox_id}")
+        return "gone" if reply.status_code == 404 else str(reply.raise_for_status().json()["state"])
 
     def run(self, *command: str | Path, input: bytes = b"") -> subprocess.CompletedProcess[bytes]:
         """Runs a client program that is pointed at this node, and has a home with no account in it."""

@@ -1,0 +1,163 @@
+"""A full disk and damaged files give a clear error, and never wrong data."""
+
+import contextlib
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+
+import pytest
+from e2b import CommandExitException, Sandbox
+
+from harness import SLOWDOWN, Node, Witness, wait_for
+from harness.witness import ON_DISK
+
+DAMAGE = re.compile("damaged|checksum|hash")
+FULL = re.compile("space|disk is full", re.IGNORECASE)
+
+
+@pytest.fixture(scope="module")
+def small_node():
+    """A node whose data directory is a tmpfs of its own."""
+    node = Node("[pool_manager]\npool_size = 0\n[runner]\nmin_free_disk_mib = 64\npause_linger_ms = 0\n")
+    disk = node.data_dir
+    disk.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1536m,mode=700", "tmpfs", disk], check=True)
+    try:
+        with contextlib.closing(node):
+            node.start()
+            yield node
+    finally:
+        subprocess.run(["umount", disk], check=True)
+        shutil.rmtree(node.home)
+
+
+@pytest.fixture
+def planted(small_node):
+    with Sandbox.create(timeout=3600, **small_node.sdk) as sandbox:
+        witness = Witness.plant(sandbox, random.Random(5))
+        sandbox.commands.run("sync")
+        yield sandbox, witness
+
+
+@contextlib.contextmanager
+def full_disk(node):
+    """Leaves room for the catalog's next writes, and not for a guest's memory."""
+    ballast = node.data_dir / "ballast"
+    with ballast.open("wb") as file:
+        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(node.data_dir).free - (1 << 20))
+    try:
+        yield
+    finally:
+        ballast.unlink()
+
+
+def post(node, sandbox, route, **body):
+    return node.http.post(f"/sandboxes/{sandbox.sandbox_id}/{route}", json=body)
+
+
+def error_of(reply):
+    assert reply.is_error, reply.text
+    return reply.json()["message"]
+
+
+def pause_and_find(node, sandbox):
+    """Pauses `sandbox` for good, and returns the path of its manifest."""
+    post(node, sandbox, "pause", durability="committed").raise_for_status()
+    return node.data_dir / "paused" / sandbox.sandbox_id / "manifest.json"
+
+
+def top_layer(node, layers):
+    return node.data_dir / "layers" / f"{layers[-1]}.data"
+
+
+def flip(path, offsets):
+    with path.open("r+b", buffering=0) as file:
+        for offset in offsets:
+            os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+
+
+def offsets_of(path, part):
+    """Where a layer holds `part`. It reads only what the sparse file has."""
+    found, end = [], 0
+    with path.open("rb") as file, contextlib.suppress(OSError):
+        while True:
+            start = os.lseek(file.fileno(), end, os.SEEK_DATA)
+            end = os.lseek(file.fileno(), start, os.SEEK_HOLE)
+            data = os.pread(file.fileno(), end - start, start)
+            found += [start + match.start() for match in re.finditer(re.escape(part), data)]
+    assert found, f"{path} does not hold the bytes"
+    return found
+
+
+def test_on_a_full_disk_a_snapshot_fails_and_its_source_goes_on(small_node, planted):
+    sandbox, witness = planted
+    with full_disk(small_node):
+        assert FULL.search(error_of(post(small_node, sandbox, "snapshots")))
+        assert "disk" in error_of(small_node.http.post("/v2/sandboxes", json={"templateID": "base"}))
+        assert small_node.http.get("/snapshots").json() == []
+        witness.check(sandbox)
+
+    # The next capture also holds what the failed one had taken.
+    witness = witness.change(sandbox, random.Random(6))
+    snapshot = sandbox.create_snapshot().snapshot_id
+    with Sandbox.create(snapshot, **small_node.sdk) as copy:
+        witness.check(copy)
+    assert Sandbox.delete_snapshot(snapshot, **small_node.sdk)
+
+
+def test_on_a_full_disk_a_pause_stays_in_memory_until_there_is_room(small_node, planted):
+    sandbox, witness = planted
+
+    def info():
+        return small_node.http.get(f"/sandboxes/{sandbox.sandbox_id}").json()
+
+    with full_disk(small_node):
+        assert FULL.search(error_of(post(small_node, sandbox, "pause", durability="local")))
+        assert (info()["state"], info()["durability"]) == ("paused", "resident")
+        witness.check(sandbox.connect())
+        sandbox.pause()
+        assert FULL.search(wait_for(lambda: info().get("durabilityError")))
+
+    wait_for(lambda: info()["durability"] == "committed")
+    assert "durabilityError" not in info()
+    witness.check(sandbox.connect())
+
+
+def test_damaged_memory_refuses_the_resume_and_the_sandbox_can_be_deleted(small_node, planted):
+    sandbox, _ = planted
+    manifest = json.loads(pause_and_find(small_node, sandbox).read_text())["manifest"]
+    # Memory is checked as it is read. A page with the sandbox's name is one that a resume touches.
+    layer = top_layer(small_node, manifest["memory"])
+    flip(layer, offsets_of(layer, sandbox.sandbox_id.encode()))
+
+    assert DAMAGE.search(error_of(post(small_node, sandbox, "connect", timeout=60)))
+    assert small_node.state(sandbox.sandbox_id) == "paused"
+    assert sandbox.kill()
+    wait_for(lambda: not layer.exists())
+
+
+def test_one_flipped_bit_in_a_disk_layer_is_an_io_error_in_the_guest(small_node, planted):
+    sandbox, witness = planted
+    manifest = json.loads(pause_and_find(small_node, sandbox).read_text())["manifest"]
+    layer = top_layer(small_node, manifest["disks"][0]["layers"])
+    flip(layer, offsets_of(layer, witness.data[256 << 10 :][:64]))
+
+    with pytest.raises(CommandExitException, match="Input/output error"):
+        sandbox.connect().commands.run(f"dd if={ON_DISK} of=/dev/null iflag=direct bs=1M", timeout=60 * SLOWDOWN)
+    assert DAMAGE.search(small_node.log)
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "state"])
+def test_a_damaged_record_is_named_after_a_restart_and_the_sandbox_can_be_deleted(small_node, planted, name):
+    sandbox, _ = planted
+    path = pause_and_find(small_node, sandbox).with_name(name)
+    assert small_node.stop() == 0
+    flip(path, [path.stat().st_size // 2])
+    small_node.start()
+
+    assert DAMAGE.search(error_of(post(small_node, sandbox, "connect", timeout=60)))
+    assert sandbox.kill()
+    assert not path.parent.exists()

@@ -1,0 +1,43 @@
+"""One node with each role in a process of its own."""
+
+import signal
+
+import httpx
+
+from . import host
+from .node import START_TIMEOUT, Node, Server
+from .setup import wait_for
+
+ROLES = ("runner", "edge", "pool-manager")
+
+
+class Cluster(Node):
+    """`hotbed runner`, `hotbed edge` and `hotbed pool-manager` on one data directory."""
+
+    def __init__(self) -> None:
+        self.addresses = {role: f"127.0.0.1:{port}" for role, port in zip(ROLES, host.free_ports(3), strict=True)}
+        manager = f'pool_manager = "{self.addresses["pool-manager"]}"\n'
+        super().__init__(f"[edge]\n{manager}[runner]\n{manager}")
+        self.roles: dict[str, Server] = {}
+
+    def start(self) -> None:
+        """Starts each role that does not run, and waits until the runner serves and the node is healthy."""
+        for role, address in self.addresses.items():
+            if role not in self.roles or not self.roles[role].running:
+                self.roles[role] = self.spawn(role, "--listen", address)
+        self.server = self.roles["runner"]
+        # The pool manager stays healthy on a dead runner's last report, so the runner itself is asked.
+        wait_for(self._runner_answers, START_TIMEOUT)
+        self.attach(f"http://{self.addresses['edge']}", *self.roles.values())
+
+    def restart(self, role: str, how: signal.Signals = signal.SIGKILL) -> None:
+        self.roles[role].stop(how)
+        self.start()
+
+    def _runner_answers(self) -> bool:
+        self.server.assert_running()
+        try:
+            httpx.get(f"http://{self.addresses['runner']}/v1/report", trust_env=False)
+        except httpx.TransportError:
+            return False
+        return True
