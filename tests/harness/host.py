@@ -15,6 +15,10 @@ from pathlib import Path
 from .setup import wait_for
 
 PF_KTHREAD = 0x00200000
+ESTABLISHED = "01"
+CONNECTION = "end of an open connection on the host's loopback"
+# The roles keep idle connections to each other, as many as were ever in use at once. A leak grows with the rounds.
+SPARE_CONNECTIONS = 8
 VMM_NAMES = ("firecracker", "qemu-system")
 
 
@@ -98,6 +102,8 @@ class Footprint:
         things.update(f"device {path.name}" for path in Path("/sys/class/ublk-char").glob("*"))
         things.update(f"cgroup {path}" for path, _, _ in os.walk("/sys/fs/cgroup") if "hotbed" in path)
 
+        tcp = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+        connections = {f"socket:[{fields[9]}]" for fields in tcp if fields[3] == ESTABLISHED}
         namespaces: set[str] = set()
         for process in processes():
             things[f"process {process.pid} {process.name}"] += 1
@@ -106,9 +112,9 @@ class Footprint:
             for kind in ("net", "mnt"):
                 namespaces.update(_links(Path(f"/proc/{process.pid}"), f"task/*/ns/{kind}"))
             if data_dir and process.args and Path(process.args[0]).name == "hotbed":
-                # Pooled connections come and go, so sockets and pipes count by kind and not by inode.
-                kinds = (re.sub(r"^(socket|pipe):.*", r"\1", link) for link in held)
-                things.update(f"descriptor of {process.pid}: {kind}" for kind in kinds)
+                for link in held:
+                    kind = re.sub(r"^(socket|pipe):.*", r"\1", link)
+                    things[CONNECTION if link in connections else f"descriptor of {process.pid}: {kind}"] += 1
         things.update(f"namespace {link}" for link in namespaces)
 
         if data_dir:
@@ -121,7 +127,7 @@ class Footprint:
 
         def restored() -> bool:
             nonlocal left
-            left = Footprint.take(data_dir).things - self.things
+            left = Footprint.take(data_dir).things - self.things - Counter({CONNECTION: SPARE_CONNECTIONS})
             return not left
 
         try:
