@@ -14,7 +14,7 @@ use hotbed_protocol::{SnapshotId, guest::CONTROL_VERSION, node::Durability};
 
 use crate::{
     GuestSettings,
-    error::{Error, blocking},
+    error::{Error, blocking, describe},
     host::{self, lacks},
     library::{Image, Key, Stored, ids},
     node::Node,
@@ -95,7 +95,7 @@ pub(crate) async fn prepare(
     progress: &dyn Progress,
 ) -> Result<Arc<Export>, Error> {
     let (launcher, resources) = (node.launcher.clone(), settings.resources());
-    let describe = blocking(move || {
+    let gather = blocking(move || {
         let (files, assets) = (launcher.boot.read()?, &launcher.boot.assets);
         let (platform, root) = (launcher.platform(&files.kernel), launcher.layers.lease(&assets.root_layer));
         launcher.layers.dir.link_from(&assets.layers(), &root.id)?;
@@ -105,12 +105,12 @@ pub(crate) async fn prepare(
         let unbooted = Image { platform, control_version: CONTROL_VERSION, resources, memory, disk: vec![root], state };
         Ok::<_, Error>((Purpose::Builtin { recipe }, unbooted))
     });
-    let (purpose, unbooted) = describe.await?;
+    let (purpose, unbooted) = gather.await?;
 
     let mut current = None;
     for stored in node.library.snapshots().into_iter().filter(|it| matches!(it.purpose, Purpose::Builtin { .. })) {
         match stored.image().await {
-            Ok(image) if stored.purpose == purpose && current.is_none() && opens(node, &image) => current = Some(image),
+            Ok(image) if stored.purpose == purpose && current.is_none() && is_whole(node, &image).await => current = Some(image),
             _ => node.library.discard(Key::Snapshot(stored.id.clone())).await?,
         }
     }
@@ -125,8 +125,11 @@ pub(crate) async fn prepare(
     blocking(move || store.memory(ids(&image.memory), resources)).await
 }
 
-fn opens(node: &Node, image: &Image) -> bool {
-    image.layers().all(|layer| node.library.layers.dir.summary(&layer.id).is_ok())
+/// Leaves out the base image, which a new snapshot would not mend.
+async fn is_whole(node: &Node, image: &Image) -> bool {
+    let own = image.memory.iter().chain(image.disk.iter().skip(1)).cloned().collect();
+    let damage = node.launcher.damage(own).await;
+    damage.inspect(|damage| tracing::warn!("`{NAME}` is made again: {}", describe(damage))).is_none()
 }
 
 async fn build(node: &Node, unbooted: &Image, purpose: Purpose) -> Result<Arc<Stored>, Error> {

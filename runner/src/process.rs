@@ -178,7 +178,8 @@ async fn watch_console(output: Option<pipe::Receiver>, tail: &Mutex<VecDeque<u8>
         let excess = tail.len().saturating_sub(CONSOLE_BYTES);
         tail.drain(..excess);
         let text = tail.make_contiguous();
-        if LAST_WORDS.iter().any(|words| text.trim_ascii_end().ends_with(words)) {
+        let ends_in_new_bytes = |words: &&[u8]| text.windows(words.len()).rev().take(len).any(|it| it == *words);
+        if LAST_WORDS.iter().any(ends_in_new_bytes) {
             kill.cancel();
         }
     }
