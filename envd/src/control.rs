@@ -82,7 +82,8 @@ async fn answer(request: Request, id: ConnectionId, guest: &Guest) -> Result<Rep
     match request {
         Request::Ping => Ok(Reply::Pong { version: CONTROL_VERSION }),
         Request::Freeze => freeze(guest).await.map(|()| Reply::Done),
-        Request::Thaw => thaw(guest).map(|()| Reply::Done),
+        Request::Sync => sync().await.map(|()| Reply::Done),
+        Request::Thaw { now } => thaw(guest, now).map(|()| Reply::Done),
         Request::Adopt { identity, now, seed, rehearsal } => {
             adopt(guest, id, identity, now, seed, rehearsal).map(|()| Reply::Done)
         }
@@ -112,7 +113,20 @@ async fn freeze(guest: &Guest) -> Result<(), ControlError> {
     guest.metrics.lock().restart_cpu_share().map_err(failed("read the CPU's counters"))
 }
 
-fn thaw(guest: &Guest) -> Result<(), ControlError> {
+async fn sync() -> Result<(), ControlError> {
+    tokio::task::spawn_blocking(rustix::fs::sync)
+        .await
+        .map_err(io::Error::other)
+        .map_err(failed("write the caches out"))
+}
+
+fn set_clock(now: Timestamp) -> Result<(), ControlError> {
+    let time = Timespec { tv_sec: now.as_second(), tv_nsec: now.subsec_nanosecond().into() };
+    clock_settime(ClockId::Realtime, time).map_err(io::Error::from).map_err(failed("set the clock"))
+}
+
+fn thaw(guest: &Guest, now: Timestamp) -> Result<(), ControlError> {
+    set_clock(now)?;
     guest.clients.unmark();
     guest.controllers.unmark();
     let rehearsal = guest.life().rehearsal;
@@ -129,20 +143,21 @@ fn adopt(
     seed: [u8; 32],
     rehearsal: bool,
 ) -> Result<(), ControlError> {
-    let time = Timespec { tv_sec: now.as_second(), tv_nsec: now.subsec_nanosecond().into() };
-    clock_settime(ClockId::Realtime, time).map_err(io::Error::from).map_err(failed("set the clock"))?;
+    set_clock(now)?;
     reseed(&guest.random, seed).map_err(failed("reseed the random number generator"))?;
     guest.clients.drop_marked(None);
     guest.controllers.drop_marked(Some(asker));
 
     let named = guest.hostname.lock().set(identity.sandbox_id.as_str());
-    guest.log.clear();
+    if guest.life().sandbox_id.as_ref() != Some(&identity.sandbox_id) {
+        guest.log.clear();
+        guest.metrics.lock().clear();
+    }
     // Only the user can cause this, by filling /etc/hosts, and the sandbox is of use all the same.
     if let Err(error) = named {
         guest.log.warn("cannot put the host name in place", [("error", error.to_string())]);
     }
     guest.begin(Life::new(identity, rehearsal));
-    guest.metrics.lock().clear();
     guest.processes.forget_rehearsal();
     guest.cgroup(rehearsal).set_frozen(false).map_err(failed("thaw the users' processes"))
 }

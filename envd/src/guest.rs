@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs::File, sync::Arc, time::Duration};
 
-use hotbed_protocol::guest::Identity;
+use hotbed_protocol::{SandboxId, guest::Identity};
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
@@ -21,6 +21,7 @@ const SAMPLE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// What requests take from the identity. It is replaced as a whole.
 pub(crate) struct Life {
+    pub(crate) sandbox_id: Option<SandboxId>,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) default_user: String,
     pub(crate) default_workdir: Option<String>,
@@ -37,12 +38,24 @@ impl Life {
         ] {
             env.entry(name.to_owned()).or_insert_with(|| value.to_owned());
         }
-        Self { env, default_user: identity.default_user, default_workdir: identity.default_workdir, rehearsal }
+        Self {
+            sandbox_id: Some(identity.sandbox_id),
+            env,
+            default_user: identity.default_user,
+            default_workdir: identity.default_workdir,
+            rehearsal,
+        }
     }
 
     /// From the boot until the first identity.
     fn anonymous() -> Self {
-        Self { env: BTreeMap::new(), default_user: "root".to_owned(), default_workdir: None, rehearsal: false }
+        Self {
+            sandbox_id: None,
+            env: BTreeMap::new(),
+            default_user: "root".to_owned(),
+            default_workdir: None,
+            rehearsal: false,
+        }
     }
 }
 
