@@ -127,9 +127,13 @@ impl Bench {
     pub(crate) async fn dirty_sandbox(&self, memory_mib: u32, disk_mib: u32) -> anyhow::Result<Sandbox> {
         let sandbox = self.create().await?.sandbox;
         let dd = "dd bs=1M iflag=fullblock status=none";
-        let script = format!(
-            "yes | {dd} of=written oflag=direct count={disk_mib} && {dd} if=/dev/urandom of={DIRTY_FILE} count={memory_mib}"
-        );
+        let mut script = format!("{dd} if=/dev/urandom of={DIRTY_FILE} count={memory_mib}");
+        if let Some(rest) = disk_mib.checked_sub(1) {
+            // Each MiB is a copy of the one before, so that an emulated guest need not touch the bytes.
+            let to_disk = format!("{dd} of=written oflag=direct");
+            let grow = format!("{to_disk} if=written iflag=direct conv=notrunc seek=1 count={rest}");
+            script = format!("{to_disk} if=/dev/urandom count=1 && {grow} && {script}");
+        }
         self.shell(&sandbox, &script).await?;
         Ok(sandbox)
     }
