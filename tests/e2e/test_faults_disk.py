@@ -9,9 +9,9 @@ import shutil
 import subprocess
 
 import pytest
-from e2b import CommandExitException, Sandbox
+from e2b import Sandbox, SandboxException
 
-from harness import SLOWDOWN, Node, Witness, wait_for
+from harness import SLOWDOWN, Node, Witness, host, wait_for
 from harness.witness import ON_DISK
 
 DAMAGE = re.compile("damaged|checksum|hash")
@@ -36,10 +36,14 @@ def small_node():
 
 @pytest.fixture
 def planted(small_node):
+    layers = small_node.data_dir / "layers"
+    before = host.files(layers).keys()
     with Sandbox.create(timeout=3600, **small_node.sdk) as sandbox:
         witness = Witness.plant(sandbox, random.Random(5))
         sandbox.commands.run("sync")
         yield sandbox, witness
+    # Otherwise their collection would make room on the next test's full disk.
+    host.wait_for_no_new_files(layers, before)
 
 
 @contextlib.contextmanager
@@ -139,13 +143,14 @@ def test_damaged_memory_refuses_the_resume_and_the_sandbox_can_be_deleted(small_
     wait_for(lambda: not layer.exists())
 
 
-def test_one_flipped_bit_in_a_disk_layer_is_an_io_error_in_the_guest(small_node, planted):
+def test_one_flipped_bit_in_a_disk_layer_is_never_read_as_data(small_node, planted):
     sandbox, witness = planted
     manifest = json.loads(pause_and_find(small_node, sandbox).read_text())["manifest"]
     layer = top_layer(small_node, manifest["disks"][0]["layers"])
     flip(layer, offsets_of(layer, witness.data[256 << 10 :][:64]))
 
-    with pytest.raises(CommandExitException, match="Input/output error"):
+    # Whoever reads the chunk first gets the error: the resume, or the guest.
+    with pytest.raises(SandboxException, match="damaged|Input/output error"):
         sandbox.connect().commands.run(f"dd if={ON_DISK} of=/dev/null iflag=direct bs=1M", timeout=60 * SLOWDOWN)
     assert DAMAGE.search(small_node.log)
 

@@ -10,7 +10,7 @@ import threading
 import pytest
 from e2b import Sandbox
 
-from harness import SLOWDOWN, Witness, host, wait_for
+from harness import SLOWDOWN, Witness, host
 
 STEPS = "/^(f(data)?sync|rename|link|mkdir)"
 
@@ -83,4 +83,4 @@ def test_a_kill_at_any_step_of_a_capture_loses_nothing(cluster, route):
 
     assert step > 5, "strace saw too few steps to have seen a capture"
     assert sandbox.kill()
-    wait_for(lambda: host.files(cluster.data_dir).keys() <= files)
+    host.wait_for_no_new_files(cluster.data_dir, files)

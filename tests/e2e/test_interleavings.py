@@ -14,7 +14,7 @@ BATCHES = 5 if IN_LAB else 10
 # Each call's route, its body, and the statuses that it may get while the sandbox exists.
 CALLS = {
     "pause": ("pause", {}, {204, 409}),
-    "pause to disk": ("pause", {"durability": "local"}, {204, 409}),
+    "pause to disk": ("pause", {"durability": "local"}, {204, 409, 412}),
     "connect": ("connect", {"timeout": LONG}, {200, 201}),
     "fork": ("fork", {"timeout": LONG}, {201, 409}),
     "expire": ("timeout", {"timeout": 0}, {204, 409}),

@@ -91,7 +91,7 @@ def test_a_clean_stop_pauses_and_the_next_start_resumes_only_those(quiet_host, n
         assert fresh.commands.run("dmesg | sed -n 1,200p", user="root").stdout == boot_log, "the guest booted anew"
 
     assert running.kill() and paused.kill()
-    wait_for(lambda: host.files(node.data_dir).keys() <= files)
+    host.wait_for_no_new_files(node.data_dir, files)
 
 
 def test_after_a_killed_node_the_next_start_adopts_sandboxes_and_frees_the_rest(quiet_host, new_node):
@@ -116,6 +116,7 @@ def test_after_a_killed_node_the_next_start_adopts_sandboxes_and_frees_the_rest(
 
     assert running.kill() and lingering.kill()
     node.fill_pool(0)
-    wait_for(lambda: not vmm_pids() and host.files(node.data_dir).keys() <= files)
+    wait_for(lambda: not vmm_pids())
+    host.wait_for_no_new_files(node.data_dir, files)
     assert node.stop() == 0
     assert Footprint.take().things == quiet_host.things

@@ -8,7 +8,7 @@ import re
 import socket
 import subprocess
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -75,6 +75,14 @@ def files(folder: Path) -> dict[str, int]:
     ).stdout
     assert listing, f"{folder} cannot be listed"
     return {path: int(blocks) * 512 for blocks, _, path in (line.partition(" ") for line in listing.splitlines())}
+
+
+def wait_for_no_new_files(folder: Path, known: Iterable[str]) -> None:
+    """Waits until `folder` holds only entries among `known`, and fails with a list of the others."""
+    with contextlib.suppress(AssertionError):
+        wait_for(lambda: not files(folder).keys() - known, 20)
+    left = files(folder).keys() - known
+    assert not left, f"left behind: {sorted(left)}"
 
 
 def free_ports(count: int) -> list[int]:

@@ -38,6 +38,7 @@ NODE_VARIABLES = {
     "HOTBED_GUEST_ASSETS_DIR": str(TARGET / "guest"),
     "HOTBED_RUNNER_FIRECRACKER": str(TARGET / "firecracker/firecracker"),
     "HOTBED_POOL_MANAGER_POOL_SIZE": "1" if IN_LAB else "2",
+    "HOTBED_RUNNER_FREEZE_TIMEOUT_MS": str(5000 * SLOWDOWN),
     **_take_variables("HOTBED_"),
 }
 _take_variables("E2B_")
