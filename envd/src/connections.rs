@@ -1,9 +1,10 @@
-//! Connections from the host, and which life of the VM each belongs to.
+//! Connections from the host, and the tasks that serve them.
 
 use std::{collections::BTreeMap, io, net::SocketAddrV4, os::fd::AsRawFd, sync::Arc, time::Duration};
 
 use hotbed_protocol::guest::{GUEST_ADDR, HOST_ADDR};
 use parking_lot::Mutex;
+use rustix::net::SocketFlags;
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
     task::AbortHandle,
@@ -11,7 +12,8 @@ use tokio::{
 
 /// The interface that leads to the host.
 pub(crate) const LINK: &str = "eth0";
-/// Output that waits in a socket is lost if the connection breaks, so little of it may.
+const BACKLOG: u32 = 1024;
+/// Output that waits in a socket is lost if the client leaves, so little of it may.
 const MAX_UNSENT: libc::c_int = 128 << 10;
 
 /// A port that only the host can use. Whoever reaches envd is root, so a guest's own users must not.
@@ -32,7 +34,7 @@ impl HostListener {
             return Err(io::Error::last_os_error());
         }
         socket.bind(SocketAddrV4::new(GUEST_ADDR, port).into())?;
-        socket.listen(1024).map(Self)
+        socket.listen(BACKLOG).map(Self)
     }
 
     pub(crate) async fn accept(&self) -> TcpStream {
@@ -42,6 +44,15 @@ impl HostListener {
                 Ok(_) => {}
                 // Out of memory or descriptors. The connection waits in the queue.
                 Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            }
+        }
+    }
+
+    /// Closes the connections that wait to be accepted.
+    pub(crate) fn drop_waiting(&self) {
+        for _ in 0..=BACKLOG {
+            if rustix::net::accept_with(&self.0, SocketFlags::CLOEXEC).is_err() {
+                break;
             }
         }
     }
@@ -55,8 +66,6 @@ pub(crate) struct Connections(Arc<Mutex<Registry>>);
 struct Registry {
     tasks: BTreeMap<ConnectionId, AbortHandle>,
     next: ConnectionId,
-    /// Connections before this one were open at the freeze.
-    mark: ConnectionId,
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -88,21 +97,14 @@ impl Connections {
         registry.tasks.insert(id, task.abort_handle());
     }
 
-    /// Notes that the connections open now belong to this life.
-    pub(crate) fn mark(&self) {
-        let mut registry = self.0.lock();
-        registry.mark = registry.next;
+    /// Ends the connections that were accepted before `id`. None of them is served again, not even for a request that
+    /// has already arrived.
+    pub(crate) fn drop_older(&self, id: ConnectionId) {
+        self.0.lock().tasks.range(..id).for_each(|(_, task)| task.abort());
     }
 
-    pub(crate) fn unmark(&self) {
-        self.0.lock().mark = ConnectionId::default();
-    }
-
-    /// Ends the marked connections. None of them is served again, not even for a request that has already arrived.
-    pub(crate) fn drop_marked(&self, except: Option<ConnectionId>) {
-        let mut registry = self.0.lock();
-        let mark = std::mem::take(&mut registry.mark);
-        registry.tasks.range(..mark).filter(|(id, _)| Some(**id) != except).for_each(|(_, task)| task.abort());
+    pub(crate) fn drop_all(&self) {
+        self.drop_older(ConnectionId(u64::MAX));
     }
 }
 
@@ -123,25 +125,12 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_new_life_drops_only_what_was_open_at_the_freeze() {
+    async fn a_connection_can_end_those_before_it_and_no_others() {
         let connections = Connections::default();
-        let (mut asking, before) = (open(&connections), open(&connections));
-        connections.mark();
-        let mut after = open(&connections);
-        connections.drop_marked(Some(ConnectionId(0)));
+        let [before, mut asking, mut after] = [(); 3].map(|()| open(&connections));
+        connections.drop_older(ConnectionId(1));
         assert!(before.await.is_err());
         assert_eq!([asking.try_recv(), after.try_recv()], [Err(TryRecvError::Empty), Err(TryRecvError::Empty)]);
         assert_eq!(connections.len(), 2);
-    }
-
-    #[tokio::test]
-    async fn the_source_of_a_capture_keeps_its_connections() {
-        let connections = Connections::default();
-        let mut before = open(&connections);
-        connections.mark();
-        connections.unmark();
-        connections.drop_marked(None);
-        tokio::task::yield_now().await;
-        assert_eq!(before.try_recv(), Err(TryRecvError::Empty));
     }
 }

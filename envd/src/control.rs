@@ -12,6 +12,7 @@ use tokio::{
 };
 
 use crate::{
+    clock::CLOCK,
     connections::{ConnectionId, HostListener},
     guest::{Guest, Life},
 };
@@ -79,13 +80,17 @@ async fn send(stream: &mut BufReader<TcpStream>, reply: &Reply) -> io::Result<()
 }
 
 async fn answer(request: Request, id: ConnectionId, guest: &Guest) -> Result<Reply, ControlError> {
+    if matches!(request, Request::Freeze | Request::Thaw { .. } | Request::Adopt { .. }) {
+        // The host connects anew when it gives up on a request, which must not take effect after this one.
+        guest.controllers.drop_older(id);
+    }
     match request {
         Request::Ping => Ok(Reply::Pong { version: CONTROL_VERSION }),
         Request::Freeze => freeze(guest).await.map(|()| Reply::Done),
         Request::Sync => sync().await.map(|()| Reply::Done),
         Request::Thaw { now } => thaw(guest, now).map(|()| Reply::Done),
         Request::Adopt { identity, now, seed, rehearsal } => {
-            adopt(guest, id, identity, now, seed, rehearsal).map(|()| Reply::Done)
+            adopt(guest, identity, now, seed, rehearsal).map(|()| Reply::Done)
         }
         Request::Metrics => guest.metrics.lock().samples().map(Reply::Metrics).map_err(failed("sample the metrics")),
         Request::Logs => Ok(Reply::Logs(guest.log.entries())),
@@ -93,8 +98,9 @@ async fn answer(request: Request, id: ConnectionId, guest: &Guest) -> Result<Rep
 }
 
 async fn freeze(guest: &Guest) -> Result<(), ControlError> {
-    guest.clients.mark();
-    guest.controllers.mark();
+    let is_repeat = guest.clients.is_held();
+    guest.clients.hold();
+    CLOCK.set_running(false);
     guest.sampling.send_replace(false);
     // The rehearsal's cgroup is frozen too, so that a rehearsal thaws one just as a real life does.
     let cgroups = [&guest.users_cgroup, &guest.rehearsal_cgroup];
@@ -109,6 +115,10 @@ async fn freeze(guest: &Guest) -> Result<(), ControlError> {
             }
             sleep(Duration::from_millis(1)).await;
         }
+    }
+    // By the time of a repeat the host may have cut the connections, and what was sent since went nowhere.
+    if !is_repeat {
+        guest.clients.settle().await;
     }
     guest.metrics.lock().restart_cpu_share().map_err(failed("read the CPU's counters"))
 }
@@ -127,17 +137,20 @@ fn set_clock(now: Timestamp) -> Result<(), ControlError> {
 
 fn thaw(guest: &Guest, now: Timestamp) -> Result<(), ControlError> {
     set_clock(now)?;
-    guest.clients.unmark();
-    guest.controllers.unmark();
+    guest.sampling.send_replace(!guest.life().rehearsal);
+    release(guest)
+}
+
+fn release(guest: &Guest) -> Result<(), ControlError> {
     let rehearsal = guest.life().rehearsal;
-    guest.sampling.send_replace(!rehearsal);
+    CLOCK.set_running(!rehearsal);
+    guest.clients.release();
     guest.cgroup(rehearsal).set_frozen(false).map_err(failed("thaw the users' processes"))
 }
 
 /// A client waits for this. It runs in one turn of the main thread, and touches no disk.
 fn adopt(
     guest: &Guest,
-    asker: ConnectionId,
     identity: Identity,
     now: Timestamp,
     seed: [u8; 32],
@@ -145,11 +158,14 @@ fn adopt(
 ) -> Result<(), ControlError> {
     set_clock(now)?;
     reseed(&guest.random, seed).map_err(failed("reseed the random number generator"))?;
-    guest.clients.drop_marked(None);
-    guest.controllers.drop_marked(Some(asker));
+    let is_another = guest.life().sandbox_id.as_ref() != Some(&identity.sandbox_id);
+    // Otherwise the host has repeated itself to a slow guest, and the connections are this life's.
+    if is_another || guest.clients.is_held() {
+        guest.clients.drop_all();
+    }
 
     let named = guest.hostname.lock().set(identity.sandbox_id.as_str());
-    if guest.life().sandbox_id.as_ref() != Some(&identity.sandbox_id) {
+    if is_another {
         guest.log.clear();
         guest.metrics.lock().clear();
     }
@@ -159,7 +175,7 @@ fn adopt(
     }
     guest.begin(Life::new(identity, rehearsal));
     guest.processes.forget_rehearsal();
-    guest.cgroup(rehearsal).set_frozen(false).map_err(failed("thaw the users' processes"))
+    release(guest)
 }
 
 /// The part of starting a life that nobody has to wait for.

@@ -2,14 +2,19 @@
 
 use std::{collections::BTreeMap, fs::File, sync::Arc, time::Duration};
 
-use hotbed_protocol::{SandboxId, guest::Identity};
+use hotbed_protocol::{
+    SandboxId,
+    guest::{ENVD_PORT, Identity},
+};
 use parking_lot::Mutex;
-use tokio::{sync::watch, time::Instant};
+use tokio::sync::watch;
 
 use crate::{
     boot::{BootError, Step},
     cgroup::Cgroup,
-    connections::Connections,
+    clients::Clients,
+    clock::CLOCK,
+    connections::{Connections, HostListener},
     filesystem::Watchers,
     hostname::Hostname,
     log::Log,
@@ -65,7 +70,7 @@ pub(crate) struct Guest {
     pub(crate) random: File,
     pub(crate) users_cgroup: Cgroup,
     pub(crate) rehearsal_cgroup: Cgroup,
-    pub(crate) clients: Connections,
+    pub(crate) clients: Clients,
     pub(crate) controllers: Connections,
     pub(crate) processes: Processes,
     pub(crate) watchers: Watchers,
@@ -84,7 +89,7 @@ impl Guest {
             random: File::open("/dev/urandom").step("open /dev/urandom")?,
             users_cgroup: Cgroup::create("users")?,
             rehearsal_cgroup: Cgroup::create("rehearsal")?,
-            clients: Connections::default(),
+            clients: Clients::new(HostListener::bind(ENVD_PORT).step("listen for clients")?),
             controllers: Connections::default(),
             processes: Processes::default(),
             watchers: Watchers::default(),
@@ -114,7 +119,7 @@ impl Guest {
             // A rehearsal sets the timer too, so that the first real life finds this code warm.
             let wait = if on { SAMPLE_INTERVAL } else { Duration::from_secs(365 * 86_400) };
             if tokio::time::timeout(wait, sampling.changed()).await.is_err() && on {
-                self.processes.expire(Instant::now());
+                self.processes.expire(CLOCK.now());
                 if let Err(error) = self.metrics.lock().record() {
                     self.log.warn("cannot sample the metrics", [("error", error.to_string())]);
                 }

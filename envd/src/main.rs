@@ -7,6 +7,8 @@ mod accounts;
 mod body;
 mod boot;
 mod cgroup;
+mod clients;
+mod clock;
 mod connections;
 mod control;
 mod descriptor;
@@ -14,6 +16,7 @@ mod files;
 mod filesystem;
 mod guest;
 mod hostname;
+mod link;
 mod log;
 mod metrics;
 mod paths;
@@ -29,7 +32,7 @@ use std::{
     time::Duration,
 };
 
-use hotbed_protocol::guest::{CONTROL_PORT, ENVD_PORT};
+use hotbed_protocol::guest::CONTROL_PORT;
 use rustix::system::{RebootCommand, reboot};
 
 use crate::{
@@ -54,10 +57,6 @@ fn main() -> ExitCode {
 fn run() -> Result<Infallible, BootError> {
     tune_allocator();
     boot::boot()?;
-    let guest = Arc::new(Guest::new()?);
-    // Every clone of a snapshot would otherwise write the boot's changes to a disk of its own.
-    rustix::fs::sync();
-
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(2 * server::MAX_CONNECTIONS)
@@ -66,11 +65,13 @@ fn run() -> Result<Infallible, BootError> {
         .build()
         .step("start the runtime")?;
     runtime.block_on(async {
+        let guest = Arc::new(Guest::new()?);
+        // Every clone of a snapshot would otherwise write the boot's changes to a disk of its own.
+        rustix::fs::sync();
         guest.processes.start_reaping().step("listen for ended processes")?;
-        let clients = HostListener::bind(ENVD_PORT).step("listen for clients")?;
         let host = HostListener::bind(CONTROL_PORT).step("listen for the host")?;
         tokio::spawn(guest.clone().keep_house());
-        tokio::spawn(server::serve(clients, guest.clone()));
+        tokio::spawn(server::serve(guest.clone()));
         Ok(control::serve(host, guest).await)
     })
 }

@@ -23,17 +23,14 @@ use hotbed_protocol::envd::{
 };
 use parking_lot::Mutex;
 use rustix::process::Pid;
-use tokio::{
-    sync::{Notify, futures::Notified},
-    time::Instant,
-};
+use tokio::sync::{Notify, futures::Notified};
 
 pub(crate) use self::service::call;
 use self::{
     output::{Fanout, Stream},
     reaper::Reaper,
 };
-use crate::descriptor::Descriptor;
+use crate::{clock::Moment, descriptor::Descriptor};
 
 const MAX_RUNNING: usize = 1024;
 /// How many ended processes are remembered, and for how long.
@@ -110,7 +107,7 @@ pub(crate) struct Processes {
 #[derive(Default)]
 struct Table {
     running: Vec<(Arc<Process>, Config)>,
-    ended: VecDeque<(Arc<Process>, Instant)>,
+    ended: VecDeque<(Arc<Process>, Moment)>,
 }
 
 impl Processes {
@@ -118,7 +115,7 @@ impl Processes {
         self.reaper.start()
     }
 
-    pub(crate) fn expire(&self, now: Instant) {
+    pub(crate) fn expire(&self, now: Moment) {
         self.table.lock().ended.retain(|(_, ended)| now < *ended + RETENTION);
     }
 
@@ -175,7 +172,7 @@ impl Processes {
     }
 
     /// Returns false if the process was forgotten meanwhile.
-    fn finish(&self, process: &Process, end: End, now: Instant) -> bool {
+    fn finish(&self, process: &Process, end: End, now: Moment) -> bool {
         process.input.lock().take();
         process.output.lock().finish(end);
         process.progressed.notify_waiters();
@@ -240,7 +237,7 @@ mod tests {
 
     #[test]
     fn an_ended_process_is_remembered_for_ten_minutes() {
-        let (processes, now) = (Processes::default(), Instant::now());
+        let (processes, now) = (Processes::default(), Moment::default());
         processes.finish(&add(&processes, 2, false), End::default(), now);
         assert!(processes.list().is_empty() && processes.running(&Selector::Pid(2)).is_err());
         processes.expire(now + Duration::from_secs(599));
@@ -256,7 +253,7 @@ mod tests {
         for pid in 1..=last {
             let process = add(&processes, pid, false);
             processes.push(&process, Stream::Stdout, &[0; output::CHUNK_LEN]);
-            processes.finish(&process, End::default(), Instant::now());
+            processes.finish(&process, End::default(), Moment::default());
             assert!(processes.kept_bytes.load(Ordering::Relaxed) <= MAX_KEPT_BYTES);
         }
         let first_event = |pid| {
@@ -274,7 +271,7 @@ mod tests {
     fn a_tag_names_the_newest_process_that_still_runs() {
         let processes = Processes::default();
         let [_, _, ended] = [2, 3, 4].map(|pid| add(&processes, pid, false));
-        processes.finish(&ended, End::default(), Instant::now());
+        processes.finish(&ended, End::default(), Moment::default());
         assert_eq!(processes.running_or_ended(&Selector::Tag("job".into())).unwrap().id(), 3);
     }
 
@@ -283,9 +280,9 @@ mod tests {
         let processes = Processes::default();
         let [_, ended, straggler] =
             [(2, false), (3, true), (4, true)].map(|(pid, rehearsed)| add(&processes, pid, rehearsed));
-        processes.finish(&ended, End::default(), Instant::now());
+        processes.finish(&ended, End::default(), Moment::default());
         processes.forget_rehearsal();
-        assert!(!processes.finish(&straggler, End::default(), Instant::now()));
+        assert!(!processes.finish(&straggler, End::default(), Moment::default()));
         assert_eq!([2, 3, 4].map(|pid| is_known(&processes, pid)), [true, false, false]);
     }
 }

@@ -15,9 +15,11 @@ use http::{
 };
 use hyper::body::Incoming;
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::time::{Instant, sleep_until};
 
-use crate::body::{self, Request, Response};
+use crate::{
+    body::{self, Request, Response},
+    clock::{CLOCK, Moment},
+};
 
 const MAX_MESSAGE_LEN: usize = 16 << 20;
 const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(90);
@@ -44,7 +46,7 @@ pub(crate) fn failure(error: &RpcError) -> Response {
 #[derive(Debug, Clone)]
 pub(crate) struct Terms {
     pub(crate) user: Option<String>,
-    pub(crate) deadline: Option<Instant>,
+    pub(crate) deadline: Option<Moment>,
     keepalive: Duration,
 }
 
@@ -68,7 +70,7 @@ impl Terms {
         });
         Ok(Self {
             user: user.transpose()?,
-            deadline: number(TIMEOUT_HEADER)?.map(|millis| Instant::now() + Duration::from_millis(millis)),
+            deadline: number(TIMEOUT_HEADER)?.map(|millis| CLOCK.now() + Duration::from_millis(millis)),
             keepalive: number(KEEPALIVE_HEADER)?.map_or(DEFAULT_KEEPALIVE, Duration::from_secs),
         })
     }
@@ -78,7 +80,7 @@ impl Terms {
         let Some(deadline) = self.deadline else { return work.await };
         tokio::select! {
             biased;
-            () = sleep_until(deadline) => Err(RpcError::new(Code::DeadlineExceeded, "the call's time limit has passed")),
+            () = CLOCK.sleep_until(deadline) => Err(RpcError::new(Code::DeadlineExceeded, "the call's time limit has passed")),
             result = work => result,
         }
     }

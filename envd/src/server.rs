@@ -9,10 +9,10 @@ use hyper_util::rt::TokioIo;
 
 use crate::{
     body::{self, PIECE_LEN, Request, Response},
-    connections::HostListener,
     files::{self, RestError},
     filesystem,
     guest::Guest,
+    link::{Io, Link},
     process, rpc,
 };
 
@@ -20,33 +20,34 @@ pub(crate) const MAX_CONNECTIONS: usize = 1024;
 /// How many connections over the limit are told why they are turned away. Any more are closed unread.
 const MAX_REFUSALS: usize = 64;
 
-pub(crate) async fn serve(listener: HostListener, guest: Arc<Guest>) {
+pub(crate) async fn serve(guest: Arc<Guest>) {
     loop {
-        let stream = listener.accept().await;
+        let link = guest.clients.accept().await;
         let open = guest.clients.len();
         if open >= MAX_CONNECTIONS + MAX_REFUSALS {
             continue;
         }
         let admitted = open < MAX_CONNECTIONS;
-        let served = guest.clone();
+        let served = (guest.clone(), link.clone());
         let service = service_fn(move |request| {
-            let guest = served.clone();
+            let (guest, link) = served.clone();
+            link.begin_request();
             // Boxed, since hyper would otherwise keep room for the largest call in every idle connection.
-            Box::pin(async move { Ok::<_, Infallible>(respond(guest, request, admitted).await) })
+            Box::pin(async move { Ok::<_, Infallible>(respond(guest, link, request, admitted).await) })
         });
         let connection = http1::Builder::new()
             .auto_date_header(false)
             .keep_alive(admitted)
             .max_buf_size(PIECE_LEN)
-            .serve_connection(TokioIo::new(stream), service);
+            .serve_connection(TokioIo::new(Io(link)), service);
         // A connection that fails has nobody left to tell.
-        guest.clients.spawn(|_| async move { drop(connection.await) });
+        guest.clients.spawn(async move { drop(connection.await) });
     }
 }
 
-async fn respond(guest: Arc<Guest>, request: Request, admitted: bool) -> Response {
+async fn respond(guest: Arc<Guest>, link: Arc<Link>, request: Request, admitted: bool) -> Response {
     let from_browser = request.headers().contains_key(header::ORIGIN);
-    let mut response = if admitted { route(guest, request).await } else { refuse(&request) };
+    let mut response = if admitted { route(guest, link, request).await } else { refuse(&request) };
     if from_browser {
         let anything = HeaderValue::from_static("*");
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, anything.clone());
@@ -55,11 +56,11 @@ async fn respond(guest: Arc<Guest>, request: Request, admitted: bool) -> Respons
     response
 }
 
-async fn route(guest: Arc<Guest>, request: Request) -> Response {
+async fn route(guest: Arc<Guest>, link: Arc<Link>, request: Request) -> Response {
     let (method, uri) = (request.method().clone(), request.uri().clone());
     if method == Method::POST {
         if let Some(name) = uri.path().strip_prefix("/process.Process/") {
-            return process::call(guest, name, request).await;
+            return process::call(guest, link, name, request).await;
         }
         if let Some(name) = uri.path().strip_prefix("/filesystem.Filesystem/") {
             return filesystem::call(guest, name, request).await;

@@ -3,6 +3,9 @@
 //! The control channel is a TCP connection from the host to [`CONTROL_PORT`]. The host sends a [`Request`] as one line
 //! of JSON and envd answers with a [`Reply`] as one line, in order. Snapshots hold the envd that made them, so a
 //! message may gain optional fields, and never changes otherwise.
+//!
+//! A freeze, a thaw or an adoption closes every older control connection, so that a request which the host gave up on
+//! cannot take effect after it.
 
 use std::{collections::BTreeMap, net::Ipv4Addr};
 
@@ -59,8 +62,9 @@ pub struct Identity {
 pub enum Request {
     /// Does nothing. Answered by [`Reply::Pong`].
     Ping,
-    /// Prepares for a capture: freezes the users' processes, and notes that the client connections open now belong to
-    /// this life. Other control connections are closed when a later life makes its first request.
+    /// Prepares for a capture. Until a thaw or an adoption, even if it fails, the users' processes are frozen, their
+    /// time limits stand still, and no client is served. It may be repeated. Output that was sent before the first
+    /// answer counts as delivered, so the host must pass on all that it has received when it cuts a connection.
     Freeze,
     /// Writes all that the guest's filesystems have cached to its disk. It follows a [`Request::Freeze`] when the disk
     /// is captured without the memory.
@@ -70,9 +74,11 @@ pub enum Request {
         /// The host's time, since the guest's clock may have stood still.
         now: Timestamp,
     },
-    /// Starts a new life in a restored VM. In order: sets the clock, reseeds the kernel's random number generator,
-    /// drops the connections that were open at the freeze, puts the identity in place, forgets whatever a rehearsal
-    /// ran, forgets logs and metrics unless the sandbox's id stays the same, and thaws the users' processes.
+    /// Starts a new life in a restored or resumed VM. In order: sets the clock, reseeds the kernel's random number
+    /// generator, drops every client connection, puts the identity in place, forgets logs and metrics unless the
+    /// sandbox's id stays the same, forgets whatever a rehearsal ran, and thaws the users' processes. Output that a
+    /// dropped connection had not delivered is kept for the next reader. An adoption that follows no freeze and keeps
+    /// the id is a repeat, and drops no client.
     Adopt {
         /// Who the VM is from now on.
         identity: Identity,
@@ -80,13 +86,13 @@ pub enum Request {
         now: Timestamp,
         /// Random bytes from the host.
         seed: [u8; 32],
-        /// In a rehearsal the users' processes stay frozen, and new commands run in a cgroup of their own. It takes a
-        /// warm VM down every path that its first real request will need.
+        /// In a rehearsal the users' processes stay frozen, no time limit runs, and new commands run in a cgroup of
+        /// their own. It takes a warm VM down every path that its first real request will need.
         rehearsal: bool,
     },
-    /// Asks for this life's samples, oldest first. Answered by [`Reply::Metrics`].
+    /// Asks for this sandbox's samples, oldest first. Answered by [`Reply::Metrics`].
     Metrics,
-    /// Asks for this life's log, oldest first. Answered by [`Reply::Logs`].
+    /// Asks for this sandbox's log, oldest first. Answered by [`Reply::Logs`].
     Logs,
 }
 

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
@@ -10,9 +11,11 @@ import pytest
 from e2b import Sandbox, SandboxException
 
 from harness import SLOWDOWN, wait_for
+from harness.envd import Envd, bash, output
 from harness.host import vmms
 
 CLONE_NEWNET = 0x40000000
+TIMEOUT = "Connect-Timeout-Ms"
 
 
 class Control:
@@ -48,9 +51,13 @@ def test_a_freeze_stops_commands_until_a_thaw_or_a_new_life(new_node):
 
     echo = sandbox.commands.run("cat", background=True, stdin=True, timeout=0)
     events = iter(echo)
-    assert control("freeze") == "done" and is_frozen()
-    echo.send_stdin("source")
-    assert control("thaw") == "done"
+    assert control("freeze") == "done" and control("freeze") == "done" and control("sync") == "done"
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(echo.send_stdin, "source")
+        with pytest.raises(TimeoutError):
+            sending.result(timeout=1)
+        assert control("thaw", now=datetime.now(UTC).isoformat()) == "done"
+        sending.result()
     assert next(events)[0] == "source"
 
     assert control("freeze") == "done"
@@ -69,5 +76,20 @@ def test_a_freeze_stops_commands_until_a_thaw_or_a_new_life(new_node):
     script = "echo $(date +%F) $E2B_SANDBOX_ID $USER $PWD $(grep 127.0.1.1 /etc/hosts)"
     assert sandbox.commands.run(script).stdout == "2040-01-02 second root /tmp 127.0.1.1 second\n"
     echo.send_stdin("clone")
+    again = sandbox.commands.connect(echo.pid)
+    assert later.adopt("second", datetime.now(UTC)) == "done"
+    assert later("logs")["logs"]
     echo.close_stdin()
-    assert sandbox.commands.connect(echo.pid).wait().stdout == "clone"
+    assert again.wait().stdout == "clone"
+
+    # The guest's monotonic clock runs through this freeze, as it does through some pauses.
+    limit = 2 * SLOWDOWN
+    request = bash("exec cat", stdin=True)
+    with Envd(node, sandbox) as envd, envd.open("Process/Start", request, {TIMEOUT: f"{limit}000"}) as messages:
+        pid = next(messages)["event"]["start"]["pid"]
+        assert later("freeze") == "done"
+        time.sleep(limit + 0.5)
+        assert later("thaw", now=datetime.now(UTC).isoformat()) == "done"
+        sandbox.commands.send_stdin(pid, "alive")
+        rest = list(messages)
+    assert (output(rest), rest[-1]["error"]["code"]) == (b"alive", "deadline_exceeded")

@@ -145,6 +145,30 @@ impl Fanout {
         Next::Data(data)
     }
 
+    /// Where the reader stands, if there is output beyond that.
+    pub(super) fn unread_from(&self, id: ReaderId) -> Option<u64> {
+        self.readers.iter().find(|reader| reader.0 == id).map(|reader| reader.1).filter(|&at| at < self.written)
+    }
+
+    /// Keeps for the next reader what [`Self::next`] gave from `start` on, unless later output counts as received.
+    pub(super) fn give_back(&mut self, start: u64, data: &Output) {
+        let (stream, bytes) = match data {
+            Output::Stdout(bytes) => (Stream::Stdout, bytes),
+            Output::Stderr(bytes) => (Stream::Stderr, bytes),
+            Output::Pty(bytes) => (Stream::Pty, bytes),
+        };
+        if start + bytes.len() as u64 != self.received {
+            return;
+        }
+        // Some or all of it may still be here for a slower reader.
+        let missing = self.chunks.front().map_or(self.written, |first| first.start).saturating_sub(start);
+        if missing > 0 {
+            self.chunks.push_front(Chunk { start, stream, bytes: bytes[..missing as usize].to_vec() });
+        }
+        self.received = start;
+        self.tidy();
+    }
+
     /// Frees what is kept for a reader to come.
     pub(super) fn give_up_kept(&mut self) {
         if self.readers.is_empty() {
@@ -306,6 +330,30 @@ mod tests {
         assert_eq!(fanout.next(second), Next::Data(Output::Stdout("a".into())));
         assert_eq!(fanout.next(second), Next::Data(Output::Stderr("b".into())));
         assert_eq!(fanout.next(second), Next::Wait);
+    }
+
+    #[test]
+    fn output_that_is_given_back_goes_to_the_next_reader_once() {
+        for has_slower_reader in [false, true] {
+            let mut fanout = fanout();
+            let first = fanout.attach();
+            if has_slower_reader {
+                fanout.attach();
+            }
+            let given = [b"a", b"b", b"c"].map(|piece| {
+                fanout.push(Stream::Stdout, piece);
+                let start = fanout.unread_from(first).unwrap();
+                let Next::Data(data) = fanout.next(first) else { panic!("there is output") };
+                (start, data)
+            });
+            fanout.push(Stream::Stderr, b"d");
+            for index in [0, 2, 2, 1] {
+                fanout.give_back(given[index].0, &given[index].1);
+            }
+            fanout.detach(first);
+            let second = fanout.attach();
+            assert_eq!(drain(&mut fanout, second), b"bcd");
+        }
     }
 
     #[test]

@@ -8,17 +8,17 @@ use rustix::{
     io::Errno,
     process::{Signal, WaitStatus, kill_process},
 };
-use tokio::{
-    sync::oneshot,
-    time::{Instant, sleep_until},
-};
+use tokio::sync::oneshot;
 
 use super::{
     Process, Processes,
     output::{CHUNK_LEN, Stream},
     reaper::describe,
 };
-use crate::descriptor::Descriptor;
+use crate::{
+    clock::{CLOCK, Moment},
+    descriptor::Descriptor,
+};
 
 /// The most that a pipe holds, unless root enlarges it.
 const MAX_PIPE_LEN: usize = 1 << 20;
@@ -71,7 +71,7 @@ pub(super) async fn pump(
     process: &Process,
     mut outlets: [Option<Outlet>; 2],
     mut exit: oneshot::Receiver<WaitStatus>,
-    mut deadline: Option<Instant>,
+    mut deadline: Option<Moment>,
 ) -> End {
     let mut end = None;
     let mut patient = !process.has_terminal;
@@ -93,7 +93,7 @@ pub(super) async fn pump(
                 patient = false;
                 continue;
             }
-            () = async { sleep_until(deadline.unwrap_or_else(Instant::now)).await }, if deadline.is_some() => {
+            () = CLOCK.sleep_until(deadline.unwrap_or_default()), if deadline.is_some() => {
                 if end.is_none() {
                     let _ = kill_process(process.pid, Signal::KILL);
                 }

@@ -11,12 +11,12 @@ use bytes::Bytes;
 use hotbed_protocol::envd::{
     Code, Empty, RpcError, frame,
     process::{
-        Event, EventResponse, Input, ListResponse, ProcessRequest, SendInputRequest, SendSignalRequest, Signal,
+        Event, EventResponse, Input, ListResponse, Output, ProcessRequest, SendInputRequest, SendSignalRequest, Signal,
         StartRequest, StreamInputRequest, UpdateRequest,
     },
 };
 use rustix::process::{self as os, Pid};
-use tokio::{io::Interest, sync::oneshot, time::Instant};
+use tokio::{io::Interest, sync::oneshot};
 
 use super::{
     InputEnd, MAX_RUNNING, Process,
@@ -26,8 +26,10 @@ use super::{
 };
 use crate::{
     body::{self, Request, Response},
+    clock::CLOCK,
     descriptor,
     guest::Guest,
+    link::Link,
     paths::Caller,
     rpc::{self, Messages, Source, Terms, exhausted, internal, invalid},
     server::no_such_method,
@@ -37,14 +39,14 @@ const MAX_TAG_LEN: usize = 1024;
 /// How long a kill waits for its process to be gone. One that waits for a device can outlast SIGKILL.
 const KILL_WAIT: Duration = Duration::from_secs(2);
 
-pub(crate) async fn call(guest: Arc<Guest>, method: &str, request: Request) -> Response {
+pub(crate) async fn call(guest: Arc<Guest>, link: Arc<Link>, method: &str, request: Request) -> Response {
     let done = |()| body::json(200, &Empty {});
     let (guest, processes) = (&guest, &guest.processes);
     match method {
-        "Start" => rpc::server_stream(request, |terms, request| start(guest.clone(), terms, request)).await,
+        "Start" => rpc::server_stream(request, |terms, request| start(guest.clone(), link, terms, request)).await,
         "Connect" => {
             let connect = |_, request: ProcessRequest| async move {
-                processes.running_or_ended(&request.process).map(|process| Reader::attach(guest.clone(), process))
+                processes.running_or_ended(&request.process).map(|process| Reader::attach(guest.clone(), link, process))
             };
             rpc::server_stream(request, connect).await
         }
@@ -68,7 +70,12 @@ pub(crate) async fn call(guest: Arc<Guest>, method: &str, request: Request) -> R
     }
 }
 
-async fn start(guest: Arc<Guest>, terms: Terms, request: StartRequest) -> Result<(Bytes, Reader), RpcError> {
+async fn start(
+    guest: Arc<Guest>,
+    link: Arc<Link>,
+    terms: Terms,
+    request: StartRequest,
+) -> Result<(Bytes, Reader), RpcError> {
     if request.tag.as_ref().is_some_and(|tag| tag.len() > MAX_TAG_LEN) {
         return Err(invalid(format!("a tag has at most {MAX_TAG_LEN} bytes")));
     }
@@ -78,7 +85,7 @@ async fn start(guest: Arc<Guest>, terms: Terms, request: StartRequest) -> Result
     // In a task of its own, so that a client that leaves cannot leave a child unattended.
     let (started, outcome) = oneshot::channel();
     tokio::spawn(async move {
-        match spawn(&guest, terms, request).await {
+        match spawn(&guest, link, terms, request).await {
             Ok((first, running)) => {
                 let _ = started.send(Ok(first));
                 running.await;
@@ -95,6 +102,7 @@ async fn start(guest: Arc<Guest>, terms: Terms, request: StartRequest) -> Result
 /// Gives the first reader, and the work of following the process to its end.
 async fn spawn(
     guest: &Arc<Guest>,
+    link: Arc<Link>,
     terms: Terms,
     request: StartRequest,
 ) -> Result<((Bytes, Reader), impl Future<Output = ()>), RpcError> {
@@ -118,11 +126,11 @@ async fn spawn(
         .log
         .info("process started", [("pid", pid.to_string()), ("program", request.process.cmd.clone()), ("user", user)]);
     let process = guest.processes.add(pid, request.process, request.tag, input, request.pty.is_some(), rehearsal);
-    let first = Reader::attach(guest.clone(), process.clone());
+    let first = Reader::attach(guest.clone(), link, process.clone());
     let running = async move {
         let end = pump(&guest.processes, &process, outlets, exit, terms.deadline).await;
         let status = end.status.clone();
-        if guest.processes.finish(&process, end, Instant::now()) {
+        if guest.processes.finish(&process, end, CLOCK.now()) {
             guest.log.info("process ended", [("pid", pid.to_string()), ("status", status)]);
         }
     };
@@ -147,6 +155,7 @@ fn register(ends: Ends) -> io::Result<(Option<InputEnd>, [Option<Outlet>; 2])> {
 /// One client's place in a process's output.
 struct Reader {
     guest: Arc<Guest>,
+    link: Arc<Link>,
     process: Arc<Process>,
     id: ReaderId,
     finished: bool,
@@ -157,7 +166,7 @@ fn event(event: Event) -> Bytes {
 }
 
 impl Reader {
-    fn attach(guest: Arc<Guest>, process: Arc<Process>) -> (Bytes, Self) {
+    fn attach(guest: Arc<Guest>, link: Arc<Link>, process: Arc<Process>) -> (Bytes, Self) {
         let mut output = process.output.lock();
         let (id, lost) = (output.attach(), output.take_lost());
         drop(output);
@@ -168,7 +177,18 @@ impl Reader {
             );
         }
         process.consumed.notify_one();
-        (event(Event::Start { pid: process.id() }), Self { guest, process, id, finished: false })
+        (event(Event::Start { pid: process.id() }), Self { guest, link, process, id, finished: false })
+    }
+
+    /// The frame for `data`, which returns to the process if a pause keeps it from the host.
+    fn lend(&self, start: u64, data: Output) -> Bytes {
+        let (frame, process) = (event(Event::Data(data.clone())), Arc::downgrade(&self.process));
+        self.link.follow(frame.len(), move || {
+            if let Some(process) = process.upgrade() {
+                process.output.lock().give_back(start, &data);
+            }
+        });
+        frame
     }
 }
 
@@ -176,11 +196,15 @@ impl Source for Reader {
     async fn next(&mut self) -> Result<Option<Bytes>, RpcError> {
         while !self.finished {
             let progress = self.process.progress();
+            let start = self.process.output.lock().unread_from(self.id);
+            if start.is_some() {
+                self.link.flushed().await;
+            }
             let next = self.process.output.lock().next(self.id);
             match next {
                 Next::Data(data) => {
                     self.process.consumed.notify_one();
-                    return Ok(Some(event(Event::Data(data))));
+                    return Ok(Some(self.lend(start.unwrap_or_default(), data)));
                 }
                 Next::End(end) => {
                     self.finished = true;
