@@ -40,7 +40,8 @@ def killed_after(server, steps):
             watcher.start()
             yield made
         finally:
-            tracer.terminate()
+            # On SIGTERM it would wait for ever to detach from a thread that was killed while it was held.
+            tracer.kill()
             if watcher.is_alive():
                 watcher.join()
 

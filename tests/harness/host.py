@@ -79,6 +79,8 @@ def files(folder: Path) -> dict[str, int]:
 
 def wait_for_no_new_files(folder: Path, known: Iterable[str]) -> None:
     """Waits until `folder` holds only entries among `known`, and fails with a list of the others."""
+    # The first pause makes this folder, which then stays, empty.
+    known = {*known, "paused"}
     with contextlib.suppress(AssertionError):
         wait_for(lambda: not files(folder).keys() - known, 20)
     left = files(folder).keys() - known
