@@ -120,10 +120,10 @@ fn answer(world: &mut World, tunnel: &mut Option<u32>, path: &str, address: Sock
         None => {
             world.lookups += 1;
             world.paused &= !path.ends_with("/wake");
-            reply(
-                200,
-                json!({ "sandbox": "abc", "epoch": world.epoch, "runner": address, "auto_resume": true, "paused": world.paused }),
-            )
+            let World { epoch, paused, .. } = world;
+            let route =
+                json!({ "sandbox": "abc", "epoch": epoch, "runner": address, "auto_resume": true, "paused": paused });
+            reply(200, route)
         }
     }
 }

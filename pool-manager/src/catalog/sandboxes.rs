@@ -227,7 +227,8 @@ impl Catalog {
                 "DELETE FROM sandboxes WHERE id IN (",
                 placed!("s.id", "WHERE p.node_id = $1 AND s.ended_at < $2 LIMIT $3)")
             ),
-            "DELETE FROM snapshots WHERE id IN (SELECT id FROM snapshots WHERE node_id = $1 AND deleted_at < $2 LIMIT $3)",
+            "DELETE FROM snapshots
+             WHERE id IN (SELECT id FROM snapshots WHERE node_id = $1 AND deleted_at < $2 LIMIT $3)",
         ] {
             let delete = || query(sql).bind(node.as_str()).bind(time.as_microsecond()).bind(PRUNE_BATCH);
             while delete().execute(&self.writer).await?.rows_affected() > 0 {}
