@@ -80,6 +80,12 @@ def test_a_kill_at_any_step_of_a_capture_loses_nothing(cluster, route):
         witness.check(sandbox)
         if not killed:
             break
+
+        # The next capture must hold what the broken one took. It also settles the layers that the broken one left,
+        # which would otherwise add steps to every later round.
+        path = f"/sandboxes/{sandbox.sandbox_id}/pause"
+        cluster.http.post(path, json={"durability": "committed"}).raise_for_status()
+        witness.check(sandbox.connect(timeout=3600))
         witness = witness.change(sandbox, rng)
 
     assert step > 5, "strace saw too few steps to have seen a capture"
