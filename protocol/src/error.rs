@@ -66,7 +66,8 @@ impl Error {
 
     /// An error whose message is `cause` followed by each of its sources.
     pub fn from_cause(kind: ErrorKind, cause: &dyn std::error::Error) -> Self {
-        let causes: Vec<_> = std::iter::successors(Some(cause), |cause| cause.source()).map(ToString::to_string).collect();
+        let causes: Vec<_> =
+            std::iter::successors(Some(cause), |cause| cause.source()).map(ToString::to_string).collect();
         Self::new(kind, causes.join(": "))
     }
 }

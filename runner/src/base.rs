@@ -110,7 +110,9 @@ pub(crate) async fn prepare(
     let mut current = None;
     for stored in node.library.snapshots().into_iter().filter(|it| matches!(it.purpose, Purpose::Builtin { .. })) {
         match stored.image().await {
-            Ok(image) if stored.purpose == purpose && current.is_none() && is_whole(node, &image).await => current = Some(image),
+            Ok(image) if stored.purpose == purpose && current.is_none() && is_whole(node, &image).await => {
+                current = Some(image)
+            }
             _ => node.library.discard(Key::Snapshot(stored.id.clone())).await?,
         }
     }

@@ -8,7 +8,7 @@ mod record;
 use std::{
     path::PathBuf,
     sync::{Arc, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use hotbed_images::store::Export;
@@ -40,7 +40,7 @@ pub(crate) struct Vm {
     pub(crate) envd: Arc<Envd>,
     pub(crate) process: Process,
     /// When this runner started or adopted the VMM's process.
-    pub(crate) since: std::time::Instant,
+    pub(crate) since: Instant,
     dir: PathBuf,
     record: Record,
     /// The process holds the disk, which must outlive it.
@@ -67,10 +67,14 @@ impl Vm {
 
     /// Continues a VM that has no identity, and gives it one. After a failure it is of no use.
     pub(crate) async fn claim(&mut self, identity: &Identity) -> Result<(), Error> {
+        let asked = Instant::now();
         // The message waits in the tap for the guest, and so need not wait for the VMM's reply.
         let claim = async { tokio::try_join!(self.machine.resume(), self.envd.adopt(identity, false)) };
         match step(&self.process, self.launcher.patience, "giving the VM its identity", claim).await {
-            Ok(_) => Ok(()),
+            Ok(_) => {
+                tracing::debug!(sandbox = %identity.sandbox_id, took = ?asked.elapsed(), "claimed");
+                Ok(())
+            }
             Err(error) => Err(self.launcher.damage(self.layers()).await.unwrap_or(error)),
         }
     }

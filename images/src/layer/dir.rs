@@ -58,7 +58,11 @@ impl LayerDir {
 
     /// Opens `layers`, the lowest first, as a disk or memory of `size` bytes.
     pub fn stack(&self, layers: &[LayerId], size: u64) -> Result<Stack, Error> {
-        let mut stack = Stack::zeros(size);
+        self.stack_on(Stack::zeros(size), layers)
+    }
+
+    /// Opens `layers` on top of `stack`.
+    pub(crate) fn stack_on(&self, mut stack: Stack, layers: &[LayerId]) -> Result<Stack, Error> {
         for id in layers {
             stack.push(self.layer(id)?);
         }

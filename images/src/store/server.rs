@@ -140,7 +140,13 @@ impl Store {
         if let Some(stack) = self.stacks.lock().get(&key).and_then(Weak::upgrade) {
             return Ok(stack);
         }
-        let stack = Arc::new(self.layers.stack(&key.0, key.1)?);
+        let stack = Arc::new(match key.0.split_first() {
+            // The lowest layer is a template's. It has the most extents by far, and is usually mapped already.
+            Some((lowest, rest @ [_, ..])) => {
+                self.layers.stack_on(Stack::clone(&*self.stack((vec![lowest.clone()], key.1))?), rest)?
+            }
+            _ => self.layers.stack(&key.0, key.1)?,
+        });
         let mut stacks = self.stacks.lock();
         stacks.retain(|_, stack| stack.strong_count() > 0);
         stacks.insert(key, Arc::downgrade(&stack));

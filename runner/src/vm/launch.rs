@@ -109,6 +109,7 @@ impl Launcher {
     }
 
     async fn start(self: &Arc<Self>, image: &Image, urgency: Urgency, flat: Option<PathBuf>) -> Result<Vm, Error> {
+        let asked = Instant::now();
         let (store, (done, spawned)) = (self.store.get()?, oneshot::channel());
         let (launcher, own_store, own_image) = (self.clone(), store.clone(), image.clone());
         let runtime = tokio::runtime::Handle::current();
@@ -122,6 +123,7 @@ impl Launcher {
         let Spawned { spec, record, process, slot, disk, at } =
             spawned.await.map_err(std::io::Error::other).doing("start a VM")??;
         let machine = step(&process, self.patience, "setting the VM up", self.vmm.attach(&spec, process.pid())).await?;
+        tracing::debug!(vm = %spec.id, prepare = ?(at - asked), vmm = ?at.elapsed(), "set up");
         let envd = Arc::new(Envd::new(slot));
         if image.memory.is_empty() {
             step(&process, self.patience, "the guest's boot", envd.wait_until_up()).await?;
