@@ -2,21 +2,24 @@
 
 use std::sync::Arc;
 
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, future::join_all, stream};
 use hotbed_images::snapshot::Purpose;
 use hotbed_protocol::{
     Error, ErrorKind,
     guest::Identity,
     node::{Fork, Forked, MAX_CHILDREN, SnapshotTaken, TakeSnapshot},
 };
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     admission::Arrival,
     library::Key,
     node::Node,
-    sandbox::{Captured, Facts, Handle, Life, Source},
+    sandbox::{Captured, Facts, Handle, Source},
 };
+
+/// How long a child may wait for its siblings to start. Its own lifetime counts from when they all have.
+const SIBLINGS_GRACE: SignedDuration = SignedDuration::from_mins(10);
 
 impl Node {
     pub(crate) async fn fork(self: &Arc<Self>, source: &Handle, fork: Fork) -> Result<Forked, Error> {
@@ -33,15 +36,22 @@ impl Node {
         let children = fork.children.into_iter().zip(seats).map(|(child, seat)| {
             let identity = Identity { sandbox_id: child.id, ..identity.clone() };
             let facts = Facts { epoch: child.epoch, identity, on_deadline: child.on_deadline };
-            let (source, life) =
-                (Source::Fork(image.clone()), Life::For(SignedDuration::from_secs(child.lifetime_s.into())));
-            let node = self.clone();
-            async move { Ok(node.begin(facts, seat?, source, life).await?.0) }
+            let (node, source) = (self.clone(), Source::Fork(image.clone()));
+            let lifetime = SignedDuration::from_secs(child.lifetime_s.into());
+            async move {
+                let (handle, _) =
+                    node.begin(facts, seat?, source, Timestamp::now() + lifetime + SIBLINGS_GRACE).await?;
+                Ok::<_, Error>((handle, lifetime))
+            }
         });
         // More at once would only share the same cores, and make each child wait for nearly all of the others.
         let at_once = 2 * std::thread::available_parallelism().map_or(1, usize::from);
-        let children = stream::iter(children.collect::<Vec<_>>()).buffered(at_once).collect().await;
-        Ok(Forked { capture: cost, children })
+        let started: Vec<_> = stream::iter(children.collect::<Vec<_>>()).buffered(at_once).collect().await;
+        let children = started.into_iter().map(|child| async move {
+            let (handle, lifetime) = child?;
+            handle.set_deadline(Timestamp::now() + lifetime).await
+        });
+        Ok(Forked { capture: cost, children: join_all(children).await })
     }
 
     pub(crate) async fn take_snapshot(&self, source: &Handle, request: TakeSnapshot) -> Result<SnapshotTaken, Error> {

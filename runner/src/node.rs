@@ -13,8 +13,9 @@ use std::{
 use hotbed_images::snapshot::Purpose;
 use hotbed_protocol::{
     Error, ErrorKind, NodeId, SandboxId, SnapshotId,
-    node::{EndReason, Ended, Epoch, HeldSandbox, HeldSnapshot, Orders, Report, Start, Started, Status},
+    node::{EndReason, Ended, Epoch, HeldSandbox, HeldSnapshot, Orders, Report, Start, Started},
 };
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -26,7 +27,7 @@ use crate::{
     host::Host,
     library::{Key, Library, Stored},
     pool::Pool,
-    sandbox::{self, Beginning, Facts, Handle, Life, Source, not_found},
+    sandbox::{self, Beginning, Facts, Handle, Source, not_found},
     vm::Launcher,
 };
 
@@ -87,24 +88,25 @@ impl Node {
         }
         let seat = self.admission.admit(stored.resources, Arrival::New)?;
         let facts = Facts { epoch: start.epoch, identity, on_deadline: start.on_deadline };
-        let (_, warm) = self.begin(facts, seat, Source::Snapshot(stored), Life::Until(start.deadline)).await?;
+        let (_, warm) = self.begin(facts, seat, Source::Snapshot(stored), start.deadline).await?;
         Ok(Started { warm })
     }
 
-    /// Starts a sandbox that has been admitted. Returns its status, and whether a warm VM served.
+    /// Starts a sandbox that has been admitted. Returns it, and whether a warm VM served.
     pub(crate) async fn begin(
         self: &Arc<Self>,
         facts: Facts,
         seat: Seat,
         source: Source,
-        life: Life,
-    ) -> Result<(Status, bool), Error> {
+        deadline: Timestamp,
+    ) -> Result<(Handle, bool), Error> {
         if self.stopping.is_cancelled() {
             return Err(crate::Error::Stopping.into());
         }
         let (reply, outcome) = oneshot::channel();
-        sandbox::spawn(self, Beginning::New { facts, seat, source, life, reply })?;
-        outcome.await.map_err(|_| Error::new(ErrorKind::Unavailable, "the sandbox was killed as it started"))?
+        let handle = sandbox::spawn(self, Beginning::New { facts, seat, source, deadline, reply })?;
+        let killed = |_| Error::new(ErrorKind::Unavailable, "the sandbox was killed as it started");
+        Ok((handle, outcome.await.map_err(killed)??))
     }
 
     /// A sandbox, if it is here, and at `epoch` if one is given.

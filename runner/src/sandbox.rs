@@ -28,7 +28,7 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::{
     note::{Doing, Facts, Note},
-    task::{Beginning, Life, Source, spawn},
+    task::{Beginning, Source, spawn},
 };
 use crate::{envd::Envd, library::Image};
 

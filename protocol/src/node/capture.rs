@@ -70,7 +70,7 @@ pub struct Child {
     pub id: SandboxId,
     /// The epoch of its placement.
     pub epoch: Epoch,
-    /// How long it lives, counted from when it has started.
+    /// How long it lives, counted from when all of the fork's children have started.
     pub lifetime_s: u32,
     /// What the runner does then.
     pub on_deadline: OnDeadline,

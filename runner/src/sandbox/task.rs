@@ -6,7 +6,7 @@ use hotbed_protocol::{
     Error, ErrorKind, LogEntry, LogLevel, SandboxId,
     node::{Durability, EndReason, Resources, State, Status},
 };
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -34,23 +34,15 @@ pub(crate) enum Source {
     Fork(Image),
 }
 
-/// When a new sandbox's time is up.
-#[derive(Clone, Copy)]
-pub(crate) enum Life {
-    Until(Timestamp),
-    /// Counted from when it has started.
-    For(SignedDuration),
-}
-
 /// How a task comes by its sandbox.
 pub(crate) enum Beginning {
-    /// The reply is the first status, and whether a warm VM served.
+    /// The reply is whether a warm VM served.
     New {
         facts: Facts,
         seat: Seat,
         source: Source,
-        life: Life,
-        reply: oneshot::Sender<Result<(Status, bool), Error>>,
+        deadline: Timestamp,
+        reply: oneshot::Sender<Result<bool, Error>>,
     },
     Adopted {
         note: Note,
@@ -90,12 +82,12 @@ pub(super) struct Task {
 /// Enters a sandbox in the node's table and starts its task.
 pub(crate) fn spawn(node: &Arc<Node>, beginning: Beginning) -> Result<Handle, Error> {
     let (facts, resources, state, noted): (_, Resources, _, _) = match &beginning {
-        Beginning::New { facts, source, life, .. } => {
+        Beginning::New { facts, source, deadline, .. } => {
             let resources = match source {
                 Source::Snapshot(stored) => stored.resources,
                 Source::Fork(image) => image.resources,
             };
-            (facts, resources, State::Running { deadline: life.deadline() }, 0)
+            (facts, resources, State::Running { deadline: *deadline }, 0)
         }
         Beginning::Adopted { note, vm, .. } => {
             (&note.facts, vm.resources(), note.doing.state(Durability::Resident), note.revision)
@@ -133,15 +125,6 @@ pub(crate) fn spawn(node: &Arc<Node>, beginning: Beginning) -> Result<Handle, Er
         task.live(beginning, kill).await;
     });
     Ok(handle)
-}
-
-impl Life {
-    fn deadline(self) -> Timestamp {
-        match self {
-            Self::Until(deadline) => deadline,
-            Self::For(span) => Timestamp::now().saturating_add(span).unwrap_or(Timestamp::MAX),
-        }
-    }
 }
 
 impl Doing {
@@ -191,13 +174,13 @@ impl Task {
 
     async fn begin(&mut self, beginning: Beginning) -> Next {
         match beginning {
-            Beginning::New { seat, source, life, reply, .. } => {
+            Beginning::New { seat, source, deadline, reply, .. } => {
                 self.seat = Some(seat);
                 match self.start(source).await {
                     Ok((vm, warm)) => {
-                        let deadline = life.deadline();
                         self.log("sandbox started", [("pool", if warm { "hit" } else { "miss" })]);
-                        let _ = reply.send(Ok((self.enter(&vm, Doing::Running { deadline }).await, warm)));
+                        self.enter(&vm, Doing::Running { deadline }).await;
+                        let _ = reply.send(Ok(warm));
                         self.node.pool.refill();
                         Next::Run(Box::new(vm), deadline)
                     }
