@@ -129,6 +129,7 @@ impl Vm {
         if self.store.ended.is_cancelled() {
             return "the store that served its disk ended".into();
         }
+        tracing::info!("a VM ended by itself; its console ends with:\n{}", self.process.console());
         let damage = if exit.clean { None } else { self.launcher.damage(self.layers()).await };
         damage.map_or_else(|| format!("its guest or its VMM stopped ({})", exit.status), |damage| describe(&damage))
     }

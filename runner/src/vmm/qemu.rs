@@ -79,7 +79,7 @@ impl Vmm for Qemu {
             symlink(&spec.disk, dir.join(DISK))?;
             match &spec.origin {
                 Origin::Boot(boot) => {
-                    command.args(["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &kernel_arguments()]);
+                    command.args(["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &kernel_arguments(self.version)]);
                     fs::write(dir.join(KERNEL), &boot.kernel)?;
                     fs::write(dir.join(INITRAMFS), &boot.initramfs)?;
                     File::create(dir.join(MEMORY))?.set_len(u64::from(memory_mib) << 20)
@@ -170,10 +170,13 @@ impl Machine for QemuMachine {
 
 /// Without `norandmaps`, code lands at a new address in every process and has to be translated again. The guest cannot
 /// measure its TSC under emulation, and there is no real speculation to mitigate.
-fn kernel_arguments() -> String {
+fn kernel_arguments(qemu: Version) -> String {
     let tsc_khz = host_tsc_khz();
+    // QEMU 7.2 can leave garbage in the flags after `cmpxchg16b`, and the kernel's allocator then double-faults.
+    let no_cx16 = if qemu < Version(8, 0, 0) { "clearcpuid=cx16" } else { "" };
     format!(
-        "{KERNEL_ARGUMENTS} reboot=t norandmaps mitigations=off no_timer_check tsc=reliable tsc_early_khz={tsc_khz}"
+        "{KERNEL_ARGUMENTS} reboot=t norandmaps mitigations=off no_timer_check tsc=reliable tsc_early_khz={tsc_khz} \
+         {no_cx16}"
     )
 }
 
