@@ -40,8 +40,8 @@ pub(crate) struct Library {
     stored: Mutex<HashMap<Key, Arc<Stored>>>,
     /// Why each manifest that could not be read at the start could not.
     unreadable: Mutex<HashMap<Key, String>>,
-    /// Every layer that was there at the start, if a manifest that might need it could not be read.
-    _in_doubt: Vec<Lease>,
+    /// Every layer that was there at the start, for as long as a manifest that might need it is unreadable.
+    in_doubt: Mutex<Vec<Lease>>,
 }
 
 impl Library {
@@ -68,15 +68,8 @@ impl Library {
                 }
             }
         }
-        let _in_doubt = if unreadable.is_empty() { Vec::new() } else { present };
-        Ok(Self {
-            layers,
-            snapshots,
-            pauses,
-            stored: Mutex::new(stored),
-            unreadable: Mutex::new(unreadable),
-            _in_doubt,
-        })
+        let in_doubt = Mutex::new(if unreadable.is_empty() { Vec::new() } else { present });
+        Ok(Self { layers, snapshots, pauses, stored: Mutex::new(stored), unreadable: Mutex::new(unreadable), in_doubt })
     }
 
     /// Keeps `image`, and starts making it durable. Nothing may be stored under `key`.
@@ -119,7 +112,10 @@ impl Library {
             stored.inspect(|stored| stored.stop_writing());
             dir.remove(&id)?;
             library.stored.lock().remove(&key);
-            library.unreadable.lock().remove(&key);
+            let mut unreadable = library.unreadable.lock();
+            if unreadable.remove(&key).is_some() && unreadable.is_empty() {
+                library.in_doubt.lock().clear();
+            }
             Ok::<_, Error>(())
         })
         .await

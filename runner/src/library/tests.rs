@@ -90,7 +90,7 @@ async fn every_generation_reads_the_same_after_compaction_and_a_restart() {
 }
 
 #[tokio::test]
-async fn an_unreadable_manifest_keeps_every_layer_and_can_be_deleted() {
+async fn an_unreadable_manifest_keeps_every_layer_until_it_is_deleted() {
     let dir = tempfile::tempdir().unwrap();
     let first = open(&dir);
     let key = keep(&first, &[layer(&first, 1)]).await;
@@ -101,5 +101,5 @@ async fn an_unreadable_manifest_keeps_every_layer_and_can_be_deleted() {
     assert!(second.damage(&key).unwrap().contains("damaged"));
     assert_eq!(layers_after_a_sweep(&second), 1);
     second.discard(key).await.unwrap();
-    assert_eq!(layers_after_a_sweep(&open(&dir)), 0);
+    assert_eq!(layers_after_a_sweep(&second), 0);
 }
