@@ -14,6 +14,7 @@ from e2b import (
     NotEnoughSpaceException,
 )
 
+from harness import wait_for
 from harness.envd import Envd, peak_memory_mib
 
 MIB = 1 << 20
@@ -87,7 +88,8 @@ def test_files_that_misstate_their_size_are_returned_whole(shared_sandbox, files
     assert files.read("/sys/class/net/lo/mtu") == "65536\n"
     variables = {f"V{number}": "x" * 100_000 for number in range(3)}
     handle = shared_sandbox.commands.run("read", envs=variables, background=True, stdin=True)
-    environment = files.read(f"/proc/{handle.pid}/environ").split("\0")
+    # It is empty until the kernel has finished loading the program.
+    environment = wait_for(lambda: files.read(f"/proc/{handle.pid}/environ")).split("\0")
     assert all(f"{name}={value}" in environment for name, value in variables.items())
     handle.kill()
 
