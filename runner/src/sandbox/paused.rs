@@ -111,6 +111,7 @@ impl Task {
                 () = hold.changed(&saved) => None,
                 Some(command) = self.inbox.recv(), if !stopping => Some(command),
             };
+            let asked = Timestamp::now();
             match command {
                 None => match self.advance(pause, hold).await {
                     Ok(next) => hold = next,
@@ -133,7 +134,7 @@ impl Task {
                     match revived.await {
                         Ok(new) => {
                             self.facts.on_deadline = resume.on_deadline.unwrap_or(self.facts.on_deadline);
-                            self.log("sandbox resumed", []);
+                            self.log(asked, "sandbox resumed", []);
                             let (status, next) = self.run_again(hold, new, resume.deadline).await;
                             let _ = reply.send(Ok(Resumed { was_paused: true, status }));
                             return next;
@@ -148,7 +149,7 @@ impl Task {
                     };
                     match launched.await {
                         Ok(new) => {
-                            self.log("sandbox rolled back", []);
+                            self.log(asked, "sandbox rolled back", []);
                             let (status, next) = self.run_again(hold, Some(new), deadline).await;
                             let _ = reply.send(Ok(status));
                             return next;

@@ -52,6 +52,7 @@ impl Task {
                 Some(command) = self.inbox.recv() => command,
                 () = tokio::time::sleep(left.min(CLOCK_CHECK)) => continue,
             };
+            let asked = Timestamp::now();
             match command {
                 Command::Reach(reply) => drop(reply.send(Ok(guest.clone()))),
                 Command::Hurry(reply) => drop(reply.send(Ok(()))),
@@ -86,7 +87,7 @@ impl Task {
                 }
                 Command::Rollback { image, reply, .. } => match self.launch(&image).await {
                     Ok(next) => {
-                        self.log("sandbox rolled back", []);
+                        self.log(asked, "sandbox rolled back", []);
                         let status = self.enter(&next, Doing::Running { deadline }).await;
                         guest.cut.cancel();
                         vm.process.kill().await;
@@ -117,7 +118,7 @@ impl Task {
         // What a silent guest has not written to its disk is only in its memory.
         let pause =
             PauseFacts { at, cause, memory: memory || unresponsive, unresponsive, left: at.duration_until(deadline) };
-        self.log("sandbox paused", []);
+        self.log(at, "sandbox paused", []);
         self.enter(vm, Doing::Paused(pause)).await;
         Ok(pause)
     }

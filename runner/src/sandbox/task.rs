@@ -176,9 +176,10 @@ impl Task {
         match beginning {
             Beginning::New { seat, source, deadline, reply, .. } => {
                 self.seat = Some(seat);
+                let asked = Timestamp::now();
                 match self.start(source).await {
                     Ok((vm, warm)) => {
-                        self.log("sandbox started", [("pool", if warm { "hit" } else { "miss" })]);
+                        self.log(asked, "sandbox started", [("pool", if warm { "hit" } else { "miss" })]);
                         self.enter(&vm, Doing::Running { deadline }).await;
                         let _ = reply.send(Ok(warm));
                         self.node.pool.refill();
@@ -274,14 +275,11 @@ impl Task {
         }
     }
 
-    pub(super) fn log<const N: usize>(&mut self, message: &str, fields: [(&str, &str); N]) {
+    /// A guest's clock is set as it starts to run, and lags by however long that takes. So an event that must sort before
+    /// the guest's own entries has the time at which it was asked for.
+    pub(super) fn log<const N: usize>(&mut self, timestamp: Timestamp, message: &str, fields: [(&str, &str); N]) {
         let fields = fields.map(|(name, value)| (name.into(), value.into())).into();
-        self.events.push_back(LogEntry {
-            timestamp: Timestamp::now(),
-            level: LogLevel::Info,
-            message: message.into(),
-            fields,
-        });
+        self.events.push_back(LogEntry { timestamp, level: LogLevel::Info, message: message.into(), fields });
         self.events.drain(..self.events.len().saturating_sub(MAX_EVENTS));
     }
 
