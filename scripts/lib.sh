@@ -75,6 +75,18 @@ fill_firecracker() {
     chmod 755 "$1/firecracker" "$1/jailer"
 }
 
+# Puts the distribution's nginx at target/nginx/nginx. Installing its package would start a server on port 80.
+ensure_nginx() {
+    refresh "$TARGET/nginx" "$(cat /etc/os-release)" fill_nginx "$TARGET/nginx"
+}
+
+fill_nginx() {
+    say "Unpacking nginx for the proxy's baseline"
+    (cd "$1" && apt-get -qq -o APT::Sandbox::User=root download nginx)
+    dpkg-deb --fsys-tarfile "$1"/*.deb | tar --extract --directory "$1" --strip-components 3 ./usr/sbin/nginx
+    rm "$1"/*.deb
+}
+
 # Puts Node 20 and 22 at target/node-MAJOR/bin/node, and the packages of tests/js in target/js.
 ensure_js() {
     local major

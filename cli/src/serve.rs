@@ -144,6 +144,9 @@ async fn open_runner(
     let setup = Setup {
         settings: settings.runner.clone(),
         guest: settings.guest.clone(),
+        network: settings.network.clone(),
+        limits: settings.limits.clone(),
+        memory: settings.memory.clone(),
         data_dir: settings.data_dir.clone(),
         envd: ENVD,
         store_command,

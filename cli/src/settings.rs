@@ -37,6 +37,9 @@ pub(crate) struct Settings {
     pub(crate) pool_manager: hotbed_pool_manager::Settings,
     pub(crate) runner: hotbed_runner::Settings,
     pub(crate) guest: hotbed_runner::GuestSettings,
+    pub(crate) network: hotbed_runner::NetworkSettings,
+    pub(crate) limits: hotbed_runner::LimitSettings,
+    pub(crate) memory: hotbed_runner::MemorySettings,
 }
 
 impl Default for Settings {
@@ -49,6 +52,9 @@ impl Default for Settings {
             pool_manager: Default::default(),
             runner: Default::default(),
             guest: Default::default(),
+            network: Default::default(),
+            limits: Default::default(),
+            memory: Default::default(),
         }
     }
 }
@@ -149,6 +155,7 @@ impl Assignment {
         settings.check().map_err(wrong)?;
         // The sections' own messages name the key.
         let sections = settings.pool_manager.check().and(settings.runner.check()).and(settings.guest.check());
+        let sections = sections.and(settings.network.check()).and(settings.limits.check()).and(settings.memory.check());
         sections.map_err(|problem| Error::invalid(origin, problem))?;
         Ok(assignment)
     }

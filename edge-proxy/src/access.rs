@@ -133,6 +133,7 @@ mod tests {
             envd_token: Some("tok".to_owned().into()),
             auto_resume: false,
             paused: false,
+            ingress: Default::default(),
         };
         let mut request = RequestHeader::build(method, uri.as_bytes(), None).unwrap();
         if let Some(token) = token {

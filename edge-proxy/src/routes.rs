@@ -124,7 +124,15 @@ mod tests {
         let (routes, start) = (Routes::new(runner, Secret::random()).unwrap(), Instant::now());
         let id = |n: usize| n.to_string().parse::<SandboxId>().unwrap();
         for n in 0..3 * MAX_ROUTES {
-            let route = Route { sandbox: id(n), epoch: 1, runner, envd_token: None, auto_resume: false, paused: false };
+            let route = Route {
+                sandbox: id(n),
+                epoch: 1,
+                runner,
+                envd_token: None,
+                auto_resume: false,
+                paused: false,
+                ingress: Default::default(),
+            };
             routes.remember(Arc::new(route), start + Duration::from_micros(n as u64));
             let known = routes.known.read();
             assert!(known.len() <= MAX_ROUTES && known.contains_key(&id(n.saturating_sub(1000))));

@@ -158,6 +158,8 @@ impl Manager {
             identity,
             deadline,
             on_deadline: create.policy.on_deadline,
+            egress: Default::default(),
+            auto_resume: create.policy.auto_resume,
         };
 
         let _changing = self.changing.lock(&sandbox.id).await;

@@ -97,6 +97,7 @@ mod tests {
                 resources,
                 warm,
                 durability: Durability::Local,
+                stored_bytes: 0,
             }],
             heard_at: Instant::now(),
         }

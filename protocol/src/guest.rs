@@ -22,6 +22,8 @@ pub const ENVD_VERSION: &str = "0.6.4";
 pub const ENVD_PORT: u16 = 49983;
 /// Where envd serves the host. No client's traffic is ever carried to it.
 pub const CONTROL_PORT: u16 = 49982;
+/// Where envd passes the host's connections on to the guest's loopback. No client can ask for this port itself.
+pub const RELAY_PORT: u16 = 49981;
 /// The longest line on the control channel, in bytes.
 pub const MAX_LINE: usize = 4 << 20;
 

@@ -13,6 +13,7 @@ pub mod envd;
 mod error;
 pub mod guest;
 mod id;
+pub mod network;
 pub mod node;
 pub mod route;
 mod secret;

@@ -11,6 +11,7 @@
 //! | runner | `GET /v1/sandboxes/{id}?epoch=N` | | [`Status`], at once |
 //! | runner | `DELETE /v1/sandboxes/{id}?epoch=N` | | 204, once the VM and the pause are gone |
 //! | runner | `PUT /v1/sandboxes/{id}/deadline` | [`SetDeadline`] | [`Status`] |
+//! | runner | `PUT /v1/sandboxes/{id}/egress` | [`SetEgress`] | 204, once it is in force. It must be running |
 //! | runner | `POST /v1/sandboxes/{id}/pause` | [`Pause`] | [`Status`] |
 //! | runner | `POST /v1/sandboxes/{id}/wait` | [`Wait`] | [`Status`] |
 //! | runner | `POST /v1/sandboxes/{id}/resume` | [`Resume`] | [`Resumed`] |
@@ -38,7 +39,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 pub use status::{Durability, OnDeadline, PauseCause, Paused, State, Status};
 
-use crate::{NodeId, SandboxId, SnapshotId, guest::Identity};
+use crate::{NodeId, SandboxId, SnapshotId, guest::Identity, network::Egress};
 
 /// Where a runner sends its [`Report`].
 pub const REPORTS_PATH: &str = "/internal/v1/reports";
@@ -93,6 +94,8 @@ pub struct HeldSnapshot {
     pub warm: u32,
     /// How safe it is.
     pub durability: Durability,
+    /// The bytes on disk that it adds to the template that it came from.
+    pub stored_bytes: u64,
 }
 
 /// A sandbox that a runner has.
@@ -104,6 +107,8 @@ pub struct HeldSandbox {
     pub epoch: Epoch,
     /// How it is.
     pub status: Status,
+    /// The bytes on disk that its pause adds to the template that it came from.
+    pub stored_bytes: u64,
 }
 
 /// A sandbox on a runner.
@@ -163,6 +168,10 @@ pub struct Start {
     pub deadline: Timestamp,
     /// What the runner does then.
     pub on_deadline: OnDeadline,
+    /// What it may reach. Its forks start with the same.
+    pub egress: Egress,
+    /// Whether a request wakes it, so that the node may pause it when it is idle and memory is short.
+    pub auto_resume: bool,
 }
 
 /// A sandbox has its identity, and envd is usable.
@@ -179,6 +188,15 @@ pub struct SetDeadline {
     pub epoch: Epoch,
     /// The new deadline.
     pub deadline: Timestamp,
+}
+
+/// Replaces a running sandbox's outbound rules.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SetEgress {
+    /// The epoch of the placement.
+    pub epoch: Epoch,
+    /// The new rules.
+    pub egress: Egress,
 }
 
 /// The host memory of a running sandbox's VMM.

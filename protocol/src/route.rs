@@ -19,7 +19,7 @@ use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{SandboxId, Secret, node::Epoch};
+use crate::{SandboxId, Secret, network::Ingress, node::Epoch};
 
 /// Routes under this prefix are for other roles. The edge never forwards them.
 pub const INTERNAL_PREFIX: &str = "/internal/";
@@ -41,6 +41,8 @@ pub struct Route {
     pub auto_resume: bool,
     /// Whether it was paused when the route was given. Only its runner knows whether it is now.
     pub paused: bool,
+    /// What holds for its other ports.
+    pub ingress: Ingress,
 }
 
 /// The parts of a `/files` request that a signature covers, and the signature.

@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc};
 use hotbed_protocol::node::Resources;
 use parking_lot::Mutex;
 
-use crate::{Error, Settings};
+use crate::{Error, MemorySettings, Settings};
 
 /// The sandboxes that have a VM.
 #[derive(Debug, Clone, Copy, Default)]
@@ -37,7 +37,7 @@ pub(crate) struct Seat {
 }
 
 impl Admission {
-    pub(crate) fn new(settings: Settings, data_dir: PathBuf) -> Arc<Self> {
+    pub(crate) fn new(settings: Settings, _memory: MemorySettings, data_dir: PathBuf) -> Arc<Self> {
         Arc::new(Self { settings, data_dir, load: Mutex::default() })
     }
 

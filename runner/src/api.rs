@@ -13,8 +13,8 @@ use axum::{
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, Metric, SandboxId, Secret, SnapshotId, guest,
     node::{
-        Baseline, Epoch, Fork, Forked, Pause, Resume, Resumed, Rollback, SetDeadline, SnapshotTaken, Start, Started,
-        Status, TakeSnapshot, Usage, Wait,
+        Baseline, Epoch, Fork, Forked, Pause, Resume, Resumed, Rollback, SetDeadline, SetEgress, SnapshotTaken, Start,
+        Started, Status, TakeSnapshot, Usage, Wait,
     },
 };
 use serde::Deserialize;
@@ -25,6 +25,7 @@ pub(crate) fn router(node: Arc<Node>, token: Secret) -> Router {
     Router::new()
         .route("/v1/sandboxes/{id}", put(start).get(status).delete(kill))
         .route("/v1/sandboxes/{id}/deadline", put(set_deadline))
+        .route("/v1/sandboxes/{id}/egress", put(set_egress))
         .route("/v1/sandboxes/{id}/pause", post(pause))
         .route("/v1/sandboxes/{id}/wait", post(wait))
         .route("/v1/sandboxes/{id}/resume", post(resume))
@@ -92,6 +93,11 @@ async fn kill(State(node): Shared, Path(id): Id, Query(at): Query<AtEpoch>) -> R
 
 async fn set_deadline(State(node): Shared, Path(id): Id, Json(change): Json<SetDeadline>) -> Answer<Status> {
     Ok(Json(node.sandbox(&id, Some(change.epoch))?.set_deadline(change.deadline).await?))
+}
+
+async fn set_egress(State(node): Shared, Path(id): Id, Json(change): Json<SetEgress>) -> Result<StatusCode, Failure> {
+    node.sandbox(&id, Some(change.epoch))?.set_egress(change.egress).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 async fn pause(State(node): Shared, Path(id): Id, Json(pause): Json<Pause>) -> Answer<Status> {

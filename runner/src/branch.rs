@@ -32,10 +32,10 @@ impl Node {
         if let Some(Err(full)) = seats.first().filter(|_| seats.iter().all(Result::is_err)) {
             return Err(full.clone());
         }
-        let Captured { image, cost, identity } = source.capture(true).await?;
+        let Captured { image, cost, facts } = source.capture(true).await?;
         let children = fork.children.into_iter().zip(seats).map(|(child, seat)| {
-            let identity = Identity { sandbox_id: child.id, ..identity.clone() };
-            let facts = Facts { epoch: child.epoch, identity, on_deadline: child.on_deadline };
+            let identity = Identity { sandbox_id: child.id, ..facts.identity.clone() };
+            let facts = Facts { epoch: child.epoch, identity, on_deadline: child.on_deadline, ..facts.clone() };
             let (node, source) = (self.clone(), Source::Fork(image.clone()));
             let lifetime = SignedDuration::from_secs(child.lifetime_s.into());
             async move {
@@ -60,8 +60,8 @@ impl Node {
             return Err(Error::new(ErrorKind::Conflict, format!("snapshot {} exists already", request.snapshot)));
         }
         self.admission.admit_snapshot()?;
-        let Captured { image, cost, identity } = source.capture(request.memory).await?;
-        let stored = self.library.keep(key.clone(), image, Purpose::Taken { env: identity.env });
+        let Captured { image, cost, facts } = source.capture(request.memory).await?;
+        let stored = self.library.keep(key.clone(), image, Purpose::Taken { env: facts.identity.env });
         match stored.reach(request.durability).await {
             Ok(durability) => Ok(SnapshotTaken { capture: cost, durability }),
             Err(error) => {

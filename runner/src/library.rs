@@ -81,6 +81,10 @@ impl Library {
         stored
     }
 
+    pub(crate) fn stored_bytes(&self, _key: &Key) -> u64 {
+        0
+    }
+
     pub(crate) fn get(&self, key: &Key) -> Option<Arc<Stored>> {
         self.stored.lock().get(key).cloned()
     }

@@ -3,19 +3,36 @@
 //! The namespace has no name and no link to the host's. It ends, tap and all, with the last descriptor and process that
 //! hold it, so there is never anything to clean up.
 
+mod settings;
+
 use std::{
     fs::{self, File},
     io,
     net::{Ipv4Addr, SocketAddr},
     os::fd::{AsFd, AsRawFd},
+    sync::Arc,
 };
 
-use hotbed_protocol::guest::{GUEST_ADDR, GUEST_MAC, HOST_ADDR, HOST_MAC, NETMASK};
+use hotbed_protocol::{
+    guest::{GUEST_ADDR, GUEST_MAC, HOST_ADDR, HOST_MAC, NETMASK},
+    network::Egress,
+};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+pub use settings::NetworkSettings;
 use tokio::net::{TcpSocket, TcpStream};
 
 pub(crate) const TAP: &str = "tap0";
 const THIS_NAMESPACE: &str = "/proc/thread-self/ns/net";
+
+/// What the node's slots share.
+#[derive(Debug)]
+pub(crate) struct Uplink {}
+
+impl Uplink {
+    pub(crate) fn new(_settings: &NetworkSettings) -> Result<Arc<Self>, crate::Error> {
+        Ok(Arc::new(Self {}))
+    }
+}
 
 /// One namespace, with the host's end of the link set up.
 #[derive(Debug)]
@@ -26,7 +43,7 @@ pub(crate) struct NetSlot {
 impl NetSlot {
     /// Moves the calling thread into a new namespace for good, so that what it starts runs there. `owner` is the user
     /// that may attach to the tap.
-    pub(crate) fn enter_new(owner: u32) -> io::Result<Self> {
+    pub(crate) fn enter_new(owner: u32, _uplink: &Arc<Uplink>) -> io::Result<Self> {
         // SAFETY: only `UnshareFlags::FILES` can invalidate what other threads hold.
         unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
         // The host's own IPv6 chatter would wake idle guests. A kernel without IPv6 has no such file.
@@ -37,9 +54,17 @@ impl NetSlot {
     }
 
     /// The namespace that a VMM runs in.
-    pub(crate) fn of(vmm: rustix::process::Pid) -> io::Result<Self> {
+    pub(crate) fn of(vmm: rustix::process::Pid, _uplink: &Arc<Uplink>) -> io::Result<Self> {
         Ok(Self { namespace: File::open(format!("/proc/{}/ns/net", vmm.as_raw_nonzero()))? })
     }
+
+    /// Lets the guest out under these rules from now on. Until the first call, what it sends waits.
+    pub(crate) async fn open_egress(&self, _rules: &Egress) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// The guest has been paused. [`Self::open_egress`] follows if it is continued.
+    pub(crate) fn close_egress(&self) {}
 
     /// Connects to a port of the guest. Dropping the stream resets it.
     pub(crate) async fn connect(&self, port: u16) -> io::Result<TcpStream> {

@@ -87,7 +87,13 @@ impl Node {
             identity.env = env.clone().into_iter().chain(identity.env).collect();
         }
         let seat = self.admission.admit(stored.resources, Arrival::New)?;
-        let facts = Facts { epoch: start.epoch, identity, on_deadline: start.on_deadline };
+        let facts = Facts {
+            epoch: start.epoch,
+            identity,
+            on_deadline: start.on_deadline,
+            egress: start.egress,
+            auto_resume: start.auto_resume,
+        };
         let (_, warm) = self.begin(facts, seat, Source::Snapshot(stored), start.deadline).await?;
         Ok(Started { warm })
     }
@@ -158,6 +164,7 @@ impl Node {
             resources: stored.resources,
             warm: self.pool.ready(&stored.id),
             durability: stored.saved().borrow().durability,
+            stored_bytes: self.library.stored_bytes(&Key::Snapshot(stored.id.clone())),
         };
         let snapshots = self.library.snapshots().iter().map(held).collect();
         let sandboxes = self.sandboxes.lock();
@@ -165,6 +172,7 @@ impl Node {
             id: id.clone(),
             epoch: handle.epoch,
             status: handle.status(),
+            stored_bytes: self.library.stored_bytes(&Key::Pause(id.clone())),
         };
         Report {
             node: self.id.clone(),

@@ -21,15 +21,16 @@ use tokio::{net::TcpListener, sync::Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    GuestSettings, Settings,
+    GuestSettings, LimitSettings, MemorySettings, NetworkSettings, Settings,
     admission::Admission,
     api,
     base::{self, BootSource},
     error::{Doing, Error, blocking},
     host::{self, Host},
     library::Library,
+    net::Uplink,
     node::Node,
-    recovery,
+    pressure, recovery,
     report::Reporter,
     store::{self, CurrentStore},
     vm::{self, Launcher},
@@ -55,6 +56,12 @@ pub struct Setup {
     pub settings: Settings,
     /// The `[guest]` settings.
     pub guest: GuestSettings,
+    /// The `[network]` settings.
+    pub network: NetworkSettings,
+    /// The `[limits]` settings.
+    pub limits: LimitSettings,
+    /// The `[memory]` settings.
+    pub memory: MemorySettings,
     /// Where the node keeps everything.
     pub data_dir: PathBuf,
     /// The statically linked envd that goes into the guest.
@@ -78,6 +85,7 @@ impl Runner {
     /// Checks the host and takes the data directory. It starts nothing.
     pub async fn open(mut setup: Setup) -> Result<Self, Error> {
         setup.settings.check().and(setup.guest.check()).map_err(Error::Setting)?;
+        setup.network.check().and(setup.limits.check()).and(setup.memory.check()).map_err(Error::Setting)?;
         host::require_root()?;
         host::require_devices()?;
         files::create_private_dir(&setup.data_dir.join("run"))?;
@@ -124,6 +132,7 @@ impl Runner {
                     served = axum::serve(listener, api::router(node.clone(), cluster_token)) => served.doing("serve")?,
                     () = node.pool.keep_full(&node.launcher, || node.news.notify_one()) => {}
                     () = node.library.keep_house() => {}
+                    () = pressure::keep_watch(&node) => {}
                     () = reporter.keep_reporting(&node) => {}
                 }
                 Ok(())
@@ -166,6 +175,7 @@ fn assemble(
         boot,
         cpu: host::cpu_model(),
         dir: vms_dir(data_dir),
+        uplink: Uplink::new(&setup.network)?,
         jail_uid: settings.jail_uid,
         min_free_memory_mib: settings.min_free_memory_mib,
         patience: Duration::from_secs(settings.boot_timeout_s.into()),
@@ -179,7 +189,7 @@ fn assemble(
         id: update(data_dir, NODE_ID_FILE, |id: Option<NodeId>| id.is_none().then(NodeId::random))?,
         address,
         host,
-        admission: Admission::new(settings.clone(), data_dir.clone()),
+        admission: Admission::new(settings.clone(), setup.memory.clone(), data_dir.clone()),
         launcher: Arc::new(launcher),
         library: Arc::new(library),
         pool: Default::default(),

@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, SandboxId,
-    guest::Identity,
+    network::Egress,
     node::{Capture, Epoch, Pause, Resources, Resume, Resumed, State, Status, Wait},
 };
 use jiff::Timestamp;
@@ -50,7 +50,7 @@ pub(crate) struct Guest {
 pub(crate) struct Captured {
     pub(crate) image: Image,
     pub(crate) cost: Capture,
-    pub(crate) identity: Identity,
+    pub(crate) facts: Facts,
 }
 
 type Reply<T> = oneshot::Sender<Result<T, Error>>;
@@ -58,6 +58,7 @@ type Reply<T> = oneshot::Sender<Result<T, Error>>;
 enum Command {
     Reach(Reply<Arc<Guest>>),
     SetDeadline(Timestamp, Reply<Status>),
+    SetEgress(Egress, Reply<()>),
     Pause(Pause, Reply<Status>),
     /// Ends a pause's lingering.
     Hurry(Reply<()>),
@@ -107,6 +108,10 @@ impl Handle {
 
     pub(crate) async fn set_deadline(&self, deadline: Timestamp) -> Result<Status, Error> {
         self.ask(|reply| Command::SetDeadline(deadline, reply)).await
+    }
+
+    pub(crate) async fn set_egress(&self, egress: Egress) -> Result<(), Error> {
+        self.ask(|reply| Command::SetEgress(egress, reply)).await
     }
 
     pub(crate) async fn pause(&self, pause: Pause) -> Result<Status, Error> {

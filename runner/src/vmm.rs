@@ -61,6 +61,9 @@ pub(crate) trait Vmm: Send + Sync {
     /// Names the set of virtual devices that a guest gets. A snapshot needs the set that it was made with.
     fn devices(&self) -> u32;
 
+    /// Whether a guest hands the pages that it frees back to the host by itself.
+    fn reports_free_pages(&self) -> bool;
+
     /// Lays out the VM's folder and gives the command that starts the VMM, with the VM's id among its arguments. It runs
     /// on the thread that will start the command, which is in the VM's network namespace and is not used again.
     fn command(&self, spec: &Spec) -> Result<Command, Error>;
@@ -97,6 +100,12 @@ pub(crate) trait Machine: Send + Sync {
     async fn pause(&mut self) -> Result<(), Error>;
 
     async fn resume(&mut self) -> Result<(), Error>;
+
+    /// Asks the guest to keep this many MiB in its balloon. It takes its time, and may never get there.
+    async fn set_balloon(&mut self, mib: u32) -> Result<(), Error>;
+
+    /// How many MiB the guest says that its balloon holds.
+    async fn balloon(&mut self) -> Result<u32, Error>;
 
     /// Whether a dump has the pages that changed since the last dump, and not all since the VM was started.
     fn forgets_what_it_dumps(&self) -> bool;

@@ -219,6 +219,7 @@ async fn a_snapshot_has_one_build_however_often_it_becomes_the_default() {
         resources: RESOURCES,
         warm: 0,
         durability: Durability::Local,
+        stored_bytes: 0,
     };
     let (first, second) = (held(), held());
     for (held, builds) in [(&first, 1), (&second, 2), (&first, 2)] {

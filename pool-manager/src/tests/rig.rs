@@ -157,10 +157,21 @@ impl Runner {
         let resources = Resources { vcpus: 2, memory_mib: 1024, disk_mib: 20480 };
         let snapshot = |id: &SnapshotId| {
             let builtin = (id == &self.snapshot).then(|| "base".into());
-            HeldSnapshot { id: id.clone(), builtin, resources, warm: 0, durability: Durability::Committed }
+            HeldSnapshot {
+                id: id.clone(),
+                builtin,
+                resources,
+                warm: 0,
+                durability: Durability::Committed,
+                stored_bytes: 0,
+            }
         };
-        let sandbox =
-            |(id, status): (&SandboxId, &Status)| HeldSandbox { id: id.clone(), epoch: 1, status: status.clone() };
+        let sandbox = |(id, status): (&SandboxId, &Status)| HeldSandbox {
+            id: id.clone(),
+            epoch: 1,
+            status: status.clone(),
+            stored_bytes: 0,
+        };
         Report {
             node: self.id.clone(),
             address: self.address,

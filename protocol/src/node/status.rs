@@ -77,4 +77,6 @@ pub enum PauseCause {
     Deadline,
     /// Its node was stopped. The next start resumes it, with the time that it had left.
     NodeStop,
+    /// It was idle, a request wakes it, and its node was short of memory.
+    MemoryPressure,
 }

@@ -2,6 +2,7 @@
 
 use hotbed_protocol::{
     guest::Identity,
+    network::Egress,
     node::{Epoch, OnDeadline, PauseCause},
 };
 use jiff::{SignedDuration, Timestamp};
@@ -13,6 +14,8 @@ pub(crate) struct Facts {
     pub(crate) epoch: Epoch,
     pub(crate) identity: Identity,
     pub(crate) on_deadline: OnDeadline,
+    pub(crate) egress: Egress,
+    pub(crate) auto_resume: bool,
 }
 
 /// What holds of a pause from its beginning to its end.

@@ -121,6 +121,7 @@ impl Task {
                 Some(Command::SetDeadline(_, reply) | Command::Pause(_, reply)) => {
                     drop(reply.send(Err(self.is_paused())))
                 }
+                Some(Command::SetEgress(_, reply)) => drop(reply.send(Err(self.is_paused()))),
                 Some(Command::Capture { reply, .. }) => drop(reply.send(Err(self.is_paused()))),
                 Some(Command::Hurry(reply)) => {
                     hold.hurry();

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     OnStop,
-    error::{Error, describe},
+    error::{Doing as _, Error, describe},
     vm::Vm,
 };
 
@@ -60,6 +60,14 @@ impl Task {
                     deadline = new;
                     let _ = reply.send(Ok(self.enter(&vm, Doing::Running { deadline }).await));
                 }
+                Command::SetEgress(egress, reply) => {
+                    let changed = vm.envd.slot().open_egress(&egress).await.doing("change the sandbox's network rules");
+                    if changed.is_ok() {
+                        self.facts.egress = egress;
+                        self.enter(&vm, Doing::Running { deadline }).await;
+                    }
+                    let _ = reply.send(changed.map_err(Into::into));
+                }
                 Command::Resume(resume, reply) => {
                     deadline = deadline.max(resume.deadline);
                     self.facts.on_deadline = resume.on_deadline.unwrap_or(self.facts.on_deadline);
@@ -81,8 +89,7 @@ impl Task {
                 }
                 Command::Capture { memory, reply } => {
                     let captured = vm.capture_running(memory).await;
-                    let captured =
-                        captured.map(|(image, cost)| Captured { image, cost, identity: self.facts.identity.clone() });
+                    let captured = captured.map(|(image, cost)| Captured { image, cost, facts: self.facts.clone() });
                     let _ = reply.send(captured.map_err(Into::into));
                 }
                 Command::Rollback { image, reply, .. } => match self.launch(&image).await {

@@ -196,6 +196,7 @@ impl Task {
             Beginning::Adopted { note, seat, mut vm } => {
                 self.seat = Some(seat);
                 self.exit = Some(Box::pin(vm.process.exited()));
+                self.connect(&vm, note.doing).await;
                 // The earlier runner may have died halfway through stopping or continuing it.
                 let next = match note.doing {
                     Doing::Running { deadline } => vm.carry_on().await.map(|()| Next::Run(vm, deadline)),
@@ -241,6 +242,7 @@ impl Task {
     /// Writes down and publishes that the sandbox has this VM and is doing this.
     pub(super) async fn enter(&mut self, vm: &Vm, doing: Doing) -> Status {
         self.exit = Some(Box::pin(vm.process.exited()));
+        self.connect(vm, doing).await;
         self.noted = self.node.next_revision();
         // On a full disk the sandbox is worth more than its note.
         if let Err(error) = vm.write_note(&self.note(doing)).await {
@@ -248,6 +250,15 @@ impl Task {
         }
         self.publish(doing.state(Durability::Resident));
         self.status()
+    }
+
+    /// Opens the way out of a guest that runs, and closes that of a paused one.
+    async fn connect(&self, vm: &Vm, doing: Doing) {
+        if let Doing::Paused(_) = doing {
+            vm.envd.slot().close_egress();
+        } else if let Err(error) = vm.envd.slot().open_egress(&self.facts.egress).await {
+            tracing::error!(sandbox = %self.id, "it has no outbound network: {error}");
+        }
     }
 
     pub(super) fn note(&self, doing: Doing) -> Note {

@@ -73,7 +73,7 @@ impl Launcher {
         let disk = Arc::new(store.client.adopt(record.disk.clone()));
         let held = Held { _disk: disk.clone(), _memory: memory, _dir: VmDir(dir.clone()) };
         let process = Process::adopt(recorded, store.ended.child_token(), held, store.vms.token())?;
-        let slot = NetSlot::of(process.pid()).doing("find a VM's network namespace")?;
+        let slot = NetSlot::of(process.pid(), &self.uplink).doing("find a VM's network namespace")?;
         let control = self.vmm.adopt(&dir, process.pid(), record.resources);
         let machine = step(&process, self.patience, "adopting the VM", control).await?;
         let weak_disk = Arc::downgrade(&disk);

@@ -21,7 +21,7 @@ use crate::{
     error::{Doing, Error, blocking, describe},
     host,
     library::{Image, Layers, Lease, ids, shorten},
-    net::NetSlot,
+    net::{NetSlot, Uplink},
     process::Process,
     store::{CurrentStore, Store},
     vmm::{Origin, Spec, Vmm},
@@ -47,6 +47,7 @@ pub(crate) struct Launcher {
     pub(crate) cpu: String,
     /// Holds a folder for each VM.
     pub(crate) dir: PathBuf,
+    pub(crate) uplink: Arc<Uplink>,
     pub(crate) jail_uid: u32,
     pub(crate) min_free_memory_mib: u32,
     /// How long each step with a VM may take.
@@ -169,7 +170,7 @@ impl Launcher {
             };
             Origin::Restore { state: image.state.clone(), memory: path }
         };
-        let slot = NetSlot::enter_new(self.jail_uid).doing("make a network namespace with a tap")?;
+        let slot = NetSlot::enter_new(self.jail_uid, &self.uplink).doing("make a network namespace with a tap")?;
         if urgency == Urgency::Background {
             rustix::process::nice(BACKGROUND_NICENESS).doing("lower a VM's priority")?;
         }

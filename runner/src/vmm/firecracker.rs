@@ -1,6 +1,7 @@
 //! Firecracker, under its jailer.
 
 mod api;
+mod balloon;
 mod jail;
 pub(crate) mod release;
 
@@ -77,7 +78,11 @@ impl Vmm for Firecracker {
     }
 
     fn devices(&self) -> u32 {
-        1
+        2
+    }
+
+    fn reports_free_pages(&self) -> bool {
+        balloon::reports_free_pages(self.version)
     }
 
     fn command(&self, spec: &Spec) -> Result<Command, Error> {
@@ -142,6 +147,7 @@ impl Vmm for Firecracker {
                     }),
                 ),
                 ("/network-interfaces/net", json!({"iface_id": "net", "host_dev_name": TAP, "guest_mac": guest_mac()})),
+                ("/balloon", balloon::device(self.version)),
                 ("/actions", json!({"action_type": "InstanceStart"})),
             ],
             Origin::Restore { .. } => vec![(
@@ -183,6 +189,14 @@ impl Machine for FirecrackerMachine {
 
     async fn resume(&mut self) -> Result<(), Error> {
         self.api.call(Method::PATCH, "/vm", &json!({"state": "Resumed"})).await
+    }
+
+    async fn set_balloon(&mut self, mib: u32) -> Result<(), Error> {
+        self.resize_balloon(mib).await
+    }
+
+    async fn balloon(&mut self) -> Result<u32, Error> {
+        self.balloon_size().await
     }
 
     fn forgets_what_it_dumps(&self) -> bool {

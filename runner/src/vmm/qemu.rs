@@ -1,5 +1,6 @@
 //! QEMU's `microvm` under software emulation, for hosts with no usable KVM.
 
+mod balloon;
 mod memory;
 mod qmp;
 
@@ -49,7 +50,11 @@ impl Vmm for Qemu {
     }
 
     fn devices(&self) -> u32 {
-        1
+        2
+    }
+
+    fn reports_free_pages(&self) -> bool {
+        true
     }
 
     fn command(&self, spec: &Spec) -> Result<Command, Error> {
@@ -74,6 +79,7 @@ impl Vmm for Qemu {
         command.args(["-device", "virtio-blk-device,drive=root,werror=report"]);
         command.args(["-netdev", &format!("tap,id=net,ifname={TAP},script=no,downscript=no")]);
         command.args(["-device", &format!("virtio-net-device,netdev=net,mac={}", guest_mac())]);
+        command.args(["-device", balloon::DEVICE]);
 
         let lay_out = |command: &mut Command| -> std::io::Result<()> {
             symlink(&spec.disk, dir.join(DISK))?;
@@ -133,6 +139,14 @@ impl Machine for QemuMachine {
 
     async fn resume(&mut self) -> Result<(), Error> {
         self.qmp.call("cont", json!({})).await.map(drop)
+    }
+
+    async fn set_balloon(&mut self, mib: u32) -> Result<(), Error> {
+        self.resize_balloon(mib).await
+    }
+
+    async fn balloon(&mut self) -> Result<u32, Error> {
+        self.balloon_size().await
     }
 
     fn forgets_what_it_dumps(&self) -> bool {

@@ -37,19 +37,27 @@ impl Api {
     }
 
     pub(super) async fn call(&mut self, method: Method, path: &str, body: &Value) -> Result<(), Error> {
+        self.exchange(method, path, body.to_string()).await.map(drop)
+    }
+
+    pub(super) async fn get(&mut self, path: &str) -> Result<Value, Error> {
+        self.exchange(Method::GET, path, String::new()).await
+    }
+
+    async fn exchange(&mut self, method: Method, path: &str, body: String) -> Result<Value, Error> {
         let exchange = async {
             let request = Request::builder().method(&method).uri(path).header(CONTENT_TYPE, "application/json");
             self.0.ready().await?;
-            let (head, body) = self.0.send_request(request.body(Full::from(body.to_string()))?).await?.into_parts();
+            let (head, body) = self.0.send_request(request.body(Full::from(body))?).await?.into_parts();
             Ok((head.status, Limited::new(body, MAX_REPLY).collect().await?.to_bytes()))
         };
         let outcome: Result<_, Box<dyn std::error::Error + Send + Sync>> = exchange.await;
         let (status, body) = outcome.map_err(io::Error::other).doing("call Firecracker")?;
+        let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
         if status.is_success() {
-            return Ok(());
+            return Ok(reply);
         }
-        let fault: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let reason = fault["fault_message"].as_str().unwrap_or(status.as_str()).to_owned();
+        let reason = reply["fault_message"].as_str().unwrap_or(status.as_str()).to_owned();
         Err(Error::Vmm { request: format!("{method} {path}"), reason })
     }
 }
