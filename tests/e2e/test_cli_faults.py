@@ -77,7 +77,8 @@ def hotbed(env, *args, **options):
 
 def test_a_missing_or_wrong_variable_is_named(dead_url):
     for env, expected in [
-        ({"E2B_API_KEY": "key", "E2B_DOMAIN": "localhost"}, "E2B_API_URL is not set"),
+        ({"E2B_API_KEY": "key"}, "E2B_API_URL is not set"),
+        ({"E2B_API_KEY": "key", "E2B_DOMAIN": "localhost:1"}, "cannot reach the node at https://api.localhost:1"),
         ({"E2B_API_URL": dead_url, "E2B_API_KEY": " "}, "E2B_API_KEY is not set"),
         (
             {"E2B_API_URL": "localhost:8080", "E2B_API_KEY": "key"},

@@ -5,16 +5,17 @@ use std::collections::BTreeMap;
 use hotbed_protocol::{
     SandboxId,
     api::{
-        API_KEY_HEADER, NEXT_TOKEN_HEADER, NewSandbox, POOL_HEADER, Pool, Sandbox, SandboxDetail, SetPool, SetTimeout,
+        API_KEY_HEADER, NEXT_TOKEN_HEADER, NewSandbox, POOL_HEADER, Pool, Sandbox, SandboxDetail, SetNetwork, SetPool,
+        SetTimeout,
     },
 };
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::{Method, RequestBuilder, header::HeaderValue};
+use reqwest::{Method, RequestBuilder, StatusCode, Upgraded, header::HeaderValue};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Envd, Error,
-    http::{CALL_TIMEOUT, Server, json, secret_header, send},
+    http::{CALL_TIMEOUT, Server, json, refusal, secret_header, send},
 };
 
 /// A node, and the key to it. Clones share their connections.
@@ -59,14 +60,18 @@ impl Filter {
 }
 
 impl Client {
-    /// The node that `E2B_API_URL`, `E2B_SANDBOX_URL` and `E2B_API_KEY` name. There is no default host, so a key is
-    /// never sent where the user did not point it. One port serves both kinds of traffic, so the second URL is optional.
+    /// The node at `E2B_API_URL`, or else at `https://api.` and `E2B_DOMAIN`, with `E2B_API_KEY`. There is no default
+    /// host, so a key is never sent where the user did not point it. One port serves both kinds of traffic, so
+    /// `E2B_SANDBOX_URL` is optional.
     pub fn from_env() -> Result<Self, Error> {
         let read = |name| {
             let value = std::env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_owned();
             if value.is_empty() { Err(Error::Unset(name)) } else { Ok(value) }
         };
-        let api = Server::new("E2B_API_URL", &read("E2B_API_URL")?)?;
+        let api = match (read("E2B_API_URL"), read("E2B_DOMAIN")) {
+            (Err(_), Ok(domain)) => Server::new("the URL made from E2B_DOMAIN", &format!("https://api.{domain}"))?,
+            (url, _) => Server::new("E2B_API_URL", &url?)?,
+        };
         let sandboxes = match read("E2B_SANDBOX_URL") {
             Ok(url) if Some(&url) != read("E2B_API_URL").ok().as_ref() => Server::new("E2B_SANDBOX_URL", &url)?,
             _ => api.clone(),
@@ -119,6 +124,21 @@ impl Client {
     pub async fn set_timeout(&self, id: &SandboxId, timeout: u32) -> Result<(), Error> {
         let request = self.call(Method::POST, &["sandboxes", id.as_str(), "timeout"]);
         send(request.json(&SetTimeout { timeout })).await.map(drop)
+    }
+
+    /// Replaces all of a running sandbox's outbound settings.
+    pub async fn set_network(&self, id: &SandboxId, network: &SetNetwork) -> Result<(), Error> {
+        send(self.call(Method::PUT, &["sandboxes", id.as_str(), "network"]).json(network)).await.map(drop)
+    }
+
+    /// A plain TCP connection to a port of a sandbox.
+    pub async fn open_port(&self, id: &SandboxId, port: u16) -> Result<Upgraded, Error> {
+        let request = self.call(Method::GET, &["sandboxes", id.as_str(), "ports", &port.to_string()]);
+        let response = request.header("connection", "upgrade").header("upgrade", "hotbed-tcp").send().await?;
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            return Err(refusal(response).await);
+        }
+        Ok(response.upgrade().await?)
     }
 
     /// Ends a sandbox.

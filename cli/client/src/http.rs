@@ -1,6 +1,9 @@
 //! Requests to one base URL, and the reading of their replies.
 
-use std::{net::IpAddr, time::Duration};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    time::Duration,
+};
 
 use hotbed_protocol::{api::ErrorBody, envd::RpcError};
 use reqwest::{Method, RequestBuilder, Response, Url, header::HeaderValue, redirect};
@@ -34,6 +37,13 @@ impl Server {
             // Reading the system's certificates takes longer than a warm create.
             .tls_built_in_root_certs(base.scheme() == "https");
         let builder = if is_loopback(&base) { builder.no_proxy() } else { builder };
+        // Browsers and curl take these names for loopback, and the C library does not.
+        let builder = match base.host_str().filter(|host| host.ends_with(".localhost")) {
+            Some(host) => {
+                builder.resolve_to_addrs(host, &[(Ipv4Addr::LOCALHOST, 0).into(), (Ipv6Addr::LOCALHOST, 0).into()])
+            }
+            None => builder,
+        };
         let http = builder.build().map_err(|error| Error::Invalid(format!("cannot use {variable}: {error:?}")))?;
         Ok(Self { base, http })
     }
@@ -65,19 +75,19 @@ pub(crate) fn secret_header(what: &str, secret: &str) -> Result<HeaderValue, Err
 /// Sends a request, and turns any status but success into the error that its body describes.
 pub(crate) async fn send(request: RequestBuilder) -> Result<Response, Error> {
     let response = request.send().await?;
-    let status = response.status();
-    if status.is_success() {
-        return Ok(response);
-    }
-    let origin = response.url().origin().ascii_serialization();
+    if response.status().is_success() { Ok(response) } else { Err(refusal(response).await) }
+}
+
+pub(crate) async fn refusal(response: Response) -> Error {
+    let (status, origin) = (response.status(), response.url().origin().ascii_serialization());
     let body = body(response).await.unwrap_or_default();
-    Err(if let Ok(ErrorBody { message, .. }) = serde_json::from_slice(&body) {
+    if let Ok(ErrorBody { message, .. }) = serde_json::from_slice(&body) {
         Error::Refused { status: status.as_u16(), message }
     } else if let Ok(error) = serde_json::from_slice::<RpcError>(&body) {
         error.into()
     } else {
         Error::Malformed(format!("{origin} answered {status} without a reason; is it a Hotbed node?"))
-    })
+    }
 }
 
 pub(crate) async fn json<T: DeserializeOwned>(response: Response) -> Result<T, Error> {
