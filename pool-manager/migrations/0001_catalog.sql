@@ -109,7 +109,8 @@ CREATE TABLE sandboxes (
     envd_token            TEXT,
     -- A JSON object.
     metadata              TEXT NOT NULL,
-    allow_internet_access BIGINT,
+    -- JSON, with the traffic token in the clear.
+    network               TEXT NOT NULL,
     -- JSON: what its deadline does, and how long its pauses are kept.
     policy                TEXT NOT NULL,
     -- JSON: the newest status that its runner has told.

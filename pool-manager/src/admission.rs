@@ -23,8 +23,6 @@ const MAX_ENV_BYTES: usize = 120 << 10;
 const MAX_NAME_BYTES: usize = 256;
 const RETENTION_S: RangeInclusive<u64> = 3600..=100 * 36525 * 864;
 
-const NO_NETWORK: &str = "Hotbed has no network settings yet, and sandboxes have no outbound network";
-
 pub(crate) fn check_create(request: &NewSandbox) -> Result<()> {
     let unbuilt = [
         ("volumeMounts", request.volume_mounts.iter().flatten().next().is_some(), "Hotbed has no volumes"),
@@ -36,23 +34,6 @@ pub(crate) fn check_create(request: &NewSandbox) -> Result<()> {
     ];
     if let Some((field, _, why)) = unbuilt.into_iter().find(|(_, asked, _)| *asked) {
         return Err(unsupported(field, why));
-    }
-    for (name, value) in request.network.iter().flatten() {
-        let is_default = match name.as_str() {
-            "allowPublicTraffic" => matches!(value, Value::Null | Value::Bool(true)),
-            "allowOut"
-            | "denyOut"
-            | "dnsServers"
-            | "egressProxy"
-            | "exposeLocalhostPorts"
-            | "httpsPorts"
-            | "maskRequestHost"
-            | "rules" => is_empty(value),
-            _ => return Err(ApiError::invalid(format!("network: unknown field {name:?}"))),
-        };
-        if !is_default {
-            return Err(unsupported(&format!("network.{name}"), NO_NETWORK));
-        }
     }
     if let Some(metadata) = &request.metadata {
         check_pairs("metadata", metadata, MAX_METADATA_PAIRS, MAX_METADATA_BYTES)?;
@@ -148,7 +129,7 @@ pub(crate) fn deadline(now: Timestamp, lifetime: SignedDuration) -> Timestamp {
     now.checked_add(lifetime).unwrap_or(Timestamp::MAX)
 }
 
-fn unsupported(field: &str, why: &str) -> ApiError {
+pub(crate) fn unsupported(field: &str, why: &str) -> ApiError {
     ApiError::invalid(format!("{field} is not supported: {why}"))
 }
 

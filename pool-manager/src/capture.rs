@@ -17,7 +17,7 @@ use crate::{
 };
 
 impl Manager {
-    /// Each child succeeds or fails by itself. It has its parent's template, size, labels and policy.
+    /// Each child succeeds or fails by itself. It has its parent's template, size, labels, policy and network.
     pub(crate) async fn fork(
         &self,
         tenant: &str,
@@ -39,6 +39,7 @@ impl Manager {
                 parent: Some(id.clone()),
                 epoch: child.epoch,
                 envd_token: parent.envd_token.as_ref().map(|_| Secret::random()),
+                network: parent.network.for_a_fork(),
                 status: started?,
                 policy,
                 started_at,

@@ -15,6 +15,7 @@ use crate::{
     error::{ApiError, Result},
     fleet::Choice,
     lifecycle,
+    network::Network,
     placement::Wanted,
     sandbox::{Policy, Sandbox},
 };
@@ -27,6 +28,7 @@ pub(crate) struct Create {
     pub(crate) tenant: String,
     pub(crate) request: NewSandbox,
     pub(crate) policy: Policy,
+    pub(crate) network: Network,
     pub(crate) secure: bool,
     pub(crate) idempotency_key: Option<String>,
 }
@@ -139,7 +141,7 @@ impl Manager {
             default_workdir: build.default_workdir.clone(),
             envd_token: create.secure.then(Secret::random),
             metadata: create.request.metadata.clone().unwrap_or_default(),
-            allow_internet_access: create.request.allow_internet_access,
+            network: create.network.clone(),
             policy: create.policy,
             started_at: now,
             status: Status { revision: 0, state: State::Running { deadline } },
@@ -158,7 +160,7 @@ impl Manager {
             identity,
             deadline,
             on_deadline: create.policy.on_deadline,
-            egress: Default::default(),
+            egress: create.network.outbound.egress.clone(),
             auto_resume: create.policy.auto_resume,
         };
 

@@ -14,6 +14,8 @@ use hotbed_protocol::{
 
 /// Messages quote the caller's text, which may be as long as a whole request.
 const MAX_MESSAGE_CHARS: usize = 1000;
+/// The SDKs try three more times, and a node that is short of memory takes some seconds to make room.
+const WAIT_FOR_ROOM_S: u32 = 2;
 
 /// Why the pool manager cannot start.
 #[derive(Debug, thiserror::Error)]
@@ -52,14 +54,18 @@ pub(crate) struct ApiError {
     pub(crate) status: StatusCode,
     pub(crate) message: String,
     error_code: Option<&'static str>,
-    /// Whether the same call is safe to repeat, and may then succeed.
-    retry: bool,
+    /// If the same call is safe to repeat, after how many seconds it may succeed.
+    retry_after_s: Option<u32>,
 }
 
 impl ApiError {
     pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        let retry = matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
-        Self { status, message: message.into(), error_code: None, retry }
+        let retry_after_s = match status {
+            StatusCode::TOO_MANY_REQUESTS => Some(WAIT_FOR_ROOM_S),
+            StatusCode::SERVICE_UNAVAILABLE => Some(1),
+            _ => None,
+        };
+        Self { status, message: message.into(), error_code: None, retry_after_s }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -79,7 +85,7 @@ impl ApiError {
     }
 
     pub(crate) fn worth_a_retry(self) -> Self {
-        Self { retry: true, ..self }
+        Self { retry_after_s: Some(1), ..self }
     }
 
     pub(crate) fn into_body(self) -> ErrorBody {
@@ -118,12 +124,12 @@ pub(crate) fn catalog_failed(error: sqlx::Error) -> Error {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let (status, retry) = (self.status, self.retry);
+        let (status, wait) = (self.status, self.retry_after_s);
         let mut response = (status, Json(self.into_body())).into_response();
         let headers = response.headers_mut();
-        headers.insert(SHOULD_RETRY_HEADER, HeaderValue::from_static(if retry { "true" } else { "false" }));
-        if retry {
-            headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
+        headers.insert(SHOULD_RETRY_HEADER, HeaderValue::from_static(if wait.is_some() { "true" } else { "false" }));
+        if let Some(seconds) = wait {
+            headers.insert(RETRY_AFTER, seconds.into());
         }
         response
     }

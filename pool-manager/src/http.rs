@@ -32,8 +32,7 @@ type App = State<Arc<Manager>>;
 
 const BUILDS: &str = "building or changing templates";
 /// E2B's routes for what Hotbed lacks. They answer 501, since clients read 404 and 409 as answers about the thing.
-const UNBUILT: [(&str, &[&str]); 4] = [
-    ("network settings", &["/sandboxes/{id}/network"]),
+const UNBUILT: [(&str, &[&str]); 3] = [
     (
         BUILDS,
         &[
@@ -60,6 +59,7 @@ pub(crate) fn router(manager: Arc<Manager>) -> Router {
         .route("/v2/sandboxes/{id}/connect", post(sandboxes::connect))
         .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
         .route("/sandboxes/{id}/refreshes", post(sandboxes::refresh))
+        .route("/sandboxes/{id}/network", put(sandboxes::set_network))
         .route("/sandboxes/{id}/pause", post(capture::pause))
         .route("/sandboxes/{id}/resume", post(capture::resume))
         .route("/sandboxes/{id}/paused-retention", put(capture::set_retention))

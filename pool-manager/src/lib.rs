@@ -13,6 +13,7 @@ mod http;
 mod keys;
 mod lifecycle;
 mod locks;
+mod network;
 mod pause;
 mod placement;
 mod reconcile;

@@ -4,9 +4,10 @@ use std::{net::SocketAddr, time::Duration};
 
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, Metric, SandboxId, Secret, SnapshotId,
+    network::Egress,
     node::{
-        Epoch, Fork, Forked, Pause, Resume, Resumed, Rollback, SetDeadline, SnapshotTaken, Start, Started, Status,
-        TakeSnapshot, Wait,
+        Epoch, Fork, Forked, Pause, Resume, Resumed, Rollback, SetDeadline, SetEgress, SnapshotTaken, Start, Started,
+        Status, TakeSnapshot, Wait,
     },
 };
 use reqwest::{Client, Method, RequestBuilder, Response};
@@ -65,6 +66,11 @@ impl Remote<'_> {
 
     pub(crate) async fn set_deadline(&self, deadline: SetDeadline) -> Result<Status, Error> {
         self.read(self.request(Method::PUT, "/deadline").json(&deadline)).await
+    }
+
+    pub(crate) async fn set_egress(&self, egress: &Egress) -> Result<(), Error> {
+        let change = SetEgress { epoch: self.epoch, egress: egress.clone() };
+        send(self.address, self.request(Method::PUT, "/egress").json(&change)).await.map(drop)
     }
 
     pub(crate) async fn pause(&self, pause: Pause) -> Result<Status, Error> {

@@ -9,7 +9,7 @@ use hotbed_protocol::{
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::{admission, catalog};
+use crate::{admission, catalog, network::Network};
 
 /// A sandbox and its newest placement.
 #[derive(Debug, Clone)]
@@ -27,7 +27,7 @@ pub(crate) struct Sandbox {
     pub(crate) default_workdir: Option<String>,
     pub(crate) envd_token: Option<Secret>,
     pub(crate) metadata: BTreeMap<String, String>,
-    pub(crate) allow_internet_access: Option<bool>,
+    pub(crate) network: Network,
     pub(crate) policy: Policy,
     pub(crate) started_at: Timestamp,
     /// The newest that its runner has told.

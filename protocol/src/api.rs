@@ -5,6 +5,7 @@
 //! the clients demand the key.
 
 mod capture;
+mod network;
 mod sandbox;
 mod template;
 
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     capture::{Fork, ForkResult, NewSnapshot, Pause, Resume, Rollback, SetRetention, Snapshot},
+    network::{Network, NewNetwork, SetNetwork},
     sandbox::{
         AutoResume, Connect, Lifecycle, LogLine, Logs, LogsV2, MetricsBySandbox, NewSandbox, OnTimeout, PauseMode,
         Refresh, Sandbox, SandboxDetail, SandboxState, SetTimeout,

@@ -274,7 +274,7 @@ def test_settings_size_the_pool_name_the_domain_and_fill_the_node(new_node):
     assert "pool_manager.max_timeout_s" in post(timeout=201).json()["message"]
 
     full = post()
-    assert (full.status_code, full.headers["Should-Retry"], full.headers["Retry-After"]) == (429, "true", "1")
+    assert (full.status_code, full.headers["Should-Retry"], full.headers["Retry-After"]) == (429, "true", "2")
     assert "maximum number of concurrent" in full.json()["message"]
     assert "runner.max_sandboxes" in full.json()["message"]
     assert listed(node) == [first.json()["sandboxID"]]

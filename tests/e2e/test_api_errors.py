@@ -60,9 +60,8 @@ def test_a_bad_body_is_refused_with_its_place(node, body, words):
     [
         ({"volumeMounts": [{"name": "v", "path": "/v"}]}, "volumeMounts"),
         ({"iam": {"tokens": {"t": {"audience": "a", "tokenType": "JWT-SVID"}}}}, "iam"),
-        ({"network": {"denyOut": ["0.0.0.0/0"]}}, "network.denyOut"),
-        ({"network": {"allowPublicTraffic": False}}, "network.allowPublicTraffic"),
-        ({"network": {"maskRequestHost": "a"}}, "network.maskRequestHost"),
+        ({"network": {"rules": {"a.test": []}}}, "network.rules"),
+        ({"network": {"egressProxy": {"address": "a.test:1080"}}}, "network.egressProxy"),
         ({"cpuCount": 63}, "cpuCount 63"),
         ({"memoryMB": 1}, "memoryMB 1"),
         ({"secure": False}, "secure: false"),
@@ -104,7 +103,16 @@ def test_fields_that_ask_for_nothing_are_accepted(node):
         ({"envVars": {"A": "x" * 122880}}, "the limit is 122880"),
         ({"envVars": {"A=B": "x"}}, 'envVars: the name "A=B"'),
         ({"envVars": {"A": "x\0"}}, "NUL"),
-        ({"network": {"denyout": []}}, 'unknown field "denyout"'),
+        ({"network": {"denyout": []}}, "unknown field `denyout`"),
+        ({"network": {"denyOut": ["192.0.2.1", "a.test"]}}, 'network.denyOut[1]: "a.test" is not an IP address'),
+        ({"network": {"allowOut": ["https://a.test"]}}, 'network.allowOut[0]: "https://a.test" is not'),
+        ({"network": {"allowOut": ["192.0.2.1"] * 513}}, "it has 513 entries, and the limit is 512"),
+        ({"network": {"allowOut": ["a.test"]}}, "restricts nothing while nothing is denied"),
+        ({"network": {"dnsServers": ["0.0.0.0"]}}, "is not a server's IPv4 address"),
+        ({"network": {"dnsServers": ["192.0.2.1"] * 11}}, "the limit is 10"),
+        ({"network": {"httpsPorts": [443, 49983]}}, "network.httpsPorts[1]: port 49983 is envd's"),
+        ({"network": {"httpsPorts": [65536]}}, "network.httpsPorts[0]"),
+        ({"network": {"maskRequestHost": "a\r\nCookie: b"}}, "network.maskRequestHost must be"),
     ],
 )
 def test_a_value_past_a_limit_is_refused_with_the_limit(node, fields, words):
@@ -130,7 +138,6 @@ def test_an_oversized_body_is_refused_with_the_limit_however_it_is_sent(node):
 @pytest.mark.parametrize(
     ("route", "feature"),
     [
-        ("PUT /sandboxes/x/network", "network"),
         ("POST /v3/templates", "building"),
         ("PATCH /v2/templates/base", "changing templates"),
         ("GET /templates/base/builds/x/status", "building"),

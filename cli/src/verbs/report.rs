@@ -60,11 +60,10 @@ impl Format {
     }
 }
 
-/// A sandbox without its token: output ends up in logs, and no verb needs to be given one.
+/// A sandbox without its tokens: output ends up in logs, and no verb needs to be given one.
 pub(super) async fn describe(client: &Client, id: &SandboxId) -> anyhow::Result<SandboxDetail> {
-    let mut detail = client.get(id).await.with_context(|| format!("that worked, but {id} cannot be described"))?;
-    detail.sandbox.envd_access_token = None;
-    Ok(detail)
+    let detail = client.get(id).await.with_context(|| format!("that worked, but {id} cannot be described"))?;
+    Ok(detail.without_tokens())
 }
 
 pub(super) fn print_ids(ids: impl IntoIterator<Item: Display>) -> io::Result<()> {

@@ -163,7 +163,7 @@ impl Catalog {
         select.bind(time.as_microsecond()).fetch_all(&self.readers).await?.iter().map(placement).collect()
     }
 
-    /// Changes the status or the policy of sandboxes, in one commit, and gives them back. One that has ended, or is at
+    /// Changes the status, policy or network of sandboxes, in one commit, and gives them back. One that has ended, or is at
     /// another epoch, is left out.
     pub(crate) async fn update(
         &self,
@@ -183,14 +183,17 @@ impl Catalog {
             }
             let mut sandbox = sandbox(&query(BY_ID).bind(id.as_str()).fetch_one(&mut *tx).await?)?;
             change(&mut sandbox);
-            query("UPDATE sandboxes SET state = $2, status = $3, policy = $4, gone_at = $5 WHERE id = $1")
-                .bind(id.as_str())
-                .bind(state(sandbox.pause().is_some()))
-                .bind(to_json(&sandbox.status)?)
-                .bind(to_json(&sandbox.policy)?)
-                .bind(sandbox.gone_at().map(Timestamp::as_microsecond))
-                .execute(&mut *tx)
-                .await?;
+            query(
+                "UPDATE sandboxes SET state = $2, status = $3, policy = $4, gone_at = $5, network = $6 WHERE id = $1",
+            )
+            .bind(id.as_str())
+            .bind(state(sandbox.pause().is_some()))
+            .bind(to_json(&sandbox.status)?)
+            .bind(to_json(&sandbox.policy)?)
+            .bind(sandbox.gone_at().map(Timestamp::as_microsecond))
+            .bind(to_json(&sandbox.network)?)
+            .execute(&mut *tx)
+            .await?;
             changed.push(sandbox);
         }
         tx.commit().await?;
@@ -241,7 +244,7 @@ async fn insert(tx: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
     let (id, tenant) = (sandbox.id.as_str(), sandbox.tenant.as_str());
     query(
         "INSERT INTO sandboxes (id, tenant_id, template_id, build_id, parent_id, epoch, vcpus, memory_mib, disk_mib,
-                                default_user, default_workdir, envd_token, metadata, allow_internet_access, policy,
+                                default_user, default_workdir, envd_token, metadata, network, policy,
                                 status, gone_at, started_at, state)
          VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19)",
     )
@@ -258,7 +261,7 @@ async fn insert(tx: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
     .bind(sandbox.default_workdir.as_deref())
     .bind(sandbox.envd_token.as_ref().map(Secret::expose))
     .bind(to_json(&sandbox.metadata)?)
-    .bind(sandbox.allow_internet_access.map(i64::from))
+    .bind(to_json(&sandbox.network)?)
     .bind(to_json(&sandbox.policy)?)
     .bind(to_json(&sandbox.status)?)
     .bind(sandbox.gone_at().map(Timestamp::as_microsecond))
@@ -308,7 +311,7 @@ fn sandbox(row: &AnyRow) -> Result<Sandbox> {
         default_workdir: row.try_get("default_workdir")?,
         envd_token: row.try_get::<Option<String>, _>("envd_token")?.map(Secret::from),
         metadata: row.json("metadata")?,
-        allow_internet_access: row.nullable("allow_internet_access", Columns::flag)?,
+        network: row.json("network")?,
         policy: row.json("policy")?,
         started_at: row.time("started_at")?,
         status: row.json("status")?,

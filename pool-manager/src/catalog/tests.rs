@@ -4,13 +4,17 @@ use std::os::unix::fs::PermissionsExt;
 
 use hotbed_protocol::{
     NodeId, SandboxId, Secret, SnapshotId,
+    api::NewSandbox,
     node::{Durability, EndReason, Ended, HeldSnapshot, OnDeadline, State, Status},
 };
 use jiff::SignedDuration;
 use tempfile::TempDir;
 
 use super::*;
-use crate::sandbox::{Policy, Retention, Sandbox};
+use crate::{
+    network::Network,
+    sandbox::{Policy, Retention, Sandbox},
+};
 
 const RESOURCES: Resources = Resources { vcpus: 2, memory_mib: 1024, disk_mib: 20480 };
 const HOUR: SignedDuration = SignedDuration::from_hours(1);
@@ -55,7 +59,7 @@ impl Fixture {
             resources: RESOURCES,
             envd_token: None,
             metadata: metadata.iter().map(|&(name, value)| (name.into(), value.into())).collect(),
-            allow_internet_access: None,
+            network: Network::default(),
             started_at: now(),
             status: until(now() + HOUR),
             parent: None,
@@ -112,7 +116,8 @@ async fn a_sandbox_reads_back_as_it_was_stored() {
     let bare = fixture.sandbox(&[]);
     let full = Sandbox {
         envd_token: Some(Secret::random()),
-        allow_internet_access: Some(false),
+        network: Network::asked(&NewSandbox { allow_internet_access: Some(false), ..NewSandbox::default() }, true)
+            .unwrap(),
         parent: Some(SandboxId::random()),
         ..fixture.sandbox(&[("'; DROP TABLE sandboxes; --", "é\"$1"), ("empty", "")])
     };

@@ -102,6 +102,6 @@ fn route(manager: &Manager, sandbox: Sandbox) -> Result<Json<Route>, Failure> {
         epoch: sandbox.epoch,
         sandbox: sandbox.id,
         envd_token: sandbox.envd_token,
-        ingress: Default::default(),
+        ingress: sandbox.network.ingress,
     }))
 }

@@ -16,7 +16,6 @@ use crate::{
     admission::MAX_METADATA_PAIRS,
     catalog::{self, Filter, Position},
     error::Result,
-    sandbox::Sandbox,
 };
 
 /// How many rows the list without paging reads at a time.
@@ -77,7 +76,7 @@ async fn page(manager: &Manager, tenant: &str, filter: &Filter, limit: u16) -> R
     let rows = manager.catalog.list(tenant, filter, u32::from(limit) + 1, catalog::now()).await?;
     let Page { entries, next } = Page::cut(rows, limit, |row| Position(row.started_at, row.id.to_string()));
     let started = entries.into_iter().filter(|row| !manager.starting.is_locked(&row.id));
-    let entries = started.map(|row| detail(manager, Sandbox { envd_token: None, ..row })).collect();
+    let entries = started.map(|row| detail(manager, row).without_tokens()).collect();
     Ok(Page { entries, next })
 }
 

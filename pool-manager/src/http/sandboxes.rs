@@ -1,4 +1,4 @@
-//! The routes that make, show, extend and kill one sandbox.
+//! The routes that make, show, change and kill one sandbox.
 
 use std::sync::Arc;
 
@@ -10,7 +10,9 @@ use axum::{
 };
 use hotbed_protocol::{
     SandboxId,
-    api::{self, Connect, IDEMPOTENCY_KEY_HEADER, NewSandbox, POOL_HEADER, Refresh, SandboxDetail, SetTimeout},
+    api::{
+        self, Connect, IDEMPOTENCY_KEY_HEADER, NewSandbox, POOL_HEADER, Refresh, SandboxDetail, SetNetwork, SetTimeout,
+    },
     guest::ENVD_VERSION,
     node::OnDeadline,
 };
@@ -24,6 +26,7 @@ use crate::{
     create::Create,
     error::{ApiError, Result},
     lifecycle::Lifetime,
+    network::{Network, Outbound},
     pause::Revival,
     sandbox::{Retention, Sandbox},
 };
@@ -67,6 +70,7 @@ async fn create(
     let create = Create {
         tenant: tenant.to_string(),
         policy: admission::policy(&request, default_timeout_s, &manager.settings)?,
+        network: Network::asked(&request, secure)?,
         idempotency_key: idempotency_key(headers)?,
         request,
         secure,
@@ -147,6 +151,17 @@ async fn set_lifetime(manager: &Arc<Manager>, tenant: Tenant, id: SandboxId, lif
     detached(manager, |manager| async move { manager.set_lifetime(&tenant.0, &id, lifetime).await }).await
 }
 
+pub(super) async fn set_network(
+    State(manager): App,
+    Tenant(tenant): Tenant,
+    Id(id): Id,
+    Object(request): Object<SetNetwork>,
+) -> Result<StatusCode> {
+    let outbound = Outbound::asked("", request)?;
+    detached(&manager, |manager| async move { manager.set_outbound(&tenant, &id, &outbound).await }).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
 /// A sandbox as its owner sees it.
 pub(super) fn detail(manager: &Manager, sandbox: Sandbox) -> SandboxDetail {
     let shelf = manager.templates.shelf();
@@ -163,6 +178,7 @@ pub(super) fn detail(manager: &Manager, sandbox: Sandbox) -> SandboxDetail {
         envd_unresponsive_at_pause: pause.map(|pause| pause.unresponsive),
         durability: pause.map(|pause| pause.durability),
         durability_error: pause.and_then(|pause| pause.failure.clone()),
+        network: Some(sandbox.network.shown()),
         sandbox: api::Sandbox {
             alias: shelf.get(&sandbox.template_id).and_then(|template| template.names.first().cloned()),
             sandbox_id: sandbox.id,
@@ -170,6 +186,7 @@ pub(super) fn detail(manager: &Manager, sandbox: Sandbox) -> SandboxDetail {
             client_id: sandbox.node.to_string(),
             envd_version: ENVD_VERSION.into(),
             envd_access_token: sandbox.envd_token,
+            traffic_access_token: sandbox.network.ingress.traffic_token,
             domain: manager.settings.domain.clone(),
             cpu_count: sandbox.resources.vcpus,
             memory_mb: sandbox.resources.memory_mib,
@@ -177,6 +194,6 @@ pub(super) fn detail(manager: &Manager, sandbox: Sandbox) -> SandboxDetail {
         parent_sandbox_id: sandbox.parent,
         disk_size_mb: sandbox.resources.disk_mib,
         metadata: sandbox.metadata,
-        allow_internet_access: sandbox.allow_internet_access,
+        allow_internet_access: sandbox.network.outbound.allow_internet_access,
     }
 }

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::{Network, NewNetwork};
 use crate::{LogEntry, Metric, SandboxId, Secret, node::Durability};
 
 /// The body of `POST /v2/sandboxes` and `POST /sandboxes`.
@@ -32,7 +33,7 @@ pub struct NewSandbox {
     pub allow_internet_access: Option<bool>,
     /// Network settings.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub network: Option<Map<String, Value>>,
+    pub network: Option<NewNetwork>,
     /// Whether the deadline pauses it instead of killing it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auto_pause: Option<bool>,
@@ -130,6 +131,9 @@ pub struct Sandbox {
     /// The token that envd demands, if it demands one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub envd_access_token: Option<Secret>,
+    /// The token that its other ports demand, if they are not public.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic_access_token: Option<Secret>,
     /// The domain under which its ports are served, if the operator set one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub domain: Option<String>,
@@ -140,7 +144,7 @@ pub struct Sandbox {
     pub memory_mb: u32,
 }
 
-/// The reply of `GET /sandboxes/{id}`, and, without the token, an entry of a list.
+/// The reply of `GET /sandboxes/{id}`, and, without the tokens, an entry of a list.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SandboxDetail {
@@ -159,9 +163,12 @@ pub struct SandboxDetail {
     /// Its labels.
     #[serde(default)]
     pub metadata: BTreeMap<String, String>,
-    /// What its create asked for.
+    /// What its create, or the last change of its network, asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_internet_access: Option<bool>,
+    /// Its other network settings.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<Network>,
     /// What its deadline does.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lifecycle: Option<Lifecycle>,
@@ -184,6 +191,13 @@ pub struct SandboxDetail {
     /// Why its pause cannot be saved, or read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub durability_error: Option<String>,
+}
+
+impl SandboxDetail {
+    /// The same, fit for a list or a log.
+    pub fn without_tokens(self) -> Self {
+        Self { sandbox: Sandbox { envd_access_token: None, traffic_access_token: None, ..self.sandbox }, ..self }
+    }
 }
 
 /// What a pause keeps.

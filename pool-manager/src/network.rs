@@ -1,0 +1,82 @@
+//! A sandbox's network settings. The catalog has the true ones, and the runner enforces the outbound part.
+
+mod check;
+
+use std::net::Ipv4Addr;
+
+use hotbed_protocol::{
+    SandboxId, Secret, api,
+    network::{Egress, Ingress},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Manager,
+    error::Result,
+    lifecycle::{failed, not_found},
+    sandbox::Sandbox,
+};
+
+/// It is stored as JSON, tokens included, since connect returns them.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Network {
+    pub(crate) outbound: Outbound,
+    pub(crate) ingress: Ingress,
+}
+
+/// The outbound settings as the client wrote them, and the rules that they come to.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Outbound {
+    pub(crate) allow_internet_access: Option<bool>,
+    allow_out: Vec<String>,
+    deny_out: Vec<String>,
+    dns_servers: Vec<Ipv4Addr>,
+    pub(crate) egress: Egress,
+}
+
+impl Network {
+    /// The same settings, with a traffic token of their own.
+    pub(crate) fn for_a_fork(&self) -> Self {
+        let traffic_token = self.ingress.traffic_token.as_ref().map(|_| Secret::random());
+        Self { outbound: self.outbound.clone(), ingress: Ingress { traffic_token, ..self.ingress.clone() } }
+    }
+
+    pub(crate) fn shown(&self) -> api::Network {
+        api::Network {
+            allow_out: self.outbound.allow_out.clone(),
+            deny_out: self.outbound.deny_out.clone(),
+            dns_servers: self.outbound.dns_servers.clone(),
+            allow_public_traffic: self.ingress.traffic_token.is_none(),
+            expose_localhost_ports: !self.ingress.hide_localhost,
+            mask_request_host: self.ingress.mask_host.clone(),
+            https_ports: self.ingress.https_ports.clone(),
+        }
+    }
+}
+
+impl Manager {
+    /// The catalog changes only once the runner has the new rules, so a call that fails leaves the old ones standing.
+    pub(crate) async fn set_outbound(&self, tenant: &str, id: &SandboxId, outbound: &Outbound) -> Result<()> {
+        let _changing = self.changing.lock(id).await;
+        let sandbox = self.owned(tenant, id).await?;
+        self.runner_of(&sandbox)?.set_egress(&outbound.egress).await.map_err(|error| failed(id, error))?;
+        match self.catalog.update(&[(id, sandbox.epoch)], |row| row.network.outbound = outbound.clone()).await {
+            Ok(changed) if changed.is_empty() => Err(not_found(id.as_str(), None)),
+            Ok(_) => Ok(()),
+            Err(error) => {
+                self.resend_egress(&sandbox).await;
+                Err(error.into())
+            }
+        }
+    }
+
+    /// Gives the runner the rules of a row. The caller holds the sandbox's lock.
+    pub(crate) async fn resend_egress(&self, sandbox: &Sandbox) {
+        let send = async { self.runner_of(sandbox)?.set_egress(&sandbox.network.outbound.egress).await };
+        if let Err(error) = send.await {
+            tracing::warn!("sandbox {} will get its network rules when its node next reports: {error}", sandbox.id);
+        }
+    }
+}
