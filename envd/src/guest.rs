@@ -71,6 +71,8 @@ pub(crate) struct Guest {
     pub(crate) users_cgroup: Cgroup,
     pub(crate) rehearsal_cgroup: Cgroup,
     pub(crate) clients: Clients,
+    /// Cloned for as long as a client's call is being answered.
+    pub(crate) calls: Arc<()>,
     pub(crate) controllers: Connections,
     pub(crate) processes: Processes,
     pub(crate) watchers: Watchers,
@@ -90,6 +92,7 @@ impl Guest {
             users_cgroup: Cgroup::create("users")?,
             rehearsal_cgroup: Cgroup::create("rehearsal")?,
             clients: Clients::new(HostListener::bind(ENVD_PORT).step("listen for clients")?),
+            calls: Arc::default(),
             controllers: Connections::default(),
             processes: Processes::default(),
             watchers: Watchers::default(),

@@ -37,6 +37,7 @@ pub use capture::{
 };
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 pub use status::{Durability, OnDeadline, PauseCause, Paused, State, Status};
 
 use crate::{NodeId, SandboxId, SnapshotId, guest::Identity, network::Egress};
@@ -109,6 +110,14 @@ pub struct HeldSandbox {
     pub status: Status,
     /// The bytes on disk that its pause adds to the template that it came from.
     pub stored_bytes: u64,
+    /// The [`egress_digest`] of its rules, by which the pool manager notices a change that was left half done.
+    pub egress_digest: i64,
+}
+
+/// The same for equal rules.
+pub fn egress_digest(egress: &Egress) -> i64 {
+    let hash = Sha256::digest(serde_json::json!(egress).to_string());
+    hash.iter().take(6).fold(0, |sum, &byte| sum << 8 | i64::from(byte))
 }
 
 /// A sandbox on a runner.

@@ -172,6 +172,7 @@ impl Node {
             id: id.clone(),
             epoch: handle.epoch,
             status: handle.status(),
+            egress_digest: handle.egress_digest(),
             stored_bytes: self.library.stored_bytes(&Key::Pause(id.clone())),
         };
         Report {

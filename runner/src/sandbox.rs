@@ -14,7 +14,10 @@ mod paused;
 mod running;
 mod task;
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicI64, Ordering},
+};
 
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, SandboxId,
@@ -80,6 +83,7 @@ pub(crate) struct Handle {
     id: SandboxId,
     pub(crate) epoch: Epoch,
     pub(crate) resources: Resources,
+    egress_digest: Arc<AtomicI64>,
     commands: mpsc::Sender<Command>,
     status: watch::Receiver<Status>,
     kill: CancellationToken,
@@ -90,6 +94,10 @@ pub(crate) struct Handle {
 impl Handle {
     pub(crate) fn status(&self) -> Status {
         self.status.borrow().clone()
+    }
+
+    pub(crate) fn egress_digest(&self) -> i64 {
+        self.egress_digest.load(Ordering::Relaxed)
     }
 
     pub(crate) async fn guest(&self) -> Result<Arc<Guest>, Error> {

@@ -1,6 +1,6 @@
 //! Whether a sandbox runs, and how safe its pause is.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 /// How much a pause or a snapshot survives. Each level includes those before it.
@@ -61,6 +61,8 @@ pub struct Paused {
     pub memory: bool,
     /// Whether envd failed to answer as it began.
     pub unresponsive: bool,
+    /// How long the sandbox still had to live.
+    pub left: SignedDuration,
     /// How safe it is so far.
     pub durability: Durability,
     /// Why it cannot be made safer just now. The runner keeps trying.
@@ -79,4 +81,7 @@ pub enum PauseCause {
     NodeStop,
     /// It was idle, a request wakes it, and its node was short of memory.
     MemoryPressure,
+    /// Its node was about to run out of memory. The runner resumes it as soon as there is room, with the time that it
+    /// had left, and calls wait for that.
+    MemoryExhausted,
 }

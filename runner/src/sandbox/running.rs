@@ -1,8 +1,11 @@
 //! What a sandbox's task does while it runs.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
-use hotbed_protocol::node::{EndReason, OnDeadline, PauseCause, Resumed};
+use hotbed_protocol::node::{EndReason, OnDeadline, PauseCause, Resumed, egress_digest};
 use jiff::Timestamp;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -63,6 +66,7 @@ impl Task {
                 Command::SetEgress(egress, reply) => {
                     let changed = vm.envd.slot().open_egress(&egress).await.doing("change the sandbox's network rules");
                     if changed.is_ok() {
+                        self.egress_digest.store(egress_digest(&egress), Ordering::Relaxed);
                         self.facts.egress = egress;
                         self.enter(&vm, Doing::Running { deadline }).await;
                     }

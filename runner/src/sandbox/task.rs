@@ -1,10 +1,14 @@
 //! A sandbox's task: how it begins, what its states share, and how it ends.
 
-use std::{collections::VecDeque, pin::Pin, sync::Arc};
+use std::{
+    collections::VecDeque,
+    pin::Pin,
+    sync::{Arc, atomic::AtomicI64},
+};
 
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, LogLevel, SandboxId,
-    node::{Durability, EndReason, Resources, State, Status},
+    node::{Durability, EndReason, Resources, State, Status, egress_digest},
 };
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -68,6 +72,7 @@ pub(super) struct Task {
     pub(super) node: Arc<Node>,
     pub(super) id: SandboxId,
     pub(super) facts: Facts,
+    pub(super) egress_digest: Arc<AtomicI64>,
     pub(super) inbox: mpsc::Receiver<Command>,
     pub(super) events: VecDeque<LogEntry>,
     /// Held for as long as the sandbox has a VM.
@@ -103,6 +108,7 @@ pub(crate) fn spawn(node: &Arc<Node>, beginning: Beginning) -> Result<Handle, Er
         id: id.clone(),
         epoch: facts.epoch,
         resources,
+        egress_digest: Arc::new(egress_digest(&facts.egress).into()),
         commands,
         status,
         kill: kill.clone(),
@@ -113,6 +119,7 @@ pub(crate) fn spawn(node: &Arc<Node>, beginning: Beginning) -> Result<Handle, Er
         node: node.clone(),
         id,
         facts: facts.clone(),
+        egress_digest: handle.egress_digest.clone(),
         inbox,
         events: VecDeque::new(),
         seat: None,
@@ -131,12 +138,13 @@ impl Doing {
     pub(super) fn state(self, durability: Durability) -> State {
         match self {
             Self::Running { deadline } => State::Running { deadline },
-            Self::Paused(PauseFacts { at, cause, memory, unresponsive, .. }) => {
+            Self::Paused(PauseFacts { at, cause, memory, unresponsive, left }) => {
                 State::Paused(hotbed_protocol::node::Paused {
                     at,
                     cause,
                     memory,
                     unresponsive,
+                    left,
                     durability,
                     failure: None,
                 })
