@@ -22,8 +22,8 @@ pub(crate) async fn measure(launcher: &Arc<Launcher>, image: Image) -> Result<Ba
     let flat = blocking(move || {
         let flat = layers.dir.scratch_file()?;
         layers.dir.stack(&memory, size)?.flatten(flat.path())?;
-        // For the jail's user. The folder keeps everybody else out.
-        flat.as_file().set_permissions(Permissions::from_mode(0o644)).context("share", &flat).map(|()| flat)
+        // For the jail's user, and QEMU opens it for writing. The folder keeps everybody else out.
+        flat.as_file().set_permissions(Permissions::from_mode(0o666)).context("share", &flat).map(|()| flat)
     });
     let flat = flat.await?;
 

@@ -1,33 +1,25 @@
 //! The host's side of envd. Whatever comes from it is bounded in size and in time.
 
-use std::{collections::BTreeMap, io, time::Duration};
+mod command;
+mod control;
+#[cfg(test)]
+mod tests;
 
-use bytes::Bytes;
+use std::time::Duration;
+
 use hotbed_protocol::{
-    envd::{
-        STREAM_CONTENT_TYPE,
-        frame::{self, Decoder, Frame},
-        process::{Config, Event, EventResponse, Pty, Size, StartRequest},
-    },
-    guest::{CONTROL_PORT, ENVD_PORT, Identity, MAX_LINE, Reply, Request},
+    envd::process::{Pty, Size},
+    guest::{CONTROL_PORT, ENVD_PORT, Identity, Reply, Request},
     random_bytes,
 };
-use http::header::{CONTENT_TYPE, HOST};
-use http_body_util::{BodyExt, Full};
-use hyper_util::rt::TokioIo;
-use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    net::TcpStream,
-    sync::Mutex,
-};
+use tokio::{io::BufReader, net::TcpStream, sync::Mutex};
 
 use crate::{
-    error::{Doing, Error, within},
+    error::{Doing, Error, describe, within},
     net::NetSlot,
 };
 
 const REPLY_LIMIT: Duration = Duration::from_secs(30);
-const MAX_FRAME: usize = 1 << 20;
 
 /// The message that starts a guest's next life, as of now.
 pub(crate) fn adoption(identity: &Identity, rehearsal: bool) -> Request {
@@ -71,30 +63,24 @@ impl Envd {
     }
 
     pub(crate) async fn call_within(&self, limit: Duration, request: &Request) -> Result<Reply, Error> {
-        match within(limit, "the answer of envd", self.exchange(request)).await? {
-            Reply::Failed(reason) => Err(Error::Envd(reason.escape_debug().take(500).collect())),
-            reply => Ok(reply),
-        }
+        let reply = match within(limit, "the answer of envd", self.exchange(request)).await {
+            Ok(Reply::Failed(reason)) => Err(Error::Envd(reason)),
+            other => other,
+        };
+        // A client asked for these, and should learn that its guest is at fault and not the node.
+        let is_for_a_client = matches!(request, Request::Metrics | Request::Logs);
+        reply.map_err(|error| if is_for_a_client { Error::Unresponsive(describe(&error)) } else { error })
     }
 
     async fn exchange(&self, request: &Request) -> Result<Reply, Error> {
         let mut kept = self.control.lock().await;
-        let exchange = async {
-            let mut connection = match kept.take() {
-                Some(connection) => connection,
-                None => BufReader::new(self.slot.connect(CONTROL_PORT).await?),
-            };
-            let mut line = serde_json::to_vec(request)?;
-            line.push(b'\n');
-            connection.write_all(&line).await?;
-            line.clear();
-            (&mut connection).take(MAX_LINE as u64).read_until(b'\n', &mut line).await?;
-            let reply =
-                serde_json::from_slice(&line).map_err(|_| io::Error::other("its answer is cut short or malformed"))?;
-            *kept = Some(connection);
-            io::Result::Ok(reply)
+        let mut connection = match kept.take() {
+            Some(connection) => connection,
+            None => BufReader::new(self.slot.connect(CONTROL_PORT).await.doing("talk to envd")?),
         };
-        exchange.await.doing("talk to envd")
+        let reply = control::exchange(&mut connection, request).await.doing("talk to envd")?;
+        *kept = Some(connection);
+        Ok(reply)
     }
 
     /// Runs bash to its end as an SDK would, for as long as the caller waits. It must succeed.
@@ -108,41 +94,7 @@ impl Envd {
         self.start(&["-c", script], Some(Pty { size: Size { cols: 80, rows: 24 } }), || ()).await
     }
 
-    async fn start(
-        &self,
-        arguments: &[&str],
-        pty: Option<Pty>,
-        mut on_output: impl FnMut() + Send,
-    ) -> Result<(), Error> {
-        let args = arguments.iter().map(ToString::to_string).collect();
-        let process = Config { cmd: "/bin/bash".into(), args, envs: BTreeMap::new(), cwd: None };
-        let body = Full::<Bytes>::new(frame::message(&StartRequest { process, pty, tag: None, stdin: Some(false) }));
-        let stream = self.slot.connect(ENVD_PORT).await.doing("connect to envd")?;
-        let exchange = async {
-            let request = http::Request::post("/process.Process/Start").header(HOST, "envd");
-            let request = request.header(CONTENT_TYPE, STREAM_CONTENT_TYPE).header("connect-timeout-ms", "86400000");
-            let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-            let _connection = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(connection));
-            let mut response = sender.send_request(request.body(body)?).await?;
-            let (mut frames, mut outcome) = (Decoder::new(MAX_FRAME), Err("it did not end".into()));
-            while let Some(piece) = response.frame().await {
-                frames.push(&piece?.into_data().unwrap_or_default());
-                while let Some(frame) = frames.next_frame()? {
-                    match frame {
-                        Frame::Message(json) => match serde_json::from_slice::<EventResponse>(&json)?.event {
-                            Event::Data(_) => on_output(),
-                            Event::End(end) => {
-                                outcome = if end.exit_code == 0 { Ok(()) } else { Err(end.status.into()) }
-                            }
-                            Event::Start { .. } | Event::Keepalive(_) => {}
-                        },
-                        Frame::End(error) => error.map_or(Ok(()), Err)?,
-                    }
-                }
-            }
-            outcome
-        };
-        let outcome: Result<(), Box<dyn std::error::Error + Send + Sync>> = exchange.await;
-        outcome.map_err(|error| Error::Envd(format!("bash {arguments:?} failed: {}", error.to_string().escape_debug())))
+    async fn start(&self, arguments: &[&str], pty: Option<Pty>, on_output: impl FnMut() + Send) -> Result<(), Error> {
+        command::bash(self.slot.connect(ENVD_PORT).await.doing("connect to envd")?, arguments, pty, on_output).await
     }
 }

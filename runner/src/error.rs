@@ -106,6 +106,18 @@ pub(crate) fn describe(error: &dyn std::error::Error) -> String {
     hotbed_protocol::Error::from_cause(ErrorKind::Internal, error).message
 }
 
+/// How many characters are kept of the reason that a guest or a VMM gives.
+pub(crate) const MAX_REASON: usize = 500;
+
+/// Text from a guest or a VMM as one line of at most `limit` characters, with escapes for those that do not print.
+pub(crate) fn printable(text: &str, limit: usize) -> String {
+    let escaped = text.chars().flat_map(|c| {
+        let is_plain = c.is_ascii_graphic();
+        c.escape_debug().filter(move |_| !is_plain).chain(is_plain.then_some(c))
+    });
+    escaped.take(limit).collect()
+}
+
 /// Names the action in an I/O error.
 pub(crate) trait Doing<T> {
     fn doing(self, action: &'static str) -> Result<T, Error>;

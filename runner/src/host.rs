@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-pub use checks::{Check, checks};
+pub use checks::{Check, cgroups, checks};
 use hotbed_images::{
     Context,
     guest::Progress,
@@ -16,7 +16,7 @@ use hotbed_images::{
 };
 
 use crate::{
-    Error, ExportChoice, Settings, VmmChoice,
+    Error, ExportChoice, Settings, VmmChoice, confine,
     vmm::{
         Version, Vmm,
         firecracker::{self, Firecracker, release::PINNED},
@@ -40,10 +40,10 @@ impl Host {
         let (transport, transport_reason) = choose_transport(settings.disk_export, Path::new(UBLK_CONTROL).exists())?;
         let vmm: Arc<dyn Vmm> = match (emulated, &settings.firecracker) {
             (true, _) => Arc::new(find_qemu(settings)?),
-            (false, Some(program)) => Arc::new(find_firecracker(program, settings)?),
+            (false, Some(program)) => Arc::new(find_firecracker(program)?),
             (false, None) => {
                 let program = PINNED.install(&settings.firecracker_releases, cache, progress).await?;
-                Arc::new(find_firecracker(&program, settings)?)
+                Arc::new(find_firecracker(&program)?)
             }
         };
         Ok(Self { vmm, emulated, transport, vmm_reason, transport_reason })
@@ -108,8 +108,10 @@ pub(crate) fn cpu_model() -> String {
     format!("{name} (family {family}, model {model})")
 }
 
+/// What the host has left, or less if the limit of this process's cgroup leaves less.
 pub(crate) fn available_memory_mib() -> Option<u64> {
-    Some(kib_field("/proc/meminfo", "MemAvailable")? >> 10)
+    let of_the_host = kib_field("/proc/meminfo", "MemAvailable").map(|kib| kib >> 10);
+    of_the_host.into_iter().chain(confine::own_memory_headroom_mib()).min()
 }
 
 /// A size in one of the kernel's files of `key: value` lines.
@@ -119,7 +121,9 @@ pub(crate) fn kib_field(path: &str, key: &str) -> Option<u64> {
 
 /// The first value of `key` in a file of `key: value` lines.
 fn field(path: &str, key: &str) -> Option<String> {
-    let text = fs::read_to_string(path).ok()?;
+    // A process can give itself a name that is not UTF-8.
+    let bytes = fs::read(path).ok()?;
+    let text = String::from_utf8_lossy(&bytes);
     let mut pairs = text.lines().filter_map(|line| line.split_once(':'));
     pairs.find(|(name, _)| name.trim() == key).map(|(_, value)| value.trim().to_owned())
 }
@@ -173,10 +177,11 @@ fn find_qemu(settings: &Settings) -> Result<Qemu, Error> {
     let fix = "sudo apt-get install qemu-system-x86, or name the binary in runner.qemu";
     let program =
         locate(&settings.qemu).ok_or_else(|| lacks(format!("{} is not found", settings.qemu.display()), fix))?;
+    let program = program.canonicalize().context("find", &program)?;
     Ok(Qemu { version: version_from(&program, qemu::OLDEST, fix)?, program })
 }
 
-fn find_firecracker(program: &Path, settings: &Settings) -> Result<Firecracker, Error> {
+fn find_firecracker(program: &Path) -> Result<Firecracker, Error> {
     let fix =
         "set runner.firecracker to a release's binary with its jailer beside it, or unset it for the pinned release";
     let found = locate(program).ok_or_else(|| lacks(format!("{} is not found", program.display()), fix))?;
@@ -190,7 +195,6 @@ fn find_firecracker(program: &Path, settings: &Settings) -> Result<Firecracker, 
         version: version_from(&program, firecracker::OLDEST, fix)?,
         program,
         jailer,
-        uid: settings.jail_uid,
     })
 }
 

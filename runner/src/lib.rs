@@ -26,7 +26,7 @@ mod vm;
 mod vmm;
 
 pub use base::prepare_assets;
-pub use confine::LimitSettings;
+pub use confine::{CgroupChoice, LimitSettings};
 pub use error::Error;
 pub use net::NetworkSettings;
 pub use pressure::MemorySettings;

@@ -1,23 +1,26 @@
 //! A VMM's process, and the things that must outlive it.
 
+mod console;
+mod spawn;
 mod watch;
 
-use std::{
-    collections::VecDeque, fs, mem::ManuallyDrop, os::unix::process::CommandExt, path::Path, process::Command,
-    sync::Arc,
-};
+use std::{fs, mem::ManuallyDrop, os::fd::AsFd, path::Path, pin::pin, sync::Arc, time::Duration};
 
-use hotbed_images::{Context, files};
+use hotbed_images::Context;
 use hotbed_protocol::node::Usage;
-use parking_lot::{Mutex, RwLock};
-use rustix::process::{Pid, setpriority_process};
-use tokio::{io::AsyncReadExt, net::unix::pipe};
+use parking_lot::RwLock;
+use rustix::process::Pid;
+use tokio::net::unix::pipe;
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::task_tracker::TaskTrackerToken,
 };
 
-pub(crate) use self::watch::{Exit, Recorded, Watched, wait_until_gone};
+use self::console::Console;
+pub(crate) use self::{
+    spawn::{Entrance, Program, SOCKET_FD},
+    watch::{Exit, Recorded, Watched, wait_until_gone},
+};
 use crate::{
     error::{Doing, Error},
     host::kib_field,
@@ -26,15 +29,15 @@ use crate::{
 /// Held for reading while a process is started.
 pub(crate) static SPAWNING: RwLock<()> = RwLock::new(());
 
-/// How much of the console is kept. The guest decides how much there is.
-const CONSOLE_BYTES: usize = 8 << 10;
-/// A guest that halts leaves its VMM running, and under Firecracker so does one that powers off.
-const LAST_WORDS: [&[u8]; 3] = [b"reboot: System halted", b"reboot: Power down", b"System halted instead"];
+/// How long the console is read after the VMM's end. It may have passed its end of the pipe on.
+const LAST_OUTPUT: Duration = Duration::from_millis(500);
+/// When the host runs out of memory, the kernel takes one VM before it takes the store or the runner, and so all.
+const OOM_SCORE: &str = "500";
 
 /// A running VMM. Dropping it kills the process.
 pub(crate) struct Process {
     pid: Pid,
-    console: Arc<Mutex<VecDeque<u8>>>,
+    console: Arc<Console>,
     exit: tokio::sync::watch::Receiver<Option<Exit>>,
     kill: CancellationToken,
     leave: CancellationToken,
@@ -42,12 +45,13 @@ pub(crate) struct Process {
 }
 
 impl Process {
-    /// Starts `command` in the calling thread's namespaces, and records its pid in `dir`, whose name must be among its
-    /// arguments. Its standard error is the console.
+    /// Starts `program` in a cgroup, with the calling thread's network and mounts, and records it in `dir`. Its output is
+    /// the console.
     ///
     /// `kill` ends it. Once it has ended, `held` is dropped on a thread that may block, and then `alive`.
     pub(crate) fn spawn(
-        mut command: Command,
+        program: &Program,
+        cgroup: &[Entrance],
         dir: &Path,
         kill: CancellationToken,
         held: impl Send + 'static,
@@ -55,16 +59,14 @@ impl Process {
     ) -> Result<Self, Error> {
         let (reader, writer) = std::io::pipe().doing("make a pipe for the console")?;
         let output = pipe::Receiver::from_owned_fd(reader.into()).doing("watch the console")?;
-        // In a group of its own, so that Ctrl-C reaches the node alone.
-        command.stdout(writer.try_clone().doing("make a pipe for the console")?).stderr(writer).process_group(0);
-        let program = command.get_program().to_owned();
-        let child = {
+        let (pid, descriptor) = {
             let _spawning = SPAWNING.read();
-            tokio::process::Command::from(command).spawn().context("start", program)?
+            program.spawn(writer.as_fd(), cgroup).context("start", program.path())?
         };
-        let pid = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed())).expect("a child that was not waited for");
-        let process = Self::monitor(pid, Watched::Child(child), Some(output), kill, held, alive);
+        let watched = Watched::other(descriptor).inspect_err(|_| watch::kill_child(pid))?;
+        let process = Self::monitor(pid, watched, Some(output), kill, held, alive);
         Recorded::write(dir, pid)?;
+        let _ = fs::write(format!("/proc/{}/oom_score_adj", pid.as_raw_nonzero()), OOM_SCORE);
         Ok(process)
     }
 
@@ -90,7 +92,7 @@ impl Process {
         alive: TaskTrackerToken,
     ) -> Self {
         let (exited, exit) = tokio::sync::watch::channel(None);
-        let (console, leave) = (Arc::<Mutex<_>>::default(), CancellationToken::new());
+        let (console, leave) = (Arc::<Console>::default(), CancellationToken::new());
         let (own_console, own_kill, own_leave) = (console.clone(), kill.clone(), leave.clone());
         // Only the process's end frees these. The runner's own end must not.
         let held = ManuallyDrop::new(held);
@@ -101,10 +103,25 @@ impl Process {
                 }
                 watched.wait().await
             };
+            let follow = async {
+                if let Some(output) = output {
+                    own_console.follow(output, || own_kill.cancel()).await;
+                }
+            };
+            let end = async {
+                let (mut wait, mut follow) = (pin!(wait), pin!(follow));
+                tokio::select! {
+                    () = &mut follow => wait.await,
+                    how = &mut wait => {
+                        let _ = tokio::time::timeout(LAST_OUTPUT, follow).await;
+                        how
+                    }
+                }
+            };
             tokio::select! {
                 biased;
                 () = own_leave.cancelled() => {}
-                (how, ()) = async { tokio::join!(wait, watch_console(output, &own_console, &own_kill)) } => {
+                how = end => {
                     exited.send_replace(Some(how));
                     tokio::task::spawn_blocking(move || drop((ManuallyDrop::into_inner(held), alive)));
                 }
@@ -141,24 +158,13 @@ impl Process {
 
     /// The last output of the guest's console and of the VMM, safe to print.
     pub(crate) fn console(&self) -> String {
-        let text = String::from_utf8_lossy(self.console.lock().make_contiguous()).into_owned();
-        text.chars().filter(|&c| c == '\n' || !c.is_control()).collect()
+        self.console.quoted()
     }
 
     /// The memory that is the process's own, which includes every page that its guest has written.
     pub(crate) fn anonymous_mib(&self) -> Option<u32> {
         let status = format!("/proc/{}/status", self.pid.as_raw_nonzero());
         (kib_field(&status, "RssAnon")? + kib_field(&status, "VmSwap")?).div_ceil(1024).try_into().ok()
-    }
-
-    /// Sets the niceness of every thread.
-    pub(crate) fn set_niceness(&self, niceness: i32) -> Result<(), Error> {
-        for task in files::entries(format!("/proc/{}/task", self.pid.as_raw_nonzero()).as_ref())? {
-            let thread = task.file_name().and_then(|name| Pid::from_raw(name.to_str()?.parse().ok()?));
-            // A thread may have ended since it was listed.
-            let _ = thread.map(|thread| setpriority_process(Some(thread), niceness));
-        }
-        Ok(())
     }
 }
 
@@ -168,19 +174,4 @@ pub(crate) fn usage(pid: Pid) -> Result<Usage, Error> {
     fs::metadata(&path).context("read", &path)?;
     let [rss, pss] = ["Rss", "Pss"].map(|key| kib_field(&path, key).unwrap_or(0) << 10);
     Ok(Usage { rss, pss })
-}
-
-async fn watch_console(output: Option<pipe::Receiver>, tail: &Mutex<VecDeque<u8>>, kill: &CancellationToken) {
-    let (Some(mut output), mut buffer) = (output, vec![0; 4096]) else { return };
-    while let Ok(len @ 1..) = output.read(&mut buffer).await {
-        let mut tail = tail.lock();
-        tail.extend(&buffer[..len]);
-        let excess = tail.len().saturating_sub(CONSOLE_BYTES);
-        tail.drain(..excess);
-        let text = tail.make_contiguous();
-        let ends_in_new_bytes = |words: &&[u8]| text.windows(words.len()).rev().take(len).any(|it| it == *words);
-        if LAST_WORDS.iter().any(ends_in_new_bytes) {
-            kill.cancel();
-        }
-    }
 }

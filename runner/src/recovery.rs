@@ -70,6 +70,8 @@ pub(crate) async fn recover(node: &Arc<Node>) -> Result<Vec<Interrupted>, Error>
         beginnings.push((note.doing, Beginning::Adopted { note, seat, vm: Box::new(vm) }));
     }
     store.take_over();
+    let launcher = node.launcher.clone();
+    let _ = tokio::task::spawn_blocking(move || vm::sweep(&launcher.confinement, &launcher.dir)).await;
 
     let mut interrupted = Vec::new();
     for (doing, beginning) in beginnings {

@@ -25,6 +25,7 @@ use crate::{
     admission::Admission,
     api,
     base::{self, BootSource},
+    confine::Confinement,
     error::{Doing, Error, blocking},
     host::{self, Host},
     library::Library,
@@ -78,7 +79,17 @@ pub struct Setup {
 pub struct Runner {
     setup: Setup,
     host: Host,
+    confinement: Confined,
     _lock: File,
+}
+
+/// Removes the node's cgroups when the runner ends, however it does.
+struct Confined(Arc<Confinement>);
+
+impl Drop for Confined {
+    fn drop(&mut self) {
+        self.0.close();
+    }
 }
 
 impl Runner {
@@ -92,12 +103,13 @@ impl Runner {
         setup.data_dir = setup.data_dir.canonicalize().context("find", &setup.data_dir)?;
         let lock = lock(&setup.data_dir)?;
         let host = Host::probe(&setup.settings, &setup.guest.assets_dir(&setup.data_dir), &*setup.progress).await?;
-        Ok(Self { setup, host, _lock: lock })
+        let confinement = Confined(Arc::new(Confinement::open(&setup.limits, &setup.settings, &setup.data_dir)?));
+        Ok(Self { setup, host, confinement, _lock: lock })
     }
 
-    /// The VMM and the disk export, with the reasons for them, as lines for the operator.
+    /// The VMM, the disk export and the cgroups, with the reasons for them, as lines for the operator.
     pub fn summary(&self) -> Vec<String> {
-        self.host.summary()
+        self.host.summary().into_iter().chain([self.confinement.0.summary()]).collect()
     }
 
     /// Takes over what the last run left, prepares `base`, and serves until `stop`.
@@ -108,10 +120,11 @@ impl Runner {
         cluster_token: Secret,
         stop: CancellationToken,
     ) -> Result<(), Error> {
-        let Self { setup, host, _lock } = self;
+        let Self { _lock, setup, host, confinement } = self;
         let (setup, address) = (Arc::new(setup), listener.local_addr().doing("read the listening address")?);
         let (own_setup, reporter) = (setup.clone(), Reporter::new(pool_manager, cluster_token.clone())?);
-        let (boot, library, running) = match blocking(move || look_around(&own_setup)).await {
+        let own_confinement = confinement.0.clone();
+        let (boot, library, running) = match blocking(move || look_around(&own_setup, &own_confinement)).await {
             Err(Error::Images(hotbed_images::Error::Cancelled)) => return Ok(()),
             other => other?,
         };
@@ -122,7 +135,8 @@ impl Runner {
             store::start(Layout::new(&setup.data_dir), running, command, stop_store.clone()).await?;
         let run = async {
             let _stop_store = stop_store.drop_guard();
-            let node = Arc::new(assemble(&setup, host, boot, library, store, address, stop.child_token())?);
+            let launcher = launcher(&setup, &host, confinement.0.clone(), boot, &library, store)?;
+            let node = Arc::new(assemble(&setup, host, launcher, library, address, stop.child_token())?);
             let interrupted = recovery::recover(&node).await?;
             let serve = async {
                 let _base = base::prepare(&node, &setup.guest, &*setup.progress).await?;
@@ -146,28 +160,31 @@ impl Runner {
 }
 
 /// Finds the guest's assets, what is stored, and the store if it still runs. It blocks.
-fn look_around(setup: &Setup) -> Result<(BootSource, Library, Option<Client>), Error> {
+fn look_around(setup: &Setup, confinement: &Confinement) -> Result<(BootSource, Library, Option<Client>), Error> {
     let layout = Layout::new(&setup.data_dir);
     let running = Client::connect(&layout).ok();
+    let vms = vms_dir(&setup.data_dir);
     if running.is_none() {
-        files::entries(&vms_dir(&setup.data_dir))?.iter().try_for_each(|dir| vm::free(dir))?;
+        files::entries(&vms)?.iter().try_for_each(|dir| vm::free(dir))?;
+    }
+    vm::sweep(confinement, &vms);
+    if running.is_none() {
         layout.clean()?;
     }
     let boot = BootSource::find(&setup.guest, &setup.data_dir, setup.envd, &*setup.progress)?;
     Ok((boot, Library::open(&setup.data_dir, setup.settings.max_layers)?, running))
 }
 
-fn assemble(
+fn launcher(
     setup: &Setup,
-    host: Host,
+    host: &Host,
+    confinement: Arc<Confinement>,
     boot: BootSource,
-    library: Library,
+    library: &Library,
     store: CurrentStore,
-    address: SocketAddr,
-    stopping: CancellationToken,
-) -> Result<Node, Error> {
+) -> Result<Launcher, Error> {
     let Setup { settings, data_dir, .. } = setup;
-    let launcher = Launcher {
+    Ok(Launcher {
         vmm: host.vmm.clone(),
         transport: host.transport,
         store,
@@ -176,14 +193,25 @@ fn assemble(
         cpu: host::cpu_model(),
         dir: vms_dir(data_dir),
         uplink: Uplink::new(&setup.network)?,
-        jail_uid: settings.jail_uid,
+        confinement,
         min_free_memory_mib: settings.min_free_memory_mib,
         patience: Duration::from_secs(settings.boot_timeout_s.into()),
         freeze_limit: Duration::from_millis(settings.freeze_timeout_ms.into()),
         staging: Arc::new(Semaphore::new(settings.staging_mib as usize)),
         // Staging in memory is right on every filesystem, and a full disk must not keep the node from starting.
         exact_holes: library.layers.dir.has_exact_holes().unwrap_or(false),
-    };
+    })
+}
+
+fn assemble(
+    setup: &Setup,
+    host: Host,
+    launcher: Launcher,
+    library: Library,
+    address: SocketAddr,
+    stopping: CancellationToken,
+) -> Result<Node, Error> {
+    let Setup { settings, data_dir, .. } = setup;
     let starts = update(data_dir, STARTS_FILE, |starts: Option<u64>| Some(starts.unwrap_or(0) + 1))?;
     Ok(Node {
         id: update(data_dir, NODE_ID_FILE, |id: Option<NodeId>| id.is_none().then(NodeId::random))?,

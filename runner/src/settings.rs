@@ -70,8 +70,10 @@ pub struct Settings {
     pub firecracker: Option<PathBuf>,
     /// Where the pinned release is downloaded from. It is checked against its hash wherever it comes from.
     pub firecracker_releases: String,
-    /// The user and group id that a jailed Firecracker runs as. No account needs to have it.
+    /// The first of the user and group ids that VMMs run as. Each has one of its own. No account may have any of them.
     pub jail_uid: u32,
+    /// How many such ids there are.
+    pub jail_uids: u32,
     /// The QEMU binary.
     pub qemu: PathBuf,
 }
@@ -94,7 +96,9 @@ impl Default for Settings {
             max_layers: 8,
             firecracker: None,
             firecracker_releases: "https://github.com/firecracker-microvm/firecracker/releases/download".into(),
-            jail_uid: 65_123,
+            // Above the ranges that distributions give to accounts and to containers.
+            jail_uid: 1_900_000_000,
+            jail_uids: 1 << 24,
             qemu: "qemu-system-x86_64".into(),
         }
     }
@@ -141,7 +145,8 @@ impl Settings {
         in_range("runner.disk_reserve_percent", self.disk_reserve_percent, 0..=100)?;
         in_range("runner.freeze_timeout_ms", self.freeze_timeout_ms, 1..=600_000)?;
         in_range("runner.max_layers", self.max_layers, 4..=256)?;
-        in_range("runner.jail_uid", self.jail_uid, 1..=u32::MAX - 1)
+        in_range("runner.jail_uid", self.jail_uid, 1..=u32::MAX - 1)?;
+        in_range("runner.jail_uids", self.jail_uids, 1..=u32::MAX - self.jail_uid)
     }
 }
 
@@ -179,7 +184,7 @@ impl GuestSettings {
     }
 }
 
-fn in_range(key: &str, value: u32, range: RangeInclusive<u32>) -> Result<(), String> {
+pub(crate) fn in_range(key: &str, value: u32, range: RangeInclusive<u32>) -> Result<(), String> {
     let problem = || format!("{key} is {value}, and must be from {} to {}", range.start(), range.end());
     range.contains(&value).then_some(()).ok_or_else(problem)
 }

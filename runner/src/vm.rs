@@ -21,11 +21,12 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::record::Record;
 pub(crate) use self::{
-    adopt::free,
+    adopt::{free, sweep},
     launch::{Launcher, Urgency},
     record::read_note,
 };
 use crate::{
+    confine::Group,
     envd::{self, Envd},
     error::{Error, blocking, describe, within},
     library::Lease,
@@ -39,6 +40,7 @@ pub(crate) struct Vm {
     pub(crate) machine: Box<dyn Machine>,
     pub(crate) envd: Arc<Envd>,
     pub(crate) process: Process,
+    group: Arc<Group>,
     /// When this runner started or adopted the VMM's process.
     pub(crate) since: Instant,
     dir: PathBuf,
@@ -62,7 +64,7 @@ impl Vm {
 
     /// Gives a VM that was started in the background its full share of the CPU.
     pub(crate) fn promote(&self) -> Result<(), Error> {
-        self.process.set_niceness(rustix::process::getpriority_process(Some(rustix::process::getpid())).unwrap_or(0))
+        self.group.set_background(false)
     }
 
     /// Continues a VM that has no identity, and gives it one. After a failure it is of no use.
@@ -128,6 +130,9 @@ impl Vm {
         let exit = self.process.exited().await;
         if self.store.ended.is_cancelled() {
             return "the store that served its disk ended".into();
+        }
+        if self.group.ran_out_of_memory() {
+            return "the host's kernel killed its VMM for lack of memory; see limits.vmm_memory_mib".into();
         }
         tracing::info!("a VM ended by itself; its console ends with:\n{}", self.process.console());
         let damage = if exit.clean { None } else { self.launcher.damage(self.layers()).await };

@@ -1,6 +1,7 @@
 //! What the runner asks of a VMM. There are two drivers.
 
 pub(crate) mod firecracker;
+mod jail;
 pub(crate) mod qemu;
 
 use std::{
@@ -16,7 +17,8 @@ use hotbed_images::Context;
 use hotbed_protocol::{VmId, guest::GUEST_MAC, node::Resources};
 use rustix::process::Pid;
 
-use crate::Error;
+pub(crate) use self::jail::MAX_STATE;
+use crate::{Error, confine::DiskRate, process::Program};
 
 /// What every guest kernel is told. A panic or a reboot ends the VMM.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 pci=off i8042.noaux i8042.nomux i8042.dumbkbd \
@@ -47,6 +49,8 @@ pub(crate) struct Spec {
     /// An empty folder that is the driver's to use.
     pub(crate) dir: PathBuf,
     pub(crate) resources: Resources,
+    /// The user and group that the VMM runs as.
+    pub(crate) uid: u32,
     /// A file or a block device.
     pub(crate) disk: PathBuf,
     pub(crate) origin: Origin,
@@ -64,15 +68,18 @@ pub(crate) trait Vmm: Send + Sync {
     /// Whether a guest hands the pages that it frees back to the host by itself.
     fn reports_free_pages(&self) -> bool;
 
-    /// Lays out the VM's folder and gives the command that starts the VMM, with the VM's id among its arguments. It runs
-    /// on the thread that will start the command, which is in the VM's network namespace and is not used again.
-    fn command(&self, spec: &Spec) -> Result<Command, Error>;
+    /// How many MiB more than `limits.vmm_memory_mib` a guest can make this VMM use in ordinary work.
+    fn extra_memory_mib(&self) -> u32;
+
+    /// Lays out the VM's folder and says how to start the VMM, jailed. It runs on the thread that will do so, which is
+    /// in the VM's network namespace and is not used again.
+    fn program(&self, spec: &Spec) -> Result<Program, Error>;
 
     /// Takes control of the process. A VM that boots is running afterwards, and a restored one is paused.
     async fn attach(&self, spec: &Spec, pid: Pid) -> Result<Box<dyn Machine>, Error>;
 
     /// Takes control of a process that was attached to before, from the VM's folder, and leaves the VM as it is.
-    async fn adopt(&self, dir: &Path, pid: Pid, resources: Resources) -> Result<Box<dyn Machine>, Error>;
+    async fn adopt(&self, dir: &Path, pid: Pid, uid: u32, resources: Resources) -> Result<Box<dyn Machine>, Error>;
 }
 
 /// Where a dump of memory is written.
@@ -101,6 +108,9 @@ pub(crate) trait Machine: Send + Sync {
 
     async fn resume(&mut self) -> Result<(), Error>;
 
+    /// Replaces the limit on the guest's use of its disk, which a snapshot may have brought along.
+    async fn limit_disk(&mut self, rate: DiskRate) -> Result<(), Error>;
+
     /// Asks the guest to keep this many MiB in its balloon. It takes its time, and may never get there.
     async fn set_balloon(&mut self, mib: u32) -> Result<(), Error>;
 
@@ -109,6 +119,9 @@ pub(crate) trait Machine: Send + Sync {
 
     /// Whether a dump has the pages that changed since the last dump, and not all since the VM was started.
     fn forgets_what_it_dumps(&self) -> bool;
+
+    /// Whether the VMM writes a dump's pages, so that they count against its cgroup.
+    fn writes_its_dumps(&self) -> bool;
 
     /// Writes out a paused VM's state and changed pages. Only a VMM that forgets is asked for the `whole` memory.
     async fn dump(&mut self, to: DumpTo, whole: bool) -> Result<Dump, Error>;

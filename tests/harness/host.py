@@ -87,6 +87,13 @@ def wait_for_no_new_files(folder: Path, known: Iterable[str]) -> None:
     assert not left, f"left behind: {sorted(left)}"
 
 
+def cgroups() -> list[Path]:
+    """The cgroups that nodes have made. Under `scripts/isolated`, only those of this run."""
+    run = re.search(r"/hotbed-run\.\w+", Path("/proc/self/cgroup").read_text())
+    inside = re.compile(rf"{re.escape(run[0]) if run else ''}/(.*/)?hotbed-[0-9a-f]{{12}}(/|$)")
+    return [Path(path) for path, _, _ in os.walk("/sys/fs/cgroup") if inside.search(path)]
+
+
 def free_ports(count: int) -> list[int]:
     with contextlib.ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
@@ -110,7 +117,7 @@ class Footprint:
         mounts = Path("/proc/self/mountinfo").read_text().splitlines()
         things.update(f"mount {line.split()[4]}" for line in mounts)
         things.update(f"device {path.name}" for path in Path("/sys/class/ublk-char").glob("*"))
-        things.update(f"cgroup {path}" for path, _, _ in os.walk("/sys/fs/cgroup") if "hotbed" in path)
+        things.update(f"cgroup {path}" for path in cgroups())
 
         tcp = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
         connections = {f"socket:[{fields[9]}]" for fields in tcp if fields[3] == ESTABLISHED}

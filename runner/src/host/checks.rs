@@ -13,7 +13,11 @@ use super::{
     DEVICES, PINNED, UBLK_FIX, available_memory_mib, choose_emulation, choose_transport, find_firecracker, find_qemu,
     kvm, lacks, require_device, require_root,
 };
-use crate::{Error, GuestSettings, Settings, base, error::describe};
+use crate::{
+    Error, GuestSettings, LimitSettings, Settings, base,
+    confine::{self, CgroupChoice},
+    error::describe,
+};
 
 const DISK_NEEDED_GIB: u64 = 3;
 
@@ -82,6 +86,12 @@ pub fn checks(settings: &Settings, guest: &GuestSettings, data_dir: &Path) -> Ve
     checks
 }
 
+/// Looks at where the VMs' cgroups would be made.
+pub fn cgroups(limits: &LimitSettings) -> Check {
+    let outcome = limits.check().map_err(Error::Setting).and_then(|()| confine::check(limits));
+    Check { needed: limits.cgroups == CgroupChoice::Required, ..Check::needed("cgroups", outcome) }
+}
+
 fn vmm(settings: &Settings, cache: &Path, data_dir: &Path) -> Result<String, Error> {
     if choose_emulation(settings.vmm, kvm())?.0 {
         return find_qemu(settings).map(|qemu| format!("qemu {}", qemu.version));
@@ -92,7 +102,7 @@ fn vmm(settings: &Settings, cache: &Path, data_dir: &Path) -> Result<String, Err
         return Err(lacks(problem, "put data_dir on another filesystem"));
     }
     match settings.firecracker.clone().or(Some(PINNED.program(cache)).filter(|program| program.exists())) {
-        Some(program) => find_firecracker(&program, settings).map(|it| format!("firecracker {}", it.version)),
+        Some(program) => find_firecracker(&program).map(|it| format!("firecracker {}", it.version)),
         None => Ok(format!("firecracker {} will be downloaded at the first start", PINNED.version)),
     }
 }

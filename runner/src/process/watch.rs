@@ -1,11 +1,20 @@
 //! Finding, awaiting and killing a process, whether or not it is this one's child.
 
-use std::{fs, os::fd::OwnedFd, path::Path, time::Duration};
+use std::{
+    fs,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::process::ExitStatusExt,
+    },
+    path::Path,
+    process::ExitStatus,
+    time::Duration,
+};
 
 use hotbed_images::Context;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
-    process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
+    process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitOptions, kill_process, pidfd_open, pidfd_send_signal, waitid, waitpid},
 };
 use tokio::{
     io::{Interest, unix::AsyncFd},
@@ -26,7 +35,8 @@ pub(crate) struct Exit {
 
 pub(crate) enum Watched {
     Child(Child),
-    Other(AsyncFd<OwnedFd>),
+    /// A pidfd, and how its process ended once that is known.
+    Other(AsyncFd<OwnedFd>, Option<Exit>),
 }
 
 impl Watched {
@@ -34,7 +44,7 @@ impl Watched {
     pub(crate) fn other(descriptor: OwnedFd) -> Result<Self, Error> {
         // SAFETY: the descriptor is owned, so it stays open and the same for as long as it is registered.
         let registered = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) };
-        registered.map(Self::Other).doing("watch a process")
+        registered.map(|descriptor| Self::Other(descriptor, None)).doing("watch a process")
     }
 
     pub(crate) async fn wait(&mut self) -> Exit {
@@ -43,9 +53,9 @@ impl Watched {
                 Ok(status) => Exit { status: status.to_string(), clean: status.success() },
                 Err(error) => Exit { status: error.to_string(), clean: false },
             },
-            Self::Other(descriptor) => {
+            Self::Other(descriptor, exit) => {
                 let _ = descriptor.readable().await;
-                Exit { status: "status unknown".into(), clean: false }
+                exit.get_or_insert_with(|| reap(descriptor.get_ref())).clone()
             }
         }
     }
@@ -54,9 +64,32 @@ impl Watched {
     pub(crate) fn kill(&mut self) {
         match self {
             Self::Child(child) => drop(child.start_kill()),
-            Self::Other(descriptor) => drop(pidfd_send_signal(descriptor, Signal::KILL)),
+            Self::Other(descriptor, _) => drop(pidfd_send_signal(descriptor, Signal::KILL)),
         }
     }
+}
+
+/// Only the parent of a process that has ended learns how it did.
+fn reap(process: &OwnedFd) -> Exit {
+    let ended = rustix::io::retry_on_intr(|| waitid(WaitId::PidFd(process.as_fd()), WaitIdOptions::EXITED));
+    let raw = ended.ok().flatten().and_then(|how| how.exit_status().map(|code| code << 8).or(how.terminating_signal()));
+    match raw.map(ExitStatus::from_raw) {
+        Some(status) => Exit { status: status.to_string(), clean: status.success() },
+        None => Exit { status: "status unknown".into(), clean: false },
+    }
+}
+
+/// Ends a child that nothing watches. It blocks.
+pub(super) fn kill_child(pid: Pid) {
+    let _ = kill_process(pid, Signal::KILL).and_then(|()| waitpid(Some(pid), WaitOptions::empty()));
+}
+
+/// What tells a process from every other that has had its pid. Unlike its arguments, it cannot change this.
+fn birth(pid: Pid) -> Option<String> {
+    let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
+    let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(format!("{} {boot}", after_name.split_whitespace().nth(19)?))
 }
 
 /// A VMM that an earlier runner started, and that still runs.
@@ -67,16 +100,17 @@ pub(crate) struct Recorded {
 
 impl Recorded {
     pub(super) fn write(dir: &Path, pid: Pid) -> Result<(), Error> {
-        Ok(fs::write(dir.join(PID_FILE), pid.as_raw_nonzero().to_string()).context("write in", dir)?)
+        let text = format!("{} {}", pid.as_raw_nonzero(), birth(pid).unwrap_or_default());
+        Ok(fs::write(dir.join(PID_FILE), text).context("write in", dir)?)
     }
 
     pub(crate) fn find(dir: &Path) -> Option<Self> {
-        let pid = Pid::from_raw(fs::read_to_string(dir.join(PID_FILE)).ok()?.parse().ok()?)?;
+        let text = fs::read_to_string(dir.join(PID_FILE)).ok()?;
+        let (pid, born) = text.split_once(' ')?;
+        let pid = Pid::from_raw(pid.parse().ok()?)?;
         let descriptor = pidfd_open(pid, PidfdFlags::empty()).ok()?;
-        // The pid may have gone to another process since, which would not have the VM's random id in its arguments.
-        let arguments = fs::read(format!("/proc/{}/cmdline", pid.as_raw_nonzero())).ok()?;
-        let id = dir.file_name()?.as_encoded_bytes();
-        arguments.split(|&byte| byte == 0).any(|argument| argument == id).then_some(Self { pid, descriptor })
+        let has_ended = poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
+        (birth(pid)? == born && !has_ended).then_some(Self { pid, descriptor })
     }
 
     /// Kills it and waits for its end. It blocks.

@@ -15,6 +15,7 @@ use super::{
     step,
 };
 use crate::{
+    confine::Confinement,
     envd::Envd,
     error::{Doing, Error, blocking, describe},
     net::NetSlot,
@@ -26,6 +27,11 @@ use crate::{
 pub(crate) fn free(dir: &Path) -> Result<(), Error> {
     Recorded::find(dir).map_or(Ok(()), Recorded::kill)?;
     Ok(files::remove(dir)?)
+}
+
+/// Removes the cgroup of every VM that is not on record in `vms` as running, with whatever is left in it. It blocks.
+pub(crate) fn sweep(confinement: &Confinement, vms: &Path) {
+    confinement.sweep(|id| Recorded::find(&vms.join(id)).is_some());
 }
 
 impl Launcher {
@@ -71,11 +77,22 @@ impl Launcher {
         memory: Option<Arc<Export>>,
     ) -> Result<Vm, Error> {
         let disk = Arc::new(store.client.adopt(record.disk.clone()));
-        let held = Held { _disk: disk.clone(), _memory: memory, _dir: VmDir(dir.clone()) };
+        let id = dir.file_name().unwrap_or_default().to_string_lossy();
+        let enclosure = self.confinement.adopt(&id, record.uid, record.resources, self.vmm.extra_memory_mib());
+        let group = enclosure.group.clone();
+        let held = Held { _disk: disk.clone(), _memory: memory, _enclosure: enclosure, _dir: VmDir(dir.clone()) };
         let process = Process::adopt(recorded, store.ended.child_token(), held, store.vms.token())?;
         let slot = NetSlot::of(process.pid(), &self.uplink).doing("find a VM's network namespace")?;
-        let control = self.vmm.adopt(&dir, process.pid(), record.resources);
+        let control = async {
+            let mut machine = self.vmm.adopt(&dir, process.pid(), record.uid, record.resources).await?;
+            machine.limit_disk(self.confinement.disk_rate()).await.map(|()| machine)
+        };
         let machine = step(&process, self.patience, "adopting the VM", control).await?;
+        // Only now, since the VMM may have been writing a dump under a raised limit.
+        let own_group = group.clone();
+        if let Err(error) = blocking(move || own_group.apply()).await {
+            tracing::warn!("an adopted VM keeps its old limits: {}", describe(&error));
+        }
         let weak_disk = Arc::downgrade(&disk);
         // The store knows better than the record: the earlier runner may have died in the middle of a capture.
         let disk_below = self.layers.lease_all(&blocking(move || disk.seal()).await?);
@@ -83,6 +100,7 @@ impl Launcher {
             machine,
             envd: Arc::new(Envd::new(slot)),
             process,
+            group,
             since: Instant::now(),
             dir,
             disk: weak_disk,

@@ -8,9 +8,10 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Record, Vm, step};
 use crate::{
-    error::{Error, blocking, describe},
+    confine::Allowance,
+    error::{Doing, Error, blocking, describe},
     library::{Image, Lease, ids, shorten},
-    vmm::{Dump, DumpTo},
+    vmm::{Dump, DumpTo, MAX_STATE},
 };
 
 /// A dump of memory that is prepared for.
@@ -19,6 +20,8 @@ struct Plan {
     below: Option<Vec<Lease>>,
     to: DumpTo,
     _budget: Option<OwnedSemaphorePermit>,
+    /// Room for it in the VM's cgroup. One that goes to disk needs that too, until its pages are written back.
+    _allowance: Option<Allowance>,
 }
 
 impl Vm {
@@ -57,11 +60,14 @@ impl Vm {
         let budget = self.launcher.staging.clone().try_acquire_many_owned(at_most_mib.min(self.resources().memory_mib));
         let budget = budget.ok().filter(|_| guest_waits);
         let to = if budget.is_some() || !self.launcher.exact_holes { DumpTo::Memory } else { DumpTo::Disk };
+        let (group, room) = (self.group.clone(), self.memory_bytes() + MAX_STATE);
+        let allowance =
+            if self.machine.writes_its_dumps() { Some(blocking(move || group.allow(room)).await?) } else { None };
         if self.machine.forgets_what_it_dumps() {
             // Whatever goes wrong from here on, the runner's own death included, the next dump is a whole one.
             self.set_memory_below(None).await?;
         }
-        Ok(Plan { below, to, _budget: budget })
+        Ok(Plan { below, to, _budget: budget, _allowance: allowance })
     }
 
     /// Notes that the planned dump was never asked for.
@@ -93,8 +99,13 @@ impl Vm {
         if let Some((plan, dump)) = dump {
             let (layers, below) = (self.launcher.layers.clone(), plan.below.unwrap_or_default());
             state = Arc::from(&*dump.state);
+            let size = self.memory_bytes();
             let import = move || {
-                let (dump, _budget) = (dump, plan._budget);
+                let (_allowance, _budget, dump) = (plan._allowance, plan._budget, dump);
+                let len = dump.memory.metadata().doing("look at a dump of memory")?.len();
+                if len != size {
+                    return Err(Error::Unsaved(format!("the VMM wrote {len} bytes of memory, and not {size}")));
+                }
                 let layer = layers.lease(&layers.dir.import(&dump.memory)?);
                 Ok::<_, Error>((layers.dir.summary(&layer.id)?.data_len, layer))
             };
@@ -128,6 +139,10 @@ impl Vm {
         }
         self.memory_below = below;
         Ok(())
+    }
+
+    fn memory_bytes(&self) -> u64 {
+        u64::from(self.resources().memory_mib) << 20
     }
 
     fn disk(&self) -> Result<Arc<Export>, Error> {

@@ -17,17 +17,15 @@ use tokio::sync::{Semaphore, oneshot};
 use super::{Record, Vm, step};
 use crate::{
     base::BootSource,
+    confine::{Confinement, Enclosure, Group},
     envd::Envd,
     error::{Doing, Error, blocking, describe},
-    host,
     library::{Image, Layers, Lease, ids, shorten},
     net::{NetSlot, Uplink},
     process::Process,
     store::{CurrentStore, Store},
-    vmm::{Origin, Spec, Vmm},
+    vmm::{MAX_STATE, Origin, Spec, Vmm},
 };
-
-const BACKGROUND_NICENESS: i32 = 10;
 
 /// Whether somebody waits for the VM.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -48,7 +46,7 @@ pub(crate) struct Launcher {
     /// Holds a folder for each VM.
     pub(crate) dir: PathBuf,
     pub(crate) uplink: Arc<Uplink>,
-    pub(crate) jail_uid: u32,
+    pub(crate) confinement: Arc<Confinement>,
     pub(crate) min_free_memory_mib: u32,
     /// How long each step with a VM may take.
     pub(crate) patience: Duration,
@@ -65,6 +63,7 @@ struct Spawned {
     spec: Spec,
     record: Record,
     process: Process,
+    group: Arc<Group>,
     slot: NetSlot,
     disk: Weak<Export>,
     at: Instant,
@@ -74,6 +73,7 @@ struct Spawned {
 pub(super) struct Held {
     pub(super) _disk: Arc<Export>,
     pub(super) _memory: Option<Arc<Export>>,
+    pub(super) _enclosure: Enclosure,
     pub(super) _dir: VmDir,
 }
 
@@ -114,16 +114,19 @@ impl Launcher {
         let (store, (done, spawned)) = (self.store.get()?, oneshot::channel());
         let (launcher, own_store, own_image) = (self.clone(), store.clone(), image.clone());
         let runtime = tokio::runtime::Handle::current();
-        // The VMM inherits its namespaces from a thread that is made for this. Entering them between fork and exec
-        // instead would mean copying this process's page tables for every VM.
+        // The VMM inherits its network and its mounts from a thread that is made to set them up.
         let thread = std::thread::Builder::new().name("launch".into()).spawn(move || {
             let _runtime = runtime.enter();
             let _ = done.send(launcher.spawn(&own_store, &own_image, urgency, flat));
         });
         thread.doing("start a thread")?;
-        let Spawned { spec, record, process, slot, disk, at } =
+        let Spawned { spec, record, process, group, slot, disk, at } =
             spawned.await.map_err(std::io::Error::other).doing("start a VM")??;
-        let machine = step(&process, self.patience, "setting the VM up", self.vmm.attach(&spec, process.pid())).await?;
+        let set_up = async {
+            let mut machine = self.vmm.attach(&spec, process.pid()).await?;
+            machine.limit_disk(self.confinement.disk_rate()).await.map(|()| machine)
+        };
+        let machine = step(&process, self.patience, "setting the VM up", set_up).await?;
         tracing::debug!(vm = %spec.id, prepare = ?(at - asked), vmm = ?at.elapsed(), "set up");
         let envd = Arc::new(Envd::new(slot));
         if image.memory.is_empty() {
@@ -133,6 +136,7 @@ impl Launcher {
             machine,
             envd,
             process,
+            group,
             since: at,
             dir: spec.dir,
             record,
@@ -151,7 +155,7 @@ impl Launcher {
             return Err(Error::StoreDown);
         }
         let floor = self.min_free_memory_mib;
-        if let Some(available) = host::available_memory_mib().filter(|&available| available < floor.into()) {
+        if let Some(available) = self.confinement.available_memory_mib().filter(|&available| available < floor.into()) {
             return Err(Error::Full(format!(
                 "it has {available} MiB of memory left, and runner.min_free_memory_mib is {floor}"
             )));
@@ -170,29 +174,33 @@ impl Launcher {
             };
             Origin::Restore { state: image.state.clone(), memory: path }
         };
-        let slot = NetSlot::enter_new(self.jail_uid, &self.uplink).doing("make a network namespace with a tap")?;
+        let id = VmId::random();
+        let enclosure = self.confinement.enclose(id.as_str(), resources, self.vmm.extra_memory_mib())?;
+        let (uid, group) = (enclosure.user.id, enclosure.group.clone());
         if urgency == Urgency::Background {
-            rustix::process::nice(BACKGROUND_NICENESS).doing("lower a VM's priority")?;
+            group.set_background(true)?;
         }
+        let slot = NetSlot::enter_new(uid, &self.uplink).doing("make a network namespace with a tap")?;
         let disk =
             Arc::new(store.client.open_disk(&ids(&image.disk), u64::from(resources.disk_mib) << 20, self.transport)?);
-        let id = VmId::random();
         let dir = VmDir(self.dir.join(id.as_str()));
         files::create_private_dir(&dir.0)?;
         let record = Record {
             platform,
             control_version,
             resources,
+            uid,
             disk: disk.name().clone(),
             memory: memory.as_ref().map(|memory| memory.name().clone()),
             memory_below: Some(ids(&image.memory)),
         };
         record.write(&dir.0)?;
-        let spec = Spec { id, dir: dir.0.clone(), resources, disk: disk.path().to_owned(), origin };
-        let (command, weak_disk) = (self.vmm.command(&spec)?, Arc::downgrade(&disk));
-        let (held, at) = (Held { _disk: disk, _memory: memory, _dir: dir }, Instant::now());
-        let process = Process::spawn(command, &spec.dir, store.ended.child_token(), held, alive)?;
-        Ok(Spawned { spec, record, process, slot, disk: weak_disk, at })
+        let spec = Spec { id, dir: dir.0.clone(), resources, uid, disk: disk.path().to_owned(), origin };
+        let (mut program, weak_disk) = (self.vmm.program(&spec)?, Arc::downgrade(&disk));
+        program.largest_file = (u64::from(resources.disk_mib.max(resources.memory_mib)) << 20) + MAX_STATE;
+        let (held, at) = (Held { _disk: disk, _memory: memory, _enclosure: enclosure, _dir: dir }, Instant::now());
+        let process = Process::spawn(&program, &group.entrances()?, &spec.dir, store.ended.child_token(), held, alive)?;
+        Ok(Spawned { spec, record, process, group, slot, disk: weak_disk, at })
     }
 }
 

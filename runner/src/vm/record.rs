@@ -20,6 +20,7 @@ pub(super) struct Record {
     pub(super) platform: Platform,
     pub(super) control_version: u32,
     pub(super) resources: Resources,
+    pub(super) uid: u32,
     pub(super) disk: ExportName,
     /// A guest that booted has none.
     pub(super) memory: Option<ExportName>,

@@ -2,13 +2,11 @@
 
 mod api;
 mod balloon;
-mod jail;
 pub(crate) mod release;
 
 use std::{
-    io::Read,
+    ffi::OsStr,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
 };
 
 use async_trait::async_trait;
@@ -18,18 +16,23 @@ use http::Method;
 use rustix::process::Pid;
 use serde_json::json;
 
-use self::{api::Api, jail::Jail};
+use self::api::Api;
 use super::{
     DISK, Dump, DumpTo, INITRAMFS, KERNEL, KERNEL_ARGUMENTS, MEMORY, Machine, Origin, STATE, Spec, Version, Vmm,
     guest_mac,
+    jail::{self, Access, Jail, MAX_STATE, Output, STAGING},
 };
-use crate::{error::Error, net::TAP};
+use crate::{
+    confine::DiskRate,
+    error::{Error, blocking},
+    net::TAP,
+    process::Program,
+};
 
 pub(crate) const OLDEST: Version = Version(1, 12, 0);
 const SOCKET: &str = "api.sock";
 const NEW_STATE: &str = "state.new";
 const NEW_MEMORY: &str = "memory.new";
-const MAX_STATE: u64 = 16 << 20;
 /// Before this release, the diff of a guest above [`SMALL_GUEST_MIB`] is wrong.
 const LARGE_DIFFS: Version = Version(1, 15, 0);
 const SMALL_GUEST_MIB: u32 = 3 << 10;
@@ -57,13 +60,12 @@ pub(crate) struct Firecracker {
     pub(crate) program: PathBuf,
     pub(crate) jailer: PathBuf,
     pub(crate) version: Version,
-    pub(crate) uid: u32,
 }
 
 impl Firecracker {
     fn jail(&self, spec: &Spec) -> Jail {
         let name = self.program.file_name().unwrap_or_default();
-        Jail { root: spec.dir.join(name).join(spec.id.as_str()).join("root"), uid: self.uid }
+        Jail { root: spec.dir.join(name).join(spec.id.as_str()).join("root"), uid: spec.uid }
     }
 }
 
@@ -85,7 +87,11 @@ impl Vmm for Firecracker {
         balloon::reports_free_pages(self.version)
     }
 
-    fn command(&self, spec: &Spec) -> Result<Command, Error> {
+    fn extra_memory_mib(&self) -> u32 {
+        0
+    }
+
+    fn program(&self, spec: &Spec) -> Result<Program, Error> {
         let (jail, memory_mib) = (self.jail(spec), spec.resources.memory_mib);
         if memory_mib > Abilities::of(self.version).largest_guest_mib {
             return Err(Error::Unsupported(format!(
@@ -95,8 +101,8 @@ impl Vmm for Firecracker {
             )));
         }
         jail.enter_mount_namespace()?;
-        jail.mount_staging((u64::from(memory_mib) << 20) + MAX_STATE)?;
-        jail.share(&spec.disk, DISK)?;
+        jail.mount_memory(STAGING, (u64::from(memory_mib) << 20) + MAX_STATE)?;
+        jail.share(&spec.disk, DISK, Access::Write)?;
         match &spec.origin {
             Origin::Boot(boot) => {
                 jail.write(KERNEL, &boot.kernel)?;
@@ -104,19 +110,22 @@ impl Vmm for Firecracker {
             }
             Origin::Restore { state, memory } => {
                 jail.write(STATE, state)?;
-                jail.share(memory, MEMORY)?;
+                // Other VMs map the same cached pages, which a write would change before the store could refuse it.
+                jail.share(memory, MEMORY, Access::Read)?;
             }
         }
-        let (mut command, uid) = (Command::new(&self.jailer), self.uid.to_string());
-        command.args(["--id", spec.id.as_str(), "--uid", &uid, "--gid", &uid]);
-        command.arg("--exec-file").arg(&self.program).arg("--chroot-base-dir").arg(&spec.dir);
-        command.args(["--", "--api-sock", SOCKET, "--level", "Warn"]).stdin(Stdio::null());
-        Ok(command)
+        let (mut jailer, uid) = (Program::new(&self.jailer), spec.uid.to_string());
+        jailer.args(["--id", spec.id.as_str(), "--uid", &uid, "--gid", &uid]);
+        jailer.args([OsStr::new("--exec-file"), self.program.as_ref(), "--chroot-base-dir".as_ref(), spec.dir.as_ref()]);
+        jailer.args(["--", "--api-sock", SOCKET, "--level", "Warn"]);
+        Ok(jailer)
     }
 
     async fn attach(&self, spec: &Spec, pid: Pid) -> Result<Box<dyn Machine>, Error> {
         let (jail, abilities) = (self.jail(spec), Abilities::of(self.version));
         let mut api = Api::connect(&jail.root, SOCKET).await?;
+        let root = jail.root.clone();
+        blocking(move || jail::seal(&root).context("seal", &root)).await?;
         let requests = match &spec.origin {
             Origin::Boot(_) => vec![
                 (
@@ -162,15 +171,17 @@ impl Vmm for Firecracker {
         for (path, body) in requests {
             api.call(Method::PUT, path, &body).await?;
         }
-        Ok(Box::new(FirecrackerMachine { api, root: jail.root, pid }))
+        Ok(Box::new(FirecrackerMachine { api, root: jail.root, pid, uid: spec.uid }))
     }
 
-    async fn adopt(&self, dir: &Path, pid: Pid, _: Resources) -> Result<Box<dyn Machine>, Error> {
+    async fn adopt(&self, dir: &Path, pid: Pid, uid: u32, _: Resources) -> Result<Box<dyn Machine>, Error> {
         // The jail's folder is named after the program, which may have been another.
         let id = dir.file_name().unwrap_or_default();
         let root = files::entries(dir)?.iter().map(|program| program.join(id).join("root")).find(|root| root.is_dir());
         let root = root.ok_or(std::io::ErrorKind::NotFound).context("find the jail in", dir)?;
-        Ok(Box::new(FirecrackerMachine { api: Api::connect(&root, SOCKET).await?, root, pid }))
+        // A dump that the earlier runner did not collect would hold on to its memory.
+        files::remove(&jail::root_of(pid).join(STAGING).join(NEW_MEMORY))?;
+        Ok(Box::new(FirecrackerMachine { api: Api::connect(&root, SOCKET).await?, root, pid, uid }))
     }
 }
 
@@ -179,6 +190,7 @@ struct FirecrackerMachine {
     /// The jail, as the host sees it.
     root: PathBuf,
     pid: Pid,
+    uid: u32,
 }
 
 #[async_trait]
@@ -189,6 +201,13 @@ impl Machine for FirecrackerMachine {
 
     async fn resume(&mut self) -> Result<(), Error> {
         self.api.call(Method::PATCH, "/vm", &json!({"state": "Resumed"})).await
+    }
+
+    async fn limit_disk(&mut self, rate: DiskRate) -> Result<(), Error> {
+        // A bucket of no size turns the limit off.
+        let [bandwidth, ops] = [rate.bytes, rate.operations].map(|size| json!({"size": size, "refill_time": 1000}));
+        let drive = json!({"drive_id": "root", "rate_limiter": {"bandwidth": bandwidth, "ops": ops}});
+        self.api.call(Method::PATCH, "/drives/root", &drive).await
     }
 
     async fn set_balloon(&mut self, mib: u32) -> Result<(), Error> {
@@ -203,19 +222,23 @@ impl Machine for FirecrackerMachine {
         true
     }
 
+    fn writes_its_dumps(&self) -> bool {
+        true
+    }
+
     async fn dump(&mut self, to: DumpTo, whole: bool) -> Result<Dump, Error> {
         // Firecracker syncs both files while the guest waits, which costs nothing in the staging folder.
-        let staging = jail::staging_of(self.pid);
-        let (inside, outside) = if to == DumpTo::Memory { (jail::STAGING, &staging) } else { (".", &self.root) };
-        let (state, memory) = (jail::Output::at(staging.join(NEW_STATE))?, jail::Output::at(outside.join(NEW_MEMORY))?);
+        let staging = jail::root_of(self.pid).join(STAGING);
+        let (inside, outside) = if to == DumpTo::Memory { (STAGING, &staging) } else { (".", &self.root) };
+        let state = Output::create(staging.join(NEW_STATE), self.uid)?;
+        let memory = Output::create(outside.join(NEW_MEMORY), self.uid)?;
         let request = json!({
             "snapshot_type": if whole { "Full" } else { "Diff" },
-            "snapshot_path": format!("{}/{NEW_STATE}", jail::STAGING),
+            "snapshot_path": format!("{STAGING}/{NEW_STATE}"),
             "mem_file_path": format!("{inside}/{NEW_MEMORY}"),
         });
         self.api.call(Method::PUT, "/snapshot/create", &request).await?;
-        let (mut bytes, (state, name), (memory, _name)) = (Vec::new(), state.take()?, memory.take()?);
-        state.take(MAX_STATE).read_to_end(&mut bytes).context("read", &name)?;
-        Ok(Dump { state: bytes, memory, _name: Some(_name) })
+        let (memory, name) = memory.take()?;
+        Ok(Dump { state: state.read_state()?, memory, _name: Some(name) })
     }
 }

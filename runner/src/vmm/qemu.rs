@@ -3,12 +3,11 @@
 mod balloon;
 mod memory;
 mod qmp;
+mod root;
 
 use std::{
-    fs::{self, File},
-    os::{fd::OwnedFd, unix::fs::symlink},
+    fs::File,
     path::{Path, PathBuf},
-    process::Command,
     time::{Duration, Instant},
 };
 
@@ -25,16 +24,22 @@ use self::qmp::Qmp;
 use super::{
     DISK, Dump, DumpTo, INITRAMFS, KERNEL, KERNEL_ARGUMENTS, MEMORY, Machine, Origin, STATE, Spec, Version, Vmm,
     guest_mac,
+    jail::{self, Output, STAGING},
 };
 use crate::{
+    confine::DiskRate,
     error::{Error, blocking},
     net::TAP,
+    process::{Program, SOCKET_FD},
 };
 
 pub(crate) const OLDEST: Version = Version(6, 2, 0);
 const SOCKET: &str = "qmp.sock";
+/// Its buffer of translated code grows to 1 GiB before it is emptied, and has tables beside it.
+const TRANSLATION_MIB: u32 = 1024 + 192;
 
 pub(crate) struct Qemu {
+    /// With its links resolved, since the jail has none.
     pub(crate) program: PathBuf,
     pub(crate) version: Version,
 }
@@ -57,51 +62,44 @@ impl Vmm for Qemu {
         true
     }
 
-    fn command(&self, spec: &Spec) -> Result<Command, Error> {
-        let (dir, memory_mib) = (&spec.dir, spec.resources.memory_mib);
-        let mut command = Command::new(&self.program);
-        // QEMU inherits a socket that listens already, so there is nothing to wait for before connecting.
-        command.current_dir(dir).stdin(OwnedFd::from(files::listen(dir, SOCKET).context("listen in", dir)?));
-        command.args(["-name", spec.id.as_str(), "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
-        command.args(["-chardev", "socket,id=qmp,fd=0,server=on,wait=off", "-mon", "chardev=qmp,mode=control"]);
-        command.args(["-serial", "file:/dev/stderr"]);
-        command.args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"]);
-        // With a thread for each vCPU, one can run stale code that another is patching, and the guest's kernel panics.
-        command.args(["-machine", "microvm,memory-backend=ram", "-accel", "tcg,thread=single", "-cpu", "max"]);
-        command.args(["-smp", &spec.resources.vcpus.to_string(), "-m", &format!("{memory_mib}M")]);
-        command
-            .args(["-object", &format!("memory-backend-file,id=ram,size={memory_mib}M,mem-path={MEMORY},share=off")]);
-        // The state that is saved has no section for the machine's configuration.
-        command.args(["-global", "migration.send-configuration=off", "-global", "virtio-mmio.force-legacy=false"]);
-        let driver = if spec.disk.starts_with("/dev") { "host_device" } else { "file" };
-        command.args(["-blockdev", &format!("{driver},node-name=root,filename={DISK},discard=unmap,locking=off")]);
-        // A full host disk fails the guest's write. By default it would pause the VM, and nobody would continue it.
-        command.args(["-device", "virtio-blk-device,drive=root,werror=report"]);
-        command.args(["-netdev", &format!("tap,id=net,ifname={TAP},script=no,downscript=no")]);
-        command.args(["-device", &format!("virtio-net-device,netdev=net,mac={}", guest_mac())]);
-        command.args(["-device", balloon::DEVICE]);
+    fn extra_memory_mib(&self) -> u32 {
+        TRANSLATION_MIB
+    }
 
-        let lay_out = |command: &mut Command| -> std::io::Result<()> {
-            symlink(&spec.disk, dir.join(DISK))?;
-            match &spec.origin {
-                Origin::Boot(boot) => {
-                    command.args(["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &kernel_arguments(self.version)]);
-                    fs::write(dir.join(KERNEL), &boot.kernel)?;
-                    fs::write(dir.join(INITRAMFS), &boot.initramfs)?;
-                    File::create(dir.join(MEMORY))?.set_len(u64::from(memory_mib) << 20)
-                }
-                Origin::Restore { memory, .. } => {
-                    command.args(["-S", "-incoming", "defer"]);
-                    symlink(memory, dir.join(MEMORY))
-                }
+    fn program(&self, spec: &Spec) -> Result<Program, Error> {
+        let (dir, memory_mib) = (&spec.dir, spec.resources.memory_mib);
+        let mut qemu = Program::new(&self.program);
+        qemu.jail = Some((root::lay_out(&self.program, spec)?, spec.uid));
+        // QEMU inherits a socket that listens already, so there is nothing to wait for before connecting.
+        qemu.socket = Some(files::listen(dir, SOCKET).context("listen in", dir)?.into());
+        qemu.args(["-name", spec.id.as_str(), "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
+        qemu.args(["-chardev", &format!("socket,id=qmp,fd={SOCKET_FD},server=on,wait=off")]);
+        qemu.args(["-mon", "chardev=qmp,mode=control", "-serial", "stdio"]);
+        qemu.args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"]);
+        // With a thread for each vCPU, one can run stale code that another is patching, and the guest's kernel panics.
+        qemu.args(["-machine", "microvm,memory-backend=ram", "-accel", "tcg,thread=single", "-cpu", "max"]);
+        qemu.args(["-smp", &spec.resources.vcpus.to_string(), "-m", &format!("{memory_mib}M")]);
+        qemu.args(["-object", &format!("memory-backend-file,id=ram,size={memory_mib}M,mem-path={MEMORY},share=off")]);
+        // The state that is saved has no section for the machine's configuration.
+        qemu.args(["-global", "migration.send-configuration=off", "-global", "virtio-mmio.force-legacy=false"]);
+        let driver = if spec.disk.starts_with("/dev") { "host_device" } else { "file" };
+        qemu.args(["-blockdev", &format!("{driver},node-name=root,filename={DISK},discard=unmap,locking=off")]);
+        // A full host disk fails the guest's write. By default it would pause the VM, and nobody would continue it.
+        qemu.args(["-device", &format!("virtio-blk-device,id={DISK},drive=root,werror=report")]);
+        qemu.args(["-netdev", &format!("tap,id=net,ifname={TAP},script=no,downscript=no")]);
+        qemu.args(["-device", &format!("virtio-net-device,netdev=net,mac={}", guest_mac())]);
+        qemu.args(["-device", balloon::DEVICE]);
+        match &spec.origin {
+            Origin::Boot(_) => {
+                qemu.args(["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &kernel_arguments(self.version)])
             }
-        };
-        lay_out(&mut command).context("write in", dir)?;
-        Ok(command)
+            Origin::Restore { .. } => qemu.args(["-S", "-incoming", "defer"]),
+        }
+        Ok(qemu)
     }
 
     async fn attach(&self, spec: &Spec, pid: Pid) -> Result<Box<dyn Machine>, Error> {
-        let mut machine = QemuMachine::connect(&spec.dir, pid, spec.resources).await?;
+        let mut machine = QemuMachine::connect(&spec.dir, pid, spec.uid, spec.resources).await?;
         if let (Origin::Restore { state, .. }, qmp) = (&spec.origin, &mut machine.qmp) {
             qmp.send_bytes(STATE, state).await?;
             qmp.call("migrate-incoming", json!({"uri": format!("fd:{STATE}")})).await?;
@@ -112,22 +110,23 @@ impl Vmm for Qemu {
         Ok(Box::new(machine))
     }
 
-    async fn adopt(&self, dir: &Path, pid: Pid, resources: Resources) -> Result<Box<dyn Machine>, Error> {
-        Ok(Box::new(QemuMachine::connect(dir, pid, resources).await?))
+    async fn adopt(&self, dir: &Path, pid: Pid, uid: u32, resources: Resources) -> Result<Box<dyn Machine>, Error> {
+        Ok(Box::new(QemuMachine::connect(dir, pid, uid, resources).await?))
     }
 }
 
 struct QemuMachine {
     qmp: Qmp,
     pid: Pid,
+    uid: u32,
     dir: PathBuf,
     memory_size: u64,
 }
 
 impl QemuMachine {
-    async fn connect(dir: &Path, pid: Pid, resources: Resources) -> Result<Self, Error> {
+    async fn connect(dir: &Path, pid: Pid, uid: u32, resources: Resources) -> Result<Self, Error> {
         let qmp = Qmp::connect(files::connect(dir, SOCKET).context("reach QEMU in", dir)?).await?;
-        Ok(Self { qmp, pid, dir: dir.to_owned(), memory_size: u64::from(resources.memory_mib) << 20 })
+        Ok(Self { qmp, pid, uid, dir: dir.to_owned(), memory_size: u64::from(resources.memory_mib) << 20 })
     }
 }
 
@@ -141,6 +140,14 @@ impl Machine for QemuMachine {
         self.qmp.call("cont", json!({})).await.map(drop)
     }
 
+    async fn limit_disk(&mut self, rate: DiskRate) -> Result<(), Error> {
+        // A throttling node in the disk's graph would also count each discarded byte as written.
+        let limits = json!({
+            "id": DISK, "bps": rate.bytes, "iops": rate.operations, "bps_rd": 0, "bps_wr": 0, "iops_rd": 0, "iops_wr": 0,
+        });
+        self.qmp.call("block_set_io_throttle", limits).await.map(drop)
+    }
+
     async fn set_balloon(&mut self, mib: u32) -> Result<(), Error> {
         self.resize_balloon(mib).await
     }
@@ -150,6 +157,10 @@ impl Machine for QemuMachine {
     }
 
     fn forgets_what_it_dumps(&self) -> bool {
+        false
+    }
+
+    fn writes_its_dumps(&self) -> bool {
         false
     }
 
@@ -165,15 +176,16 @@ impl Machine for QemuMachine {
                     .map(|(file, name)| (file, Some(name))),
             };
             let copied = created.and_then(|out: (File, _)| {
-                memory::copy_changed_pages(pid, &dir.join(MEMORY), size, &out.0).map(|()| out)
+                memory::copy_changed_pages(pid, &jail::root_of(pid).join(MEMORY), size, &out.0).map(|()| out)
             });
             copied.context("write the guest's memory in", &dir)
         });
         let state = async {
+            let name = format!("{STAGING}/{STATE}");
+            let output = Output::create(jail::root_of(pid).join(&name), self.uid)?;
             // Despite its name, this is the one command that saves the devices and leaves the RAM out.
-            self.qmp.call("xen-save-devices-state", json!({"filename": STATE, "live": false})).await?;
-            let path = self.dir.join(STATE);
-            Ok(fs::read(&path).and_then(|state| fs::remove_file(&path).map(|()| state)).context("read", &path)?)
+            self.qmp.call("xen-save-devices-state", json!({"filename": name, "live": false})).await?;
+            Ok(output.read_state()?)
         };
         // A stopped machine's devices write nothing to its memory, so the two can go side by side.
         let (state, pages): (Result<_, Error>, _) = tokio::join!(state, pages);

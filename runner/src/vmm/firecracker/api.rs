@@ -11,7 +11,7 @@ use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use tokio::net::UnixStream;
 
-use crate::error::{Doing, Error};
+use crate::error::{Doing, Error, MAX_REASON, printable};
 
 const MAX_REPLY: usize = 64 << 10;
 
@@ -57,7 +57,7 @@ impl Api {
         if status.is_success() {
             return Ok(reply);
         }
-        let reason = reply["fault_message"].as_str().unwrap_or(status.as_str()).to_owned();
+        let reason = printable(reply["fault_message"].as_str().unwrap_or(status.as_str()), MAX_REASON);
         Err(Error::Vmm { request: format!("{method} {path}"), reason })
     }
 }
