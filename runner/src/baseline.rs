@@ -4,6 +4,7 @@ use std::{fs::Permissions, os::unix::fs::PermissionsExt, sync::Arc};
 
 use hotbed_images::Context;
 use hotbed_protocol::node::Baseline;
+use tempfile::NamedTempFile;
 
 use crate::{
     error::{Error, blocking},
@@ -12,8 +13,8 @@ use crate::{
     vm::{Launcher, step},
 };
 
-/// Restores an image once from a flat file, runs a command in it, and ends it.
-pub(crate) async fn measure(launcher: &Arc<Launcher>, image: Image) -> Result<Baseline, Error> {
+/// An image's memory as one plain file.
+pub(crate) async fn flatten(launcher: &Arc<Launcher>, image: &Image) -> Result<NamedTempFile, Error> {
     if image.memory.is_empty() {
         return Err(Error::Unsupported("a snapshot without memory is booted, and has no restore to time".into()));
     }
@@ -25,8 +26,12 @@ pub(crate) async fn measure(launcher: &Arc<Launcher>, image: Image) -> Result<Ba
         // For the jail's user, and QEMU opens it for writing. The folder keeps everybody else out.
         flat.as_file().set_permissions(Permissions::from_mode(0o666)).context("share", &flat).map(|()| flat)
     });
-    let flat = flat.await?;
+    flat.await
+}
 
+/// Restores an image once from a flat file, runs a command in it, and ends it.
+pub(crate) async fn measure(launcher: &Arc<Launcher>, image: Image) -> Result<Baseline, Error> {
+    let flat = flatten(launcher, &image).await?;
     let mut vm = launcher.launch_flat(&image, flat.path()).await?;
     let elapsed_us = || vm.since.elapsed().as_micros() as u64;
     let run = async {

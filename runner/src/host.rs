@@ -191,11 +191,7 @@ fn find_firecracker(program: &Path) -> Result<Firecracker, Error> {
         [found.with_file_name(twin), found.with_file_name("jailer")].into_iter().find(|it| *it != found && it.exists());
     let jailer = jailer.ok_or_else(|| lacks(format!("there is no jailer beside {}", found.display()), fix))?;
     let program = found.canonicalize().context("find", &found)?;
-    Ok(Firecracker {
-        version: version_from(&program, firecracker::OLDEST, fix)?,
-        program,
-        jailer,
-    })
+    Ok(Firecracker { version: version_from(&program, firecracker::OLDEST, fix)?, program, jailer })
 }
 
 fn version_from(program: &Path, oldest: Version, fix: &str) -> Result<Version, Error> {

@@ -161,10 +161,12 @@ impl Process {
         self.console.quoted()
     }
 
-    /// The memory that is the process's own, which includes every page that its guest has written.
-    pub(crate) fn anonymous_mib(&self) -> Option<u32> {
-        let status = format!("/proc/{}/status", self.pid.as_raw_nonzero());
-        (kib_field(&status, "RssAnon")? + kib_field(&status, "VmSwap")?).div_ceil(1024).try_into().ok()
+    /// The memory that is the process's own, which includes every page that its guest has written and still has. With
+    /// `peak`, an estimate of the most that it has been.
+    pub(crate) fn anonymous_mib(&self, peak: bool) -> Option<u32> {
+        let kib = |key| kib_field(&format!("/proc/{}/status", self.pid.as_raw_nonzero()), key);
+        let most = if peak { kib("VmHWM")?.saturating_sub(kib("RssFile")?) } else { 0 };
+        (kib("RssAnon")?.max(most) + kib("VmSwap")?).div_ceil(1024).try_into().ok()
     }
 }
 

@@ -13,6 +13,7 @@ AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 # In a mount namespace of its own, so that the host's /dev/kvm stays as it is.
 HIDE_KVM = '[ ! -e /dev/kvm ] || mount --bind /dev/null /dev/kvm; exec "$@"'
 WITHOUT_KVM = ["unshare", "--mount", "sh", "-ec", HIDE_KVM, "sh"]
+WITHOUT_CGROUPS = ["unshare", "--mount", "sh", "-ec", 'mount -t tmpfs -o ro none /sys/fs/cgroup; exec "$@"', "sh"]
 
 
 @pytest.fixture
@@ -93,3 +94,17 @@ def test_doctor_names_a_busy_port(hotbed, busy_address):
     done = hotbed("doctor", listen=busy_address)
     assert done.returncode == 1
     assert any(busy_address in text for text in failed_checks(done))
+
+
+def test_a_host_where_cgroups_cannot_be_made_is_refused_with_the_way_out(hotbed):
+    done = hotbed("up", wrapper=WITHOUT_CGROUPS)
+    assert done.returncode == 1
+    assert "cgroup" in done.stderr and 'limits.cgroups = "optional"' in done.stderr
+
+
+@pytest.mark.parametrize(("choice", "code"), [("required", 1), ("optional", 0)])
+def test_doctor_names_missing_cgroups(hotbed, choice, code):
+    done = hotbed("doctor", wrapper=WITHOUT_CGROUPS, env={"HOTBED_LIMITS_CGROUPS": choice})
+    assert done.returncode == code
+    assert any(text.startswith("cgroups: ") for text in failed_checks(done))
+    assert not any(text.startswith("cgroups: ") for text in failed_checks(hotbed("doctor")))

@@ -15,7 +15,7 @@ use hotbed_images::Context;
 use parking_lot::Mutex;
 
 use super::{
-    hierarchy::{CPU, Cgroup, MEMORY, PIDS, with_memory},
+    hierarchy::{CPU, Cgroup, PIDS, with_memory},
     settings::Limits,
 };
 use crate::{Error, error::describe, process::Entrance};
@@ -85,7 +85,8 @@ impl Group {
 
     /// Whether the kernel has killed the VMM for memory: at its own limit, at one above it, or at the host's.
     pub(crate) fn ran_out_of_memory(&self) -> bool {
-        let kills = |part: &Cgroup| part.sum(if part.v2 { "memory.events" } else { "memory.oom_control" }, &["oom_kill"]);
+        let kills =
+            |part: &Cgroup| part.sum(if part.v2 { "memory.events" } else { "memory.oom_control" }, &["oom_kill"]);
         with_memory(&self.parts).is_some_and(|part| kills(part) > 0) || self.ran_out.load(Ordering::SeqCst)
     }
 

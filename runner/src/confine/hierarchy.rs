@@ -136,13 +136,19 @@ fn place(start: &Cgroup, is_chosen: bool) -> Result<Place, Error> {
         let top = candidates.last().unwrap_or(start).path.display();
         return Err(lacks(
             format!("the groups in {top} do not get the controllers {}", start.controllers.join(", ")),
-            format!("write \"{}\" to {top}/cgroup.subtree_control (in a container, once its processes are in a group below)", start.enabling()),
+            format!(
+                "write \"{}\" to {top}/cgroup.subtree_control (in a container, once its processes are in a group below)",
+                start.enabling()
+            ),
         ));
     };
     candidates.truncate(nearest + 1);
     let parent = candidates.remove(nearest);
     access(&parent.path, Access::WRITE_OK).map_err(|error| {
-        lacks(format!("cannot make a cgroup in {}: {error}", parent.path.display()), "run as root, with cgroups writable")
+        lacks(
+            format!("cannot make a cgroup in {}: {error}", parent.path.display()),
+            "run as root, with cgroups writable",
+        )
     })?;
     Ok(Place { parent, passed: candidates })
 }

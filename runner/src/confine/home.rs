@@ -50,7 +50,11 @@ impl Home {
         if fs::read_to_string(&self.list).ok().as_ref() != Some(&text) {
             fs::write(&self.list, text).context("write", &self.list)?;
         }
-        places.iter().zip(&groups).try_for_each(|(place, group)| set_up(group, &place.passed)).inspect_err(|_| self.close())?;
+        places
+            .iter()
+            .zip(&groups)
+            .try_for_each(|(place, group)| set_up(group, &place.passed))
+            .inspect_err(|_| self.close())?;
         self.earlier.retain(|group| !groups.contains(group));
         self.present = groups;
         Ok(())

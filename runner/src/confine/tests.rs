@@ -57,7 +57,8 @@ async fn a_process_cannot_start_more_than_its_threads() {
     let confinement = open(&dir);
     let enclosure = confinement.enclose("a", SMALL, 256).unwrap();
     // Unlike bash, dash gives up when it cannot fork.
-    let script = |count| format!("exec /bin/dash -c 'i=0; while [ $i -lt {count} ]; do /bin/sleep 60 & i=$((i+1)); done'");
+    let script =
+        |count| format!("exec /bin/dash -c 'i=0; while [ $i -lt {count} ]; do /bin/sleep 60 & i=$((i+1)); done'");
     assert!(start(&script(50), &enclosure.group, &dir).exited().await.clean);
     let greedy = start(&script(150), &enclosure.group, &dir);
     assert!(!greedy.exited().await.clean && greedy.console().contains("fork"), "{}", greedy.console());

@@ -54,5 +54,7 @@ pub(super) async fn bash(
         outcome
     };
     let outcome: Result<(), Box<dyn std::error::Error + Send + Sync>> = exchange.await;
-    outcome.map_err(|error| Error::Envd(format!("bash {arguments:?} failed: {}", printable(&error.to_string(), MAX_REASON))))
+    outcome.map_err(|error| {
+        Error::Envd(format!("bash {arguments:?} failed: {}", printable(&error.to_string(), MAX_REASON)))
+    })
 }

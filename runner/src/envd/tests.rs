@@ -96,7 +96,8 @@ async fn metrics_are_cut_to_the_newest_and_can_be_passed_on() {
 async fn a_command_that_never_ends_or_fails_at_length_costs_little() {
     const HEAD: &[u8] = b"HTTP/1.1 200 OK\r\n\r\n";
     let end = |code: i32, status: &str| {
-        [HEAD, &frame::message(&json!({"event": {"end": {"exitCode": code, "exited": true, "status": status}}}))].concat()
+        [HEAD, &frame::message(&json!({"event": {"end": {"exitCode": code, "exited": true, "status": status}}}))]
+            .concat()
     };
     let run = async |(stream, sent): (DuplexStream, JoinHandle<usize>)| {
         let outcome = command::bash(stream, &["-c", "true"], None, || ()).await.map_err(|error| error.to_string());

@@ -14,7 +14,10 @@ use std::{
 use hotbed_images::Context;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
-    process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitOptions, kill_process, pidfd_open, pidfd_send_signal, waitid, waitpid},
+    process::{
+        Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitOptions, kill_process, pidfd_open, pidfd_send_signal,
+        waitid, waitpid,
+    },
 };
 use tokio::{
     io::{Interest, unix::AsyncFd},

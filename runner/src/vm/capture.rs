@@ -56,7 +56,9 @@ impl Vm {
 
     async fn plan(&mut self, guest_waits: bool) -> Result<Plan, Error> {
         let below = self.memory_below.as_deref().map(shorten);
-        let at_most_mib = below.as_ref().and_then(|_| self.process.anonymous_mib()).unwrap_or(u32::MAX);
+        // KVM's dirty log also has the pages that were written and then given back through the balloon.
+        let written = || self.process.anonymous_mib(self.machine.forgets_what_it_dumps());
+        let at_most_mib = below.as_ref().and_then(|_| written()).unwrap_or(u32::MAX);
         let budget = self.launcher.staging.clone().try_acquire_many_owned(at_most_mib.min(self.resources().memory_mib));
         let budget = budget.ok().filter(|_| guest_waits);
         let to = if budget.is_some() || !self.launcher.exact_holes { DumpTo::Memory } else { DumpTo::Disk };
@@ -145,7 +147,7 @@ impl Vm {
         u64::from(self.resources().memory_mib) << 20
     }
 
-    fn disk(&self) -> Result<Arc<Export>, Error> {
+    pub(crate) fn disk(&self) -> Result<Arc<Export>, Error> {
         self.disk.upgrade().ok_or(Error::StoreDown)
     }
 }

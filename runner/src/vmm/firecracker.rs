@@ -114,9 +114,16 @@ impl Vmm for Firecracker {
                 jail.share(memory, MEMORY, Access::Read)?;
             }
         }
+        // The VMM inherits this. Where a balloon has been, guest RAM is anonymous, and one touched page would cost 2 MiB.
+        let _ = rustix::thread::disable_transparent_huge_pages(true);
         let (mut jailer, uid) = (Program::new(&self.jailer), spec.uid.to_string());
         jailer.args(["--id", spec.id.as_str(), "--uid", &uid, "--gid", &uid]);
-        jailer.args([OsStr::new("--exec-file"), self.program.as_ref(), "--chroot-base-dir".as_ref(), spec.dir.as_ref()]);
+        jailer.args([
+            OsStr::new("--exec-file"),
+            self.program.as_ref(),
+            "--chroot-base-dir".as_ref(),
+            spec.dir.as_ref(),
+        ]);
         jailer.args(["--", "--api-sock", SOCKET, "--level", "Warn"]);
         Ok(jailer)
     }

@@ -71,7 +71,13 @@ impl Jail {
             let kind = metadata.file_type();
             fs::create_dir_all(target.parent().filter(|_| !kind.is_dir()).unwrap_or(&target))?;
             if kind.is_block_device() || kind.is_char_device() {
-                mknodat(CWD, &target, FileType::from_raw_mode(metadata.mode()), Mode::RUSR | Mode::WUSR, metadata.rdev())?;
+                mknodat(
+                    CWD,
+                    &target,
+                    FileType::from_raw_mode(metadata.mode()),
+                    Mode::RUSR | Mode::WUSR,
+                    metadata.rdev(),
+                )?;
                 return chown(&target, Some(self.uid), Some(self.uid));
             }
             if !target.exists() {

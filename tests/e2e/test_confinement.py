@@ -1,0 +1,265 @@
+"""What holds each VM in: its jail, its cgroup and its disk's rate limit. The guests are small, so they fill up quickly."""
+
+import contextlib
+import os
+import random
+import re
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from e2b import CommandExitException, Sandbox
+
+from harness import SLOWDOWN, Node, Witness, host, wait_for
+from harness.confine import Vmm, counters
+
+RAM_MIB = 256
+CONFIG = f"[guest]\nmemory_mib = {RAM_MIB}\n[pool_manager]\npool_size = 0\n[runner]\nmax_sandboxes = 2\n"
+PATIENCE = 240 * SLOWDOWN
+# Its own pages and the tables for them, and under QEMU its translated code.
+OVERHEAD_MIB = {"firecracker": 96 + 2, "qemu": 96 + 2 + 1216}
+
+
+@pytest.fixture(scope="module")
+def small():
+    with contextlib.closing(Node(CONFIG, {"HOTBED_CLUSTER_TOKEN": "a-secret-in-the-environment"})) as node:
+        node.start()
+        yield node
+
+
+@pytest.fixture
+def pair(small):
+    """Two sandboxes, which fill the node."""
+    with create(small) as first, create(small) as second:
+        yield first, second
+
+
+@pytest.fixture
+def restart(small):
+    """Starts the node again with more variables. Afterwards it has its usual settings."""
+    usual = small.variables
+
+    def again(how, **variables):
+        small.stop(how)
+        small.variables = usual | {f"HOTBED_{name.upper()}": str(value) for name, value in variables.items()}
+        small.start()
+
+    yield again
+    if small.variables != usual:
+        again(signal.SIGTERM)
+
+
+def create(node):
+    return Sandbox.create(timeout=3600, **node.sdk)
+
+
+def run(sandbox, script, **options):
+    return sandbox.commands.run(script, timeout=PATIENCE, **options)
+
+
+@pytest.mark.core
+def test_a_vmm_has_no_privileges_and_cannot_reach_another_or_the_node(small, pair):
+    vmm, other = (Vmm.of(small, sandbox) for sandbox in pair)
+    assert 1_900_000_000 <= vmm.uid != other.uid
+    threads = vmm.threads()
+    assert len(threads) > 1
+    for thread in threads:
+        assert thread["Uid"].split() == thread["Gid"].split() == [str(vmm.uid)] * 4 and thread["Groups"] == ""
+        assert {int(thread[kind], 16) for kind in ("CapInh", "CapPrm", "CapEff", "CapAmb")} == {0}
+        assert thread["NoNewPrivs"] == "1"
+        # KVM's own worker is listed as a thread, and never leaves the kernel.
+        assert thread["Seccomp"] == "2" or thread["Name"].startswith("kvm-"), thread["Name"]
+    for kind in ("mnt", "net", "pid", "ipc"):
+        assert len({os.readlink(f"/proc/{pid}/ns/{kind}") for pid in (vmm.pid, other.pid, small.pid)}) == 3, kind
+    assert b"a-secret" in Path(f"/proc/{small.pid}/environ").read_bytes()
+    assert Path(f"/proc/{vmm.pid}/environ").read_bytes() == b""
+
+    # Even with the host's view of processes and files, which it does not have.
+    assert vmm.can(f"os.kill({vmm.pid}, 0)") and not vmm.can(f"os.kill({other.pid}, 0)")
+    assert vmm.can(f"open('/proc/{vmm.pid}/maps').read()") and not vmm.can(f"open('/proc/{other.pid}/maps').read()")
+    assert vmm.can(f"open('{small.config_path}')") and not vmm.can(f"open('{small.data_dir}/api-key')")
+
+    assert vmm.can("open('/disk', 'r+b')", jailed=True) and vmm.can("open('/memory', 'rb')", jailed=True)
+    for path in (small.home, "/proc", "/sys", "/run/hotbed", "/etc/passwd", "/usr/bin/sh", "/dev/fuse"):
+        assert not vmm.can(f"os.stat('{path}')", jailed=True), path
+    for folder in ("/", "/staging", "/dev", "/dev/net"):
+        assert vmm.can(f"os.listdir('{folder}')", jailed=True)
+        assert not vmm.can(f"os.symlink('/', '{folder}/planted')", jailed=True), folder
+    if small.vmm == "firecracker":
+        assert not vmm.can("open('/memory', 'r+b')", jailed=True), "it could change the pages that others share"
+
+
+@pytest.mark.core
+def test_each_vm_has_a_cgroup_for_as_long_as_it_runs(small):
+    with create(small) as sandbox:
+        vmm = Vmm.of(small, sandbox)
+        groups = vmm.groups()
+        assert all(str(group.parent) in small.announced("cgroups") for group in groups)
+        assert all(thread["cgroup"].count(vmm.vm_id) == len(groups) > 0 for thread in vmm.threads())
+        assert vmm.memory_limit_mib == RAM_MIB + OVERHEAD_MIB[small.vmm]
+        assert (vmm.cpu_percent, vmm.cpu_weight, int(vmm.file("pids.max").read_text())) == (300, 200, 98)
+    wait_for(lambda: not vmm.groups())
+
+
+def test_a_warm_vm_gets_its_whole_share_of_the_cpu_before_it_is_claimed(small):
+    small.fill_pool(1)
+    (warm,) = wait_for(lambda: len(found := list(small.data_dir.glob("run/vms/*"))) == 1 and found)
+    assert Vmm(0, warm.name).cpu_weight == 200
+    small.fill_pool(None)
+
+
+FILL = """
+import hashlib, mmap, os, sys
+
+# Each page differs from every other, so that a misplaced one shows.
+pages = int(sys.argv[1]) << 8
+memory, noise = mmap.mmap(-1, pages << 12, mmap.MAP_PRIVATE), os.urandom(4088)
+for page in range(pages):
+    memory.write(page.to_bytes(8) + noise)
+while True:
+    print(all(memory[page << 12 : (page + 1) << 12] == page.to_bytes(8) + noise for page in range(pages)), flush=True)
+    input()
+"""
+
+
+@pytest.mark.core
+@pytest.mark.timeout(600 * SLOWDOWN)
+@pytest.mark.parametrize("staging_mib", [512, 0], ids=["staged-in-memory", "no-staging-budget"])
+def test_a_guest_with_nine_tenths_of_its_ram_dirty_is_forked_and_paused_on_a_full_node(small, restart, staging_mib):
+    if staging_mib == 0:
+        restart(signal.SIGTERM, runner_staging_mib=0)
+    with create(small) as source:
+        vmm = Vmm.of(small, source)
+        limit = vmm.memory_limit_mib
+        # Commands cannot have the last of the guest's memory, but root can lift that limit.
+        source.files.write("/fill.py", FILL)
+        script = f"echo max > /sys/fs/cgroup/users/memory.max; exec python3 -S /fill.py {RAM_MIB * 2 // 3}"
+        holder = source.commands.run(script, user="root", background=True, stdin=True, timeout=0)
+        assert next(iter(holder))[0].startswith("True")
+        holder.disconnect()
+        print(source.files.read("/proc/meminfo"), vmm.anonymous_mib, vmm.file("memory.stat").read_text())
+
+        def check(sandbox):
+            again = sandbox.commands.connect(holder.pid, timeout=PATIENCE)
+            again.send_stdin("\n")
+            assert next(text for text, _, _ in again if text.strip()).startswith("True")
+            again.disconnect()
+            assert Vmm.of(small, sandbox).oom_kills == 0
+
+        assert vmm.anonymous_mib >= RAM_MIB * 0.9
+        (child,) = source.fork(count=1, timeout=3600)
+        with child:
+            assert small.http.post("/sandboxes", json={"templateID": "base"}).status_code == 429
+            wait_for(lambda: vmm.memory_limit_mib == limit)
+            assert vmm.oom_kills == 0
+            small.http.post(f"/sandboxes/{source.sandbox_id}/pause", json={"durability": "local"}).raise_for_status()
+            check(child)
+            check(source.connect())
+    assert "lack of memory" not in small.log
+
+
+BOMB = "bomb() { (( $1 )) && { bomb $(($1 - 1)) & bomb $(($1 - 1)) & }; read -t 600 <> <(:); }; bomb 12 2>/dev/null"
+HOG = "import mmap; held = [mmap.mmap(-1, 1 << 24, mmap.MAP_PRIVATE | mmap.MAP_POPULATE) for _ in range(64)]"
+# Blocks that are only allocated fill the guest's filesystem as well as written ones do, and much faster.
+FILL_DISK = (
+    "fallocate -l $(($(df -B1 --output=avail / | tail -n 1) - (8 << 20))) /most && "
+    "dd if=/dev/zero of=/rest bs=1M count=4096 conv=fsync"
+)
+
+
+@pytest.mark.timeout(600 * SLOWDOWN)
+def test_a_memory_hog_a_full_disk_and_a_fork_bomb_leave_the_neighbour_and_the_node_working(small, pair):
+    (hostile, neighbour), rng = pair, random.Random(1)
+    witness, vmm = Witness.plant(neighbour, rng), Vmm.of(small, hostile)
+
+    def events(controller):
+        return counters(hostile.files.read(f"/sys/fs/cgroup/users/{controller}.events"))
+
+    def all_is_well():
+        nonlocal witness
+        witness = witness.change(neighbour, rng)
+        witness.check(neighbour)
+        assert small.http.get("/health").is_success
+        assert hostile.is_running() and hostile.get_metrics() and vmm.oom_kills == 0
+
+    with pytest.raises(CommandExitException):
+        run(hostile, f"exec python3 -c '{HOG}'")
+    assert events("memory")["oom_kill"] == 1
+    all_is_well()
+
+    with pytest.raises(CommandExitException, match="No space left"):
+        run(hostile, FILL_DISK, user="root")
+    all_is_well()
+
+    at_the_limit = events("memory")["max"]
+    hostile.commands.run(BOMB, background=True, timeout=0).disconnect()
+    wait_for(lambda: events("pids")["max"] or events("memory")["max"] > at_the_limit, 240)
+    assert int(hostile.files.read("/sys/fs/cgroup/users/pids.current")) > 100
+    all_is_well()
+
+    assert hostile.kill()
+    wait_for(lambda: not vmm.groups() and not Path(f"/proc/{vmm.pid}").exists())
+    with create(small) as fresh:
+        assert run(fresh, "echo fresh").stdout == "fresh\n"
+
+
+def test_a_vmm_over_its_memory_limit_ends_alone_and_the_log_says_why(small, pair):
+    greedy, neighbour = pair
+    vmm = Vmm.of(small, greedy)
+    assert run(greedy, "echo before").stdout == "before\n"
+    # A guest cannot take its VMM over the limit, so the limit comes down to it.
+    with contextlib.suppress(FileNotFoundError, StopIteration):
+        vmm.file("memory.swap.max").write_text("0")
+    for file in (vmm.memory_limit, vmm.memory_limit.with_name("memory.memsw.limit_in_bytes")):
+        if file.exists():
+            file.write_text(str(vmm.anonymous_mib + 48 << 20))
+    with contextlib.suppress(Exception):
+        run(greedy, "head -c 100M /dev/zero > /dev/shm/more")
+    wait_for(lambda: small.state(greedy.sandbox_id) == "gone")
+    assert re.search(rf"(?=.*{greedy.sandbox_id}).*lack of memory", small.log)
+    assert run(neighbour, "echo after").stdout == "after\n"
+
+
+def test_after_a_killed_node_vms_keep_their_cgroups_under_the_new_limits_and_the_rest_are_removed(small, pair, restart):
+    kept, ended = (Vmm.of(small, sandbox) for sandbox in pair)
+    groups, limit = kept.groups(), kept.memory_limit_mib
+    small.stop(signal.SIGKILL)
+    os.kill(ended.pid, signal.SIGKILL)
+    wait_for(lambda: not Path(f"/proc/{ended.pid}").exists())
+    assert ended.groups()
+
+    restart(signal.SIGKILL, limits_vcpu_percent=80, limits_vmm_memory_mib=100)
+    assert Vmm.of(small, pair[0]) == kept and kept.groups() == groups and not ended.groups()
+    assert (kept.cpu_percent, kept.memory_limit_mib) == (260, limit + 4)
+    assert pair[0].kill()
+    wait_for(lambda: not kept.groups())
+    assert small.stop() == 0
+    assert not {group.parent for group in groups} & set(host.cgroups())
+    small.start()
+
+
+def test_the_disk_limits_of_the_present_settings_hold_for_adopted_vms_and_for_older_snapshots(small, restart):
+    mib_per_s, ops_per_s = 4, 50
+
+    def rate(sandbox, size, count):
+        """Requests a second, after a second's worth that may come at once. A busy host can only lower it."""
+        start = time.monotonic()
+        run(sandbox, f"dd if=/dev/zero of=file bs={size} count={4 * count} oflag=direct status=none")
+        return 3 * count / (time.monotonic() - start)
+
+    with create(small) as adopted:
+        restart(signal.SIGKILL, limits_disk_mib_per_s=mib_per_s, limits_disk_ops_per_s=ops_per_s)
+        assert "Booting" not in small.log
+        with create(small) as restored:
+            for sandbox in (adopted, restored):
+                assert rate(sandbox, "1M", mib_per_s) <= mib_per_s
+                assert rate(sandbox, "4k", ops_per_s) <= ops_per_s
+
+
+def test_where_cgroups_are_optional_a_node_runs_without_them_and_warns(small, restart):
+    restart(signal.SIGTERM, limits_cgroups="optional", limits_cgroup_parent="/nowhere")
+    assert re.search(r"warning: VMs run without CPU, memory and thread limits: .*/nowhere", small.log)
+    with create(small) as sandbox:
+        assert run(sandbox, "echo running").stdout == "running\n"
+        assert not Vmm.of(small, sandbox).groups()
