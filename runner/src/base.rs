@@ -26,7 +26,7 @@ use crate::{
 pub(crate) const NAME: &str = "base";
 
 /// Raise this when the same guest should be booted or warmed in another way.
-const REVISION: u32 = 2;
+const REVISION: u32 = 3;
 /// What this reads is in the snapshot's memory, once for all sandboxes. Without it each would read it from its disk.
 const WARM_UP: &str = "uname -a && ls -l / && cat /etc/os-release && python3 -c 'import json, os, re' && sudo true && \
                        git --version && sync";

@@ -20,9 +20,10 @@ use rustix::process::Pid;
 pub(crate) use self::jail::MAX_STATE;
 use crate::{Error, confine::DiskRate, process::Program};
 
-/// What every guest kernel is told. A panic or a reboot ends the VMM.
+/// What every guest kernel is told. A panic or a reboot ends the VMM. The last three would each wake an idle guest.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 pci=off i8042.noaux i8042.nomux i8042.dumbkbd \
-                                cryptomgr.notests net.ifnames=0";
+                                cryptomgr.notests net.ifnames=0 nowatchdog sysctl.vm.compaction_proactiveness=0 \
+                                sysctl.vm.stat_interval=60";
 
 // A snapshot remembers the paths of its files, so every VM has them under the same names.
 const DISK: &str = "disk";

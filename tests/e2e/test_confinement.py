@@ -1,4 +1,4 @@
-"""What holds each VM in: its jail, its cgroup and its disk's rate limit. The guests are small, so they fill up quickly."""
+"""What holds each VM in: its jail, its cgroup and its disk's rate limit. The guests are small, to fill up fast."""
 
 import contextlib
 import os

@@ -77,7 +77,7 @@ class Vmm:
         return int(file.read_text()) * 100 // (100 if file.name == "cpu.weight" else 1024)
 
     def can(self, attempt: str, jailed: bool = False) -> bool:
-        """Whether a line of Python succeeds as this VMM's user, on the host or in the jail, without its seccomp filter."""
+        """Whether a line of Python succeeds as this VMM's user, on the host or in its jail, with no seccomp filter."""
         uid, code = self.uid, compile(attempt, "attempt", "exec")
         child = os.fork()
         if child == 0:

@@ -76,8 +76,10 @@ impl Vmm for Qemu {
         qemu.args(["-chardev", &format!("socket,id=qmp,fd={SOCKET_FD},server=on,wait=off")]);
         qemu.args(["-mon", "chardev=qmp,mode=control", "-serial", "stdio"]);
         qemu.args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"]);
+        // The PIT is unused, and would wake QEMU all the time. The state that is saved has no description to look for.
+        qemu.args(["-machine", "microvm,pit=off,suppress-vmdesc=on,memory-backend=ram"]);
         // With a thread for each vCPU, one can run stale code that another is patching, and the guest's kernel panics.
-        qemu.args(["-machine", "microvm,memory-backend=ram", "-accel", "tcg,thread=single", "-cpu", "max"]);
+        qemu.args(["-accel", "tcg,thread=single", "-cpu", "max"]);
         qemu.args(["-smp", &spec.resources.vcpus.to_string(), "-m", &format!("{memory_mib}M")]);
         qemu.args(["-object", &format!("memory-backend-file,id=ram,size={memory_mib}M,mem-path={MEMORY},share=off")]);
         // The state that is saved has no section for the machine's configuration.

@@ -1,6 +1,10 @@
 //! Firecracker's REST API, on one kept connection.
 
-use std::{io, path::Path, time::Duration};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use hotbed_images::{Context, files};
@@ -15,11 +19,15 @@ use crate::error::{Doing, Error, MAX_REASON, printable};
 
 const MAX_REPLY: usize = 64 << 10;
 
-pub(super) struct Api(SendRequest<Full<Bytes>>);
+pub(super) struct Api {
+    sender: SendRequest<Full<Bytes>>,
+    dir: PathBuf,
+    name: &'static str,
+}
 
 impl Api {
     /// Waits for the socket `dir/name` for as long as the caller does.
-    pub(super) async fn connect(dir: &Path, name: &str) -> Result<Self, Error> {
+    pub(super) async fn connect(dir: &Path, name: &'static str) -> Result<Self, Error> {
         let stream = loop {
             match files::connect(dir, name) {
                 Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
@@ -33,7 +41,7 @@ impl Api {
         let (sender, connection) =
             handshake(TokioIo::new(stream)).await.map_err(io::Error::other).doing("reach Firecracker")?;
         tokio::spawn(connection);
-        Ok(Self(sender))
+        Ok(Self { sender, dir: dir.to_owned(), name })
     }
 
     pub(super) async fn call(&mut self, method: Method, path: &str, body: &Value) -> Result<(), Error> {
@@ -45,10 +53,14 @@ impl Api {
     }
 
     async fn exchange(&mut self, method: Method, path: &str, body: String) -> Result<Value, Error> {
+        // A call that was given up on has taken the connection with it.
+        if self.sender.ready().await.is_err() {
+            *self = Self::connect(&self.dir, self.name).await?;
+        }
         let exchange = async {
             let request = Request::builder().method(&method).uri(path).header(CONTENT_TYPE, "application/json");
-            self.0.ready().await?;
-            let (head, body) = self.0.send_request(request.body(Full::from(body))?).await?.into_parts();
+            self.sender.ready().await?;
+            let (head, body) = self.sender.send_request(request.body(Full::from(body))?).await?.into_parts();
             Ok((head.status, Limited::new(body, MAX_REPLY).collect().await?.to_bytes()))
         };
         let outcome: Result<_, Box<dyn std::error::Error + Send + Sync>> = exchange.await;
@@ -59,5 +71,33 @@ impl Api {
         }
         let reason = printable(reply["fault_message"].as_str().unwrap_or(status.as_str()), MAX_REASON);
         Err(Error::Vmm { request: format!("{method} {path}"), reason })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::{Router, routing::get};
+    use tokio::net::UnixListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_call_works_after_one_that_was_given_up_on_and_an_answer_is_bounded() {
+        let dir = tempfile::tempdir().unwrap();
+        let refusal = serde_json::json!({"fault_message": "\nERROR forged".repeat(1000)});
+        let app = Router::new()
+            .route("/never", get(std::future::pending::<()>))
+            .route("/seven", get("7"))
+            .route("/long", get("7".repeat(MAX_REPLY + 1)))
+            .route("/refused", get((http::StatusCode::BAD_REQUEST, refusal.to_string())));
+        let listener = UnixListener::bind(dir.path().join("socket")).unwrap();
+        tokio::spawn(async { axum::serve(listener, app).await });
+
+        let mut api = Api::connect(dir.path(), "socket").await.unwrap();
+        assert!(tokio::time::timeout(Duration::from_millis(20), api.get("/never")).await.is_err());
+        assert_eq!(api.get("/seven").await.unwrap(), 7);
+        let message = api.get("/refused").await.unwrap_err().to_string();
+        assert!(message.len() < 600 && message.contains(r"\nERROR forged") && !message.contains('\n'), "{message}");
+        assert!(api.get("/long").await.is_err());
     }
 }
