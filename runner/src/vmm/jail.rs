@@ -182,7 +182,7 @@ mod tests {
         let read = |len| {
             let output = Output::create(dir.path().join("state"), 1234).unwrap();
             output.file.set_len(len).unwrap();
-            output.read_state().map(|state| state.len() as u64).map_err(|error| error.describe())
+            output.read_state().map(|state| state.len() as u64).map_err(|error| crate::error::describe(&error))
         };
         assert_eq!(read(MAX_STATE), Ok(MAX_STATE));
         assert!(read(1 << 40).unwrap_err().contains("more than 16 MiB"));
