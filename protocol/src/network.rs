@@ -22,12 +22,12 @@ pub struct Egress {
     pub allow: Vec<Destination>,
     /// What it may not reach.
     pub deny: Vec<IpNet>,
-    /// Who answers its DNS queries. With none, the node's resolvers do.
+    /// The resolvers that it may reach, on any port, when `allow` has a domain. The node's own answer it either way.
     pub dns_servers: Vec<SocketAddr>,
 }
 
 /// One entry of `allowOut`.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum Destination {
     /// A range of addresses, or a single one.
@@ -36,6 +36,17 @@ pub enum Destination {
     Name(String),
     /// Every name below this one, at any depth, and not the name itself. Empty stands for every name.
     Below(String),
+}
+
+impl Destination {
+    /// Whether it stands for this name, which is in lower case and has no dot at its end.
+    pub fn covers(&self, name: &str) -> bool {
+        match self {
+            Self::Range(_) => false,
+            Self::Name(only) => name == only,
+            Self::Below(parent) => parent.is_empty() || name.strip_suffix(parent).is_some_and(|it| it.ends_with('.')),
+        }
+    }
 }
 
 /// Text that is not a [`Destination`] or a range.
@@ -120,4 +131,16 @@ pub struct Ingress {
     pub https_ports: Vec<u16>,
     /// Whether servers that listen only on the guest's loopback are out of reach.
     pub hide_localhost: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wildcard_covers_the_names_below_it_and_no_lookalike() {
+        let entry: Destination = "*.Good.test.".parse().unwrap();
+        assert_eq!(["a.good.test", "a.b.good.test"].map(|name| entry.covers(name)), [true; 2]);
+        assert_eq!(["good.test", "notgood.test", "a.good.test.evil", ""].map(|name| entry.covers(name)), [false; 4]);
+    }
 }
