@@ -87,9 +87,10 @@ fn rehearse(policy: &NodePolicy) -> Result<Vec<u8>, Error> {
     };
     attempt(Queueing::Native).or_else(|_| attempt(Queueing::Xtables)).map_err(|error| Error::Host {
         problem: format!("the kernel cannot filter the guests' traffic: {error}"),
-        fix: "it needs nf_tables, nft_tproxy, nft_reject_ipv4, nfnetlink_queue, and either nft_queue or nft_compat with \
+        fix:
+            "it needs nf_tables, nft_tproxy, nft_reject_ipv4, nfnetlink_queue, and either nft_queue or nft_compat with \
               xt_NFQUEUE, built in or as modules that can be loaded"
-            .into(),
+                .into(),
     })
 }
 

@@ -48,7 +48,8 @@ impl Peer {
 
     fn connect(socket: Socket, address: SocketAddr) -> io::Result<Self> {
         socket.connect(&address.into())?;
-        AsyncFd::new(socket).map(Self)
+        // SAFETY: a socket owns its one descriptor.
+        Ok(Self(unsafe { AsyncFd::register(socket) }?))
     }
 
     pub(super) async fn send(&self, data: &[u8]) -> io::Result<()> {

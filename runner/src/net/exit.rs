@@ -144,8 +144,9 @@ impl Exit {
     }
 
     async fn has_allowed_name(&self, rules: &Rules, address: Ipv4Addr) -> bool {
-        let is_known =
-            || [&self.names, &self.uplink.names].iter().any(|it| it.admit(address, &rules.egress.allow, Instant::now()));
+        let is_known = || {
+            [&self.names, &self.uplink.names].iter().any(|it| it.admit(address, &rules.egress.allow, Instant::now()))
+        };
         if is_known() {
             return true;
         }

@@ -80,7 +80,8 @@ impl Inspector {
 
     /// Takes some of `bytes`, which is not empty.
     fn step(&mut self, state: State, bytes: &mut &[u8], allows: &dyn Fn(&str) -> bool) -> Option<State> {
-        let mut skip = |left: u64| left - bytes.split_off(..left.min(bytes.len() as u64) as usize).map_or(0, <[u8]>::len) as u64;
+        let mut skip =
+            |left: u64| left - bytes.split_off(..left.min(bytes.len() as u64) as usize).map_or(0, <[u8]>::len) as u64;
         Some(match state {
             State::Lost => return None,
             State::Opaque => {
@@ -96,7 +97,9 @@ impl Inspector {
             State::Hello(mut acceptor, before) => {
                 let seen = before + acceptor.read_tls(bytes).ok().filter(|&read| read > 0)?;
                 match acceptor.accept() {
-                    Ok(Some(hello)) => self.ask_for(hello.client_hello().server_name()?, allows).map(|()| State::Opaque)?,
+                    Ok(Some(hello)) => {
+                        self.ask_for(hello.client_hello().server_name()?, allows).map(|()| State::Opaque)?
+                    }
                     Ok(None) if seen <= MAX_HEAD => State::Hello(acceptor, seen),
                     _ => return None,
                 }
@@ -211,6 +214,7 @@ mod tests {
     }
 
     fn hello(name: &str) -> Vec<u8> {
+        #[allow(deprecated, reason = "it is the one provider that is built")]
         let config = rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
         let config = config.with_safe_default_protocol_versions().unwrap();
         let config = config.with_root_certificates(rustls::RootCertStore::empty()).with_no_client_auth();
@@ -234,7 +238,8 @@ mod tests {
     fn every_request_of_a_connection_is_checked_and_no_body_is() {
         let post = "POST / HTTP/1.1\r\nHOST: Good.Test.:8080\r\n";
         let sized = format!("{post}Content-Length: {}\r\n\r\n{EVIL}", EVIL.len());
-        let chunked = format!("{post}Transfer-Encoding: chunked\r\n\r\n{:x}\r\n{EVIL}\r\n0\r\nA: b\r\n\r\n", EVIL.len());
+        let chunked =
+            format!("{post}Transfer-Encoding: chunked\r\n\r\n{:x}\r\n{EVIL}\r\n0\r\nA: b\r\n\r\n", EVIL.len());
         let upgrade = "GET / HTTP/1.1\r\nHost: good.test\r\nUpgrade: websocket\r\n\r\n";
         for port in [80, 8080] {
             for before in ["", "\r\n", GOOD, &sized, &chunked, upgrade] {

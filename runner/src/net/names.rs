@@ -61,7 +61,8 @@ impl Names {
     /// Whether `address` was given for a name that `allow` covers.
     pub(super) fn admit(&self, address: Ipv4Addr, allow: &[Destination], now: Instant) -> bool {
         let pairs: Vec<_> = allow.iter().map(|entry| self.pair(address, entry)).collect();
-        let holds = |it: &Generation| now < it.began + 2 * GENERATION && pairs.iter().any(|pair| it.pairs.contains(pair));
+        let holds =
+            |it: &Generation| now < it.began + 2 * GENERATION && pairs.iter().any(|pair| it.pairs.contains(pair));
         self.generations.lock().iter().any(holds)
     }
 

@@ -41,7 +41,8 @@ impl Netfilter {
         let on: libc::c_int = 1;
         let (value, len) = ((&raw const on).cast(), size_of_val(&on) as libc::socklen_t);
         // SAFETY: the pointer and the length describe `on`, which outlives the call.
-        if unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_NETLINK, libc::NETLINK_NO_ENOBUFS, value, len) } != 0 {
+        if unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_NETLINK, libc::NETLINK_NO_ENOBUFS, value, len) } != 0
+        {
             return Err(io::Error::last_os_error());
         }
         Ok(Self(Some(socket)))

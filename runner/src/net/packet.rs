@@ -112,7 +112,8 @@ impl Reply {
             let offset = index * FRAGMENT;
             let place = (offset / 8) as u16 | if offset + piece.len() < self.body.len() { MORE_FRAGMENTS } else { 0 };
             let (id, place, from) = (id.to_be_bytes(), place.to_be_bytes(), self.from.octets());
-            [&[PLAIN, 0, 0, 0][..], &id, &place, &[64, self.protocol, 0, 0], &from, &GUEST_ADDR.octets(), piece].concat()
+            [&[PLAIN, 0, 0, 0][..], &id, &place, &[64, self.protocol, 0, 0], &from, &GUEST_ADDR.octets(), piece]
+                .concat()
         })
     }
 }

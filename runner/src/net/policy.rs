@@ -204,7 +204,8 @@ mod tests {
 
     #[test]
     fn not_even_the_operator_opens_cloud_metadata() {
-        let node = node(json!({"allow": [{"name": "all", "ranges": [ALL]}, {"name": "web", "ranges": [ALL], "ports": [80]}]}));
+        let node =
+            node(json!({"allow": [{"name": "all", "ranges": [ALL]}, {"name": "web", "ranges": [ALL], "ports": [80]}]}));
         for address in ["169.254.169.254", "169.254.170.2", "100.100.100.200", "168.63.129.16", "192.0.0.192"] {
             assert_eq!(decide(&node, &rules(&[address], &[]), Tcp, address, 80), None, "{address}");
         }
@@ -230,7 +231,9 @@ mod tests {
     fn allow_beats_deny_and_a_domain_admits_only_by_name() {
         let (node, egress) = (node(json!({})), rules(&["198.51.100.0/25", "a.test"], &[ALL, "198.51.100.1/32"]));
         assert_eq!(decide(&node, &egress, Tcp, "198.51.100.1", 22), Some(Pass::Free));
-        for (protocol, port, pass) in [(Tcp, 443, Some(Pass::Named)), (Udp, 443, None), (Udp, 53, None), (Tcp, 53, None)] {
+        for (protocol, port, pass) in
+            [(Tcp, 443, Some(Pass::Named)), (Udp, 443, None), (Udp, 53, None), (Tcp, 53, None)]
+        {
             assert_eq!(decide(&node, &egress, protocol, "198.51.100.200", port), pass);
         }
         assert_eq!(decide(&node, &rules(&[], &[ALL]), Tcp, "198.51.100.200", 443), None);
@@ -241,10 +244,14 @@ mod tests {
         let open = node(json!({}));
         let resolves = |allow: &[&str], deny: &[&str], name| open.resolves(&rules(allow, deny), name);
         assert!(resolves(&[], &[], "a.test") && resolves(&["8.8.8.8"], &[ALL], "a.test"));
-        assert!(!resolves(&[], &[ALL], "a.test") && !resolves(&["198.51.100.1"], &["0.0.0.0/1", "128.0.0.0/1"], "a.test"));
+        assert!(
+            !resolves(&[], &[ALL], "a.test") && !resolves(&["198.51.100.1"], &["0.0.0.0/1", "128.0.0.0/1"], "a.test")
+        );
         assert!(resolves(&["a.test"], &[ALL], "a.test") && !resolves(&["a.test"], &[ALL], "x.a.test"));
         let closed = node(json!({"dns_names": ["*.corp.test"]}));
-        assert!(closed.resolves(&Egress::default(), "pip.corp.test") && !closed.resolves(&rules(&["*"], &[]), "a.test"));
+        assert!(
+            closed.resolves(&Egress::default(), "pip.corp.test") && !closed.resolves(&rules(&["*"], &[]), "a.test")
+        );
     }
 
     #[test]

@@ -57,8 +57,9 @@ pub(super) async fn serve(exit: Arc<Exit>) {
 impl Flows {
     async fn serve(&mut self) -> io::Result<Infallible> {
         let link = self.exit.link.clone();
-        let queue = AsyncFd::with_interest(link.netfilter.as_raw_fd(), Interest::READABLE)?;
-        let listener = AsyncFd::with_interest(link.listener.as_raw_fd(), Interest::READABLE)?;
+        // SAFETY: both descriptors belong to `link`, which is dropped after their watches.
+        let watch = |descriptor| unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) };
+        let (queue, listener) = (watch(link.netfilter.as_raw_fd())?, watch(link.listener.as_raw_fd())?);
         loop {
             tokio::select! {
                 queued = queue.async_io(Interest::READABLE, |_| link.netfilter.receive()) => {

@@ -88,7 +88,8 @@ fn rules(policy: &NodePolicy, queueing: Queueing) -> Vec<(&'static CStr, Vec<Op>
     let spoofed = vec![Load(NetworkHeader, 12, 4), Compare(Neq, GUEST_ADDR.octets().into())];
     let not_first = vec![Load(TransportHeader, 13, 1), Mask(vec![TCP_SYN | TCP_ACK]), Compare(Neq, vec![TCP_SYN])];
     let ping = vec![Load(TransportHeader, 0, 1), Compare(Eq, vec![ECHO_REQUEST])];
-    let rule = |chain, matches: &[Vec<Op>], action, comment| (chain, [matches.concat(), vec![action]].concat(), comment);
+    let rule =
+        |chain, matches: &[Vec<Op>], action, comment| (chain, [matches.concat(), vec![action]].concat(), comment);
 
     let mut rules = vec![
         rule(FROM_GUEST, &[spoofed], Verdict(VerdictCode::Drop), "spoofed"),

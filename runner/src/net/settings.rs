@@ -154,9 +154,7 @@ mod tests {
 
     #[test]
     fn a_wrong_value_is_refused_with_its_cause() {
-        let allow = |name: &str, ranges: Value, ports: Value| {
-            json!({"allow": [{"name": name, "ranges": ranges, "ports": ports}]})
-        };
+        let allow = |name: &str, ranges: Value, ports: Value| json!({"allow": [{"name": name, "ranges": ranges, "ports": ports}]});
         read(allow("mirror", json!(["10.0.0.7", "10.1.0.0/16"]), json!([443]))).unwrap();
         read(json!({"dns_servers": ["10.0.0.2", "[::1]:5353"], "dns_names": ["*.corp.test"]})).unwrap();
         for (section, cause) in [

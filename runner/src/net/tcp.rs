@@ -204,7 +204,8 @@ async fn copy(
         let Some(chunk) = screen(chunk) else { return End::Forbidden };
         let mut rest = &chunk[..];
         while !rest.is_empty() {
-            match to.async_io(Interest::WRITABLE, || SockRef::from(to).send_with_flags(rest, libc::MSG_NOSIGNAL)).await {
+            match to.async_io(Interest::WRITABLE, || SockRef::from(to).send_with_flags(rest, libc::MSG_NOSIGNAL)).await
+            {
                 Ok(sent) => rest = &rest[sent..],
                 Err(_) => return End::SinkLost,
             }
