@@ -2,6 +2,7 @@
 
 mod doctor;
 mod env;
+mod forward;
 mod output;
 mod serve;
 mod settings;
@@ -23,7 +24,7 @@ Example, with `sudo hotbed up` running in another terminal:
   hotbed exec \"$id\" -- python3 -c 'print(6 * 7)'
   hotbed rm \"$id\"
 
-The sandbox commands find their node through E2B_API_URL, E2B_SANDBOX_URL and E2B_API_KEY.";
+The sandbox commands find their node through E2B_API_URL or E2B_DOMAIN, and show it E2B_API_KEY.";
 
 /// Runs untrusted code in microVMs, behind E2B's API.
 #[derive(Parser)]
@@ -43,6 +44,8 @@ enum Command {
         listen: Listen,
         #[command(flatten)]
         vmm: Vmm,
+        #[command(flatten)]
+        local_ca: LocalCa,
         /// Print the lines of `hotbed env` once the node is ready
         #[arg(long)]
         print_env: bool,
@@ -61,6 +64,8 @@ enum Command {
     },
     #[command(flatten)]
     Verb(verbs::Verb),
+    /// Carry TCP connections from local ports to a sandbox's
+    PortForward(forward::PortForward),
     /// Build the guest kernel and the base image, without serving
     Prepare(Place),
     /// Run only the edge, which takes clients' traffic
@@ -69,6 +74,11 @@ enum Command {
         place: Place,
         #[command(flatten)]
         listen: Listen,
+        #[command(flatten)]
+        local_ca: LocalCa,
+        /// Take the port from the edge that serves it, which then finishes its requests and exits
+        #[arg(long)]
+        take_over: bool,
     },
     /// Run only the pool manager, which serves the API and keeps the catalog
     PoolManager {
@@ -138,11 +148,24 @@ impl Vmm {
     }
 }
 
+#[derive(Args)]
+struct LocalCa {
+    /// Serve TLS with a certificate from a CA of the node's own; `hotbed env` says how to trust it
+    #[arg(long)]
+    local_ca: bool,
+}
+
+impl LocalCa {
+    fn flag(self) -> Option<Flag> {
+        self.local_ca.then(|| Flag { name: "--local-ca", key: "edge.local_ca", value: "true".into() })
+    }
+}
+
 impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
-            Self::Up { place, listen, vmm, print_env } => {
-                serve::up(place.settings([listen.sets("edge.listen"), vmm.flag()])?, print_env)
+            Self::Up { place, listen, vmm, local_ca, print_env } => {
+                serve::up(place.settings([listen.sets("edge.listen"), vmm.flag(), local_ca.flag()])?, print_env)
             }
             Self::Env(place) => {
                 output::print(&env::exports(&place.settings([])?.data_dir)?)?;
@@ -152,8 +175,11 @@ impl Command {
                 doctor::run(place.settings([listen.sets("edge.listen"), vmm.flag()])?)
             }
             Self::Verb(verb) => verb.run(),
+            Self::PortForward(verb) => verb.run(),
             Self::Prepare(place) => serve::prepare(place.settings([])?),
-            Self::Edge { place, listen } => serve::edge(place.settings([listen.sets("edge.listen")])?),
+            Self::Edge { place, listen, local_ca, take_over } => {
+                serve::edge(place.settings([listen.sets("edge.listen"), local_ca.flag()])?, take_over)
+            }
             Self::PoolManager { place, listen } => {
                 serve::pool_manager(place.settings([listen.sets("pool_manager.listen")])?)
             }

@@ -1,6 +1,7 @@
 //! The roles, alone and wired together as one node.
 
 mod display;
+pub(crate) mod door;
 mod process;
 
 use std::{
@@ -30,7 +31,7 @@ const RUNNER_ADDRESS_FILE: &str = "runner-address";
 /// Runs every role in this process. They reach each other as in a cluster, over loopback.
 pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<ExitCode> {
     hotbed_runner::host::require_root()?;
-    let edge_listener = bind(settings.edge.listen)?;
+    let door = door::open(&settings)?;
     until_signal(&settings.log.clone(), async move |stop| {
         let display = Display::new(stop.clone());
         let Some(runner) = open_runner(&settings, OnStop::Pause, &display, &stop).await? else { return Ok(()) };
@@ -39,11 +40,10 @@ pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<Exit
 
         let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
         let (manager_listener, runner_listener) = (bind_async(any_port)?, bind_async(any_port)?);
-        let (manager_address, url) =
-            (manager_listener.local_addr()?, format!("http://{}", edge_listener.local_addr()?));
+        let (manager_address, url) = (manager_listener.local_addr()?, door::url(&door)?);
         settings.edge.pool_manager = manager_address;
         files::write_durably(data_dir, RUNNER_ADDRESS_FILE, format!("{}\n", runner_listener.local_addr()?).as_bytes())?;
-        files::write_durably(data_dir, env::ENDPOINT_FILE, format!("{url}\n").as_bytes())?;
+        door::publish(&door, &settings)?;
 
         // The runner stops first, while the pool manager can still hear that the sandboxes are paused and the edge can still
         // tell their clients. A role that fails stops the others in the same order.
@@ -51,10 +51,7 @@ pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<Exit
         let (ran, managed, served, ()) = tokio::join!(
             then_cancel(runner.serve(runner_listener, manager_address, token.clone(), stop.clone()), &runner_stopped),
             then_cancel(manager.serve(manager_listener, runner_stopped.clone()), &stop),
-            then_cancel(
-                hotbed_edge_proxy::serve(settings.edge.clone(), edge_listener, token, runner_stopped.clone()),
-                &stop
-            ),
+            then_cancel(hotbed_edge_proxy::serve(settings.edge.clone(), door, token, runner_stopped.clone()), &stop),
             async {
                 if runner_stopped.run_until_cancelled(wait_until_healthy(manager_address)).await.is_some() {
                     announce(&display, &url, data_dir, print_env);
@@ -66,15 +63,14 @@ pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<Exit
 }
 
 /// Runs the edge alone.
-pub(crate) fn edge(settings: Settings) -> anyhow::Result<ExitCode> {
-    let (listener, token) = (bind(settings.edge.listen)?, cluster_token(&settings)?);
-    until_signal(&settings.log, async |stop| {
-        let url = format!("http://{}", listener.local_addr()?);
+pub(crate) fn edge(settings: Settings, take_over: bool) -> anyhow::Result<ExitCode> {
+    until_signal(&settings.log.clone(), async |stop| {
+        let (door, token) = (door::open_alone(&settings, take_over)?, cluster_token(&settings)?);
         if settings.data_dir.is_dir() {
-            files::write_durably(&settings.data_dir, env::ENDPOINT_FILE, format!("{url}\n").as_bytes())?;
+            door::publish(&door, &settings)?;
         }
-        tracing::info!("the edge listens on {url}");
-        Ok(hotbed_edge_proxy::serve(settings.edge, listener, token, stop).await?)
+        tracing::info!("the edge listens on {}", door::url(&door)?);
+        Ok(hotbed_edge_proxy::serve(settings.edge, door, token, stop).await?)
     })
 }
 

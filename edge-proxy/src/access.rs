@@ -1,21 +1,24 @@
-//! Who may reach envd. The check is made here so that no token has to enter a guest, where a fork would inherit it.
+//! Who may reach a guest. The check is made here so that no token has to enter a guest, where a fork would inherit it.
 
 use hotbed_protocol::{
     api::API_KEY_HEADER,
     envd::{Code, RpcError},
     route::{Route, SignedUrl},
 };
-use http::{Method, header::AUTHORIZATION};
+use http::{HeaderName, Method, header::AUTHORIZATION};
 use jiff::Timestamp;
 use pingora_http::RequestHeader;
 
 use crate::{
     failure::Failure,
-    target::{PORT_HEADER, SANDBOX_HEADER},
+    target::{PORT_HEADERS, SANDBOX_HEADERS},
 };
 
 pub(crate) const FILES_PATH: &str = "/files";
 const TOKEN_HEADER: &str = "x-access-token";
+const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";
+/// Where E2B's envd takes its identity. Hotbed's takes it on the control port.
+const IDENTITY_PATH: &str = "/init";
 const SIGNATURE: &str = "signature";
 const EXPIRATION: &str = "signature_expiration";
 /// The longest path that Linux takes. It bounds the text that a search hashes for each sandbox.
@@ -32,10 +35,24 @@ pub(crate) enum Pass {
     Signed(SignedUrl),
 }
 
-/// If the token is there, it alone decides.
+/// For any port but envd's.
+pub(crate) fn admit_traffic(request: &RequestHeader, route: &Route) -> Result<(), Failure> {
+    let Some(token) = &route.ingress.traffic_token else { return Ok(()) };
+    let problem = match request.headers.get(TRAFFIC_TOKEN_HEADER) {
+        Some(presented) if token.matches(presented) => return Ok(()),
+        Some(_) => "the traffic access token is not this sandbox's",
+        None => "the sandbox's ports are not public: send its trafficAccessToken as E2B-Traffic-Access-Token",
+    };
+    Err(Failure::new(403, problem).with("sandboxId", route.sandbox.as_str()))
+}
+
+/// For envd. If the token is there, it alone decides.
 pub(crate) fn admit(request: &RequestHeader, route: &Route, now: Timestamp) -> Result<Pass, Failure> {
-    let Some(token) = &route.envd_token else { return Ok(Pass::Whole) };
     let path = request.uri.path();
+    if path == IDENTITY_PATH {
+        return Err(Failure::new(404, format!("envd has no route {} {path}", request.method)));
+    }
+    let Some(token) = &route.envd_token else { return Ok(Pass::Whole) };
     let problem = match request.headers.get(TOKEN_HEADER) {
         Some(presented) if token.matches(presented) => return Ok(Pass::Whole),
         _ if request.method == Method::GET && path == "/health" => return Ok(Pass::Health),
@@ -88,8 +105,10 @@ pub(crate) fn signed_url(request: &RequestHeader) -> Result<Option<SignedUrl>, F
 /// Takes Hotbed's credentials and routing out of a request to a guest. `pass` is set for envd only, so the query of a
 /// request to a user's port stays as it is.
 pub(crate) fn strip(request: &mut RequestHeader, pass: Option<&Pass>) -> pingora_core::Result<()> {
-    for name in [TOKEN_HEADER, API_KEY_HEADER, "e2b-traffic-access-token", SANDBOX_HEADER, PORT_HEADER] {
-        request.remove_header(name);
+    let ours = [&[TOKEN_HEADER, API_KEY_HEADER, TRAFFIC_TOKEN_HEADER][..], &SANDBOX_HEADERS, &PORT_HEADERS];
+    let is_ours = |name: &&HeaderName| ours.iter().any(|names| names.contains(&name.as_str()));
+    while let Some(name) = request.headers.keys().find(is_ours).cloned() {
+        request.remove_header(&name);
     }
     let query = match (pass, request.uri.query()) {
         (None, _) | (_, None) => return Ok(()),

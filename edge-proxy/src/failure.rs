@@ -4,11 +4,10 @@ use bytes::Bytes;
 use hotbed_protocol::{Error, ErrorKind, SandboxId, api::SHOULD_RETRY_HEADER, envd::RpcError};
 use http::header::{
     ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_MAX_AGE,
-    ACCESS_CONTROL_REQUEST_HEADERS, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER,
+    ACCESS_CONTROL_REQUEST_HEADERS, ACCESS_CONTROL_REQUEST_METHOD, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER,
 };
 use pingora_core::Result;
-use pingora_http::ResponseHeader;
-use pingora_proxy::Session;
+use pingora_http::{RequestHeader, ResponseHeader};
 use serde_json::{Value, json};
 
 const NOT_FOUND: &str = "The sandbox was not found";
@@ -22,15 +21,24 @@ pub(crate) const STREAM_PAUSED: &str = "The sandbox was not found: the sandbox w
 pub(crate) struct Failure {
     pub(crate) status: u16,
     body: Value,
+    /// In seconds, for a status that invites a retry.
+    retry_after: u32,
+}
+
+/// A head could not be rewritten.
+impl From<Box<pingora_core::Error>> for Failure {
+    fn from(error: Box<pingora_core::Error>) -> Self {
+        Self::new(400, format!("cannot pass the request on: {}", error.etype().as_str()))
+    }
 }
 
 impl Failure {
     pub(crate) fn new(status: u16, message: impl Into<String>) -> Self {
-        Self { status, body: json!({ "code": status, "message": message.into() }) }
+        Self { status, body: json!({ "code": status, "message": message.into() }), retry_after: 1 }
     }
 
     pub(crate) fn rpc(error: &RpcError) -> Self {
-        Self { status: error.code.status(), body: json!(error) }
+        Self { status: error.code.status(), body: json!(error), retry_after: 1 }
     }
 
     /// It is 502, since the SDKs read a 404 as envd's answer about a file or a process.
@@ -48,17 +56,21 @@ impl Failure {
             _ if is_gone(error) => Self::not_found(id.as_str()),
             ErrorKind::Paused => Self::not_found(id.as_str()),
             ErrorKind::PortClosed => Self::port_closed(id, port),
-            ErrorKind::Full => Self::new(429, &error.message).with("sandboxId", id.as_str()),
-            _ => Self::new(502, format!("The sandbox cannot be reached: {error}")).with("sandboxId", id.as_str()),
+            ErrorKind::Full => Self { retry_after: 2, ..Self::new(429, &error.message).with("sandboxId", id.as_str()) },
+            _ => Self::unreachable(502, id, error),
         }
     }
 
-    fn with(mut self, field: &str, value: impl Into<Value>) -> Self {
+    pub(crate) fn unreachable(status: u16, id: &SandboxId, cause: impl std::fmt::Display) -> Self {
+        Self::new(status, format!("The sandbox cannot be reached: {cause}")).with("sandboxId", id.as_str())
+    }
+
+    pub(crate) fn with(mut self, field: &str, value: impl Into<Value>) -> Self {
         self.body[field] = value.into();
         self
     }
 
-    pub(crate) async fn send(&self, session: &mut Session) -> Result<()> {
+    pub(crate) fn reply(&self) -> Result<(ResponseHeader, Bytes)> {
         let body = Bytes::from(self.body.to_string());
         let mut head = ResponseHeader::build(self.status, None)?;
         head.insert_header(CONTENT_TYPE, "application/json")?;
@@ -68,10 +80,9 @@ impl Failure {
         let retry = matches!(self.status, 429 | 503);
         head.insert_header(SHOULD_RETRY_HEADER, if retry { "true" } else { "false" })?;
         if retry {
-            head.insert_header(RETRY_AFTER, "1")?;
+            head.insert_header(RETRY_AFTER, self.retry_after)?;
         }
-        session.write_response_header(Box::new(head), false).await?;
-        session.write_response_body(Some(body), true).await
+        Ok((head, body))
     }
 }
 
@@ -80,14 +91,18 @@ pub(crate) fn is_gone(error: &Error) -> bool {
     matches!(error.kind, ErrorKind::NotFound | ErrorKind::Conflict)
 }
 
-/// Lets any page call envd. That gives nothing away, since a page needs the token and no cookie stands in for it.
-pub(crate) async fn allow_preflight(session: &mut Session) -> Result<()> {
+/// Lets any page make a request that needs a token. That gives nothing away, since no cookie stands in for one.
+pub(crate) fn allow_preflight(request: &RequestHeader) -> Result<(ResponseHeader, Bytes)> {
     let mut head = ResponseHeader::build(204, None)?;
     head.insert_header(ACCESS_CONTROL_ALLOW_ORIGIN, "*")?;
-    head.insert_header(ACCESS_CONTROL_ALLOW_METHODS, "GET, HEAD, POST")?;
     head.insert_header(ACCESS_CONTROL_MAX_AGE, "7200")?;
-    if let Some(asked) = session.get_header(ACCESS_CONTROL_REQUEST_HEADERS) {
-        head.insert_header(ACCESS_CONTROL_ALLOW_HEADERS, asked)?;
+    for (question, answer) in [
+        (ACCESS_CONTROL_REQUEST_METHOD, ACCESS_CONTROL_ALLOW_METHODS),
+        (ACCESS_CONTROL_REQUEST_HEADERS, ACCESS_CONTROL_ALLOW_HEADERS),
+    ] {
+        if let Some(asked) = request.headers.get(question) {
+            head.insert_header(answer, asked)?;
+        }
     }
-    session.write_response_header(Box::new(head), true).await
+    Ok((head, Bytes::new()))
 }

@@ -1,106 +1,154 @@
-//! The phases of a request, as Pingora calls them.
+//! A request from its head to its end: who may make it, where it goes, and what the client is told if that fails.
 
 use std::{
     hash::{BuildHasher, RandomState},
+    io,
     net::SocketAddr,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use async_trait::async_trait;
 use bytes::Bytes;
 use hotbed_protocol::{
     Error, ErrorKind, Secret,
-    envd::STREAM_CONTENT_TYPE,
-    guest::{CONTROL_PORT, ENVD_PORT},
-    route::Route,
+    api::API_KEY_HEADER,
+    guest::ENVD_PORT,
+    route::{Route, is_envds},
 };
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::Method;
 use jiff::Timestamp;
-use pingora_core::{ErrorSource, ErrorType, Result, modules::http::HttpModules, upstreams::peer::HttpPeer};
-use pingora_http::{RequestHeader, ResponseHeader};
-use pingora_proxy::{FailToProxy, ProxyHttp, ProxyWarnLogContext, Session};
+use pingora_http::RequestHeader;
+use tokio::{net::TcpStream, time::timeout};
 
 use crate::{
+    Settings,
     access::{self, Pass},
+    client::Client,
+    connection::IDLE,
+    exchange::{Exchange, Fault},
     failure::{self, Failure, STREAM_NOT_FOUND, STREAM_PAUSED, is_gone},
-    frames::Frames,
+    headers::{self, Way},
+    pool::Pool,
     routes::Routes,
-    target::{self, Target},
-    tunnel::{self, Tunnel},
+    socket::Socket,
+    target::{self, Address, Target},
+    tls::GuestTls,
+    tunnel::Tunnels,
+    upstream::{self, Dialect, Upstream},
 };
 
-/// The Python SDK keeps idle connections for 300 s, and does not repeat a request that dies on one.
-const IDLE: Duration = Duration::from_secs(620);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long the body of a refused request is read and dropped. Closing on a client that is still sending resets the
-/// connection, and the client then sees no reply.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a broken request waits to learn whether its sandbox is gone.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
-const BROKE: &str = "the connection to its port broke";
-const BROKEN_STREAM: &str = "The sandbox cannot be reached: the stream from envd broke off";
-
-type ProxyError = pingora_core::Error;
+/// How long a connection to a user's server is kept idle. A request that crosses the server's own close is lost, and
+/// common servers close after as little as 2 s.
+const USER_IDLE: Duration = Duration::from_millis(1500);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// A sandbox may have to be looked up again, and then woken, before anything is sent.
+const MAX_REROUTES: usize = 2;
 
 pub(crate) struct Edge {
     pool_manager: SocketAddr,
-    cluster_token: Arc<Secret>,
     routes: Routes,
-    /// Keyed, so that nobody can work out two tunnels that would share a pool.
+    tunnels: Tunnels,
+    guest_tls: GuestTls,
+    reply_timeout: Duration,
+    pool: Pool,
+    /// Keyed, so that nobody can work out two ports that would share their connections.
     pool_keys: RandomState,
 }
 
-/// A request's state.
-#[derive(Default)]
-pub(crate) struct Context {
-    /// Without it, the request is for the pool manager.
-    guest: Option<Guest>,
-    /// Why no connection could be made, if none could.
-    refused: Option<Error>,
-}
-
+/// The port that a request has been let in to.
 struct Guest {
     route: Arc<Route>,
     port: u16,
+    address: Address,
     /// Set for envd.
     pass: Option<Pass>,
-    /// Set once envd has begun a Connect stream.
-    frames: Option<Frames>,
 }
 
 enum Admitted {
     Api,
     Preflight,
     Guest(Guest),
+    /// Plain TCP, for the sandbox's owner.
+    Forward(Guest),
 }
 
 impl Edge {
-    pub(crate) fn new(pool_manager: SocketAddr, cluster_token: Secret) -> reqwest::Result<Self> {
-        let routes = Routes::new(pool_manager, cluster_token.clone())?;
-        Ok(Self { pool_manager, cluster_token: Arc::new(cluster_token), routes, pool_keys: RandomState::new() })
+    pub(crate) fn new(settings: &Settings, cluster_token: Secret) -> io::Result<Self> {
+        Ok(Self {
+            pool_manager: settings.pool_manager,
+            routes: Routes::new(settings.pool_manager, cluster_token.clone()).map_err(io::Error::other)?,
+            tunnels: Tunnels { cluster_token, borrow_sockets: settings.borrow_sockets },
+            guest_tls: GuestTls::new().map_err(io::Error::other)?,
+            reply_timeout: Duration::from_secs(settings.reply_timeout_s.get().into()),
+            pool: Pool::new(),
+            pool_keys: RandomState::new(),
+        })
     }
 
-    async fn admit(&self, request: &RequestHeader) -> Result<Admitted, Failure> {
-        let (route, port) = match target::target(request)? {
+    pub(crate) async fn keep_house(&self) {
+        loop {
+            tokio::time::sleep(SWEEP_INTERVAL).await;
+            self.pool.sweep(Instant::now());
+        }
+    }
+
+    /// Sends a whole reply, or fails. The client's connection or stream must then be dropped.
+    pub(crate) async fn answer(&self, client: &mut Client) -> io::Result<()> {
+        let outcome = match self.admit(client.session.request_mut()).await {
+            Ok(Admitted::Api) => self.pass_on(client, None).await,
+            Ok(Admitted::Guest(guest)) => self.pass_on(client, Some(guest)).await,
+            Ok(Admitted::Forward(guest)) => Box::pin(self.forward(client, guest)).await,
+            Ok(Admitted::Preflight) => return client.send(failure::allow_preflight(client.session.request())).await,
+            Err(failure) => Err(failure),
+        };
+        match outcome {
+            Ok(sent) => sent,
+            Err(failure) => client.send(failure.reply()).await,
+        }
+    }
+
+    async fn admit(&self, request: &mut RequestHeader) -> Result<Admitted, Failure> {
+        if request.method == Method::CONNECT {
+            return Err(Failure::new(405, "CONNECT is not served; for plain TCP, use `hotbed port-forward`"));
+        }
+        if headers::has_foreign_coding(&request.headers) {
+            return Err(Failure::new(501, "the only Transfer-Encoding that is served is chunked"));
+        }
+        let (route, port, address) = match target::target(request)? {
             Target::Api => return Ok(Admitted::Api),
-            Target::SomeEnvd | Target::Guest(_, ENVD_PORT) if target::is_preflight(request) => {
+            Target::SomeEnvd | Target::Guest(_, ENVD_PORT, _) if target::is_preflight(request) => {
                 return Ok(Admitted::Preflight);
             }
-            Target::SomeEnvd => (self.signer(request).await?, ENVD_PORT),
-            Target::Guest(id, port) => {
-                (self.routes.find(&id).await.map_err(|error| Failure::reaching(&id, port, &error))?, port)
+            Target::SomeEnvd => (Box::pin(self.signer(request)).await?, ENVD_PORT, Address::Signature),
+            Target::Guest(id, port, address) => {
+                (self.routes.find(&id).await.map_err(|error| Failure::reaching(&id, port, &error))?, port, address)
+            }
+            Target::Forward(id, port) => {
+                Box::pin(self.routes.check_owner(&id, request.headers.get(API_KEY_HEADER))).await?;
+                let route = self.routes.find(&id).await.map_err(|error| Failure::reaching(&id, port, &error))?;
+                if is_envds(port) {
+                    return Err(Failure::new(400, format!("port {port} is envd's, and cannot be forwarded")));
+                }
+                return Ok(Admitted::Forward(Guest { route, port, address: Address::Headers, pass: None }));
             }
         };
         let pass = match port {
-            CONTROL_PORT => return Err(Failure::port_closed(&route.sandbox, port)),
             ENVD_PORT => match access::admit(request, &route, Timestamp::now()) {
                 Ok(pass) => Some(pass),
-                Err(failure) => return Err(self.unless_paused(&route, failure).await),
+                Err(failure) => return Err(Box::pin(self.unless_paused(&route, failure)).await),
             },
-            _ => None,
+            _ if is_envds(port) => return Err(Failure::port_closed(&route.sandbox, port)),
+            _ => match access::admit_traffic(request, &route) {
+                Ok(()) => None,
+                // A browser asks first, and never with a token. The question neither reaches the guest nor wakes it.
+                Err(_) if target::is_preflight(request) => return Ok(Admitted::Preflight),
+                Err(failure) => return Err(failure),
+            },
         };
-        Ok(Admitted::Guest(Guest { route, port, pass, frames: None }))
+        Ok(Admitted::Guest(Guest { route, port, address, pass }))
     }
 
     /// Clients expect another reply to a wrong token if the sandbox is paused.
@@ -117,17 +165,6 @@ impl Edge {
         }
     }
 
-    /// Where to try again after a tunnel was refused, if anywhere.
-    async fn reroute(&self, guest: &Guest, refusal: &Error) -> Result<Arc<Route>, Error> {
-        let Guest { route, pass, .. } = guest;
-        if refusal.kind == ErrorKind::Paused {
-            let may_wake = route.auto_resume && !matches!(pass, Some(Pass::Health));
-            return if may_wake { self.routes.wake(&route.sandbox).await } else { Err(refusal.clone()) };
-        }
-        let fresh = self.routes.refresh(&route.sandbox).await?;
-        if (fresh.epoch, fresh.runner) == (route.epoch, route.runner) { Err(refusal.clone()) } else { Ok(fresh) }
-    }
-
     async fn signer(&self, request: &RequestHeader) -> Result<Arc<Route>, Failure> {
         let url = access::signed_url(request)?.ok_or_else(|| {
             let ways = "sign it, send E2b-Sandbox-Id and E2b-Sandbox-Port, or use host routing: 49983-{id}.{domain}";
@@ -140,15 +177,171 @@ impl Edge {
         })
     }
 
-    fn tunnel(&self, route: &Arc<Route>, port: u16) -> Tunnel {
-        Tunnel { route: route.clone(), port, cluster_token: self.cluster_token.clone() }
+    /// Sends the request to a guest, or else to the pool manager. It is never sent twice, since it may have run. A
+    /// [`Failure`] is for a client that has had no reply yet.
+    async fn pass_on(&self, client: &mut Client, mut guest: Option<Guest>) -> Result<io::Result<()>, Failure> {
+        let has_body = !client.session.is_body_done();
+        let (request, user) = (client.session.request(), guest.as_ref().filter(|guest| guest.port != ENVD_PORT));
+        let way = Way {
+            address: guest.as_ref().map(|guest| guest.address),
+            is_envd: guest.is_some() && user.is_none(),
+            may_upgrade: user.is_some() && !has_body && headers::asks_upgrade(request),
+        };
+        let mut head = headers::for_upstream(request, has_body, way.may_upgrade)?;
+        if let Some(guest) = &guest {
+            access::strip(&mut head, guest.pass.as_ref())?;
+        }
+        let (dialect, keep) = match user {
+            Some(Guest { route, port, .. }) => {
+                headers::introduce(&mut head, &client.peer, route.ingress.mask_host.as_deref(), *port)?;
+                (Dialect::choose(request, route.ingress.https_ports.contains(port)), USER_IDLE)
+            }
+            None => (Dialect::H1, IDLE),
+        };
+
+        let mut key = self.pool_key(guest.as_ref(), dialect);
+        let mut upstream = match self.pool.take(key) {
+            Some(idle) => idle,
+            None => {
+                let opened = Box::pin(self.connect(guest.as_mut(), dialect)).await?;
+                key = self.pool_key(guest.as_ref(), dialect);
+                opened
+            }
+        };
+        let ends = match upstream.send(head, has_body).await {
+            Ok(ends) => ends,
+            Err(fault) => return Err(Box::pin(self.explain(fault, guest.as_ref())).await),
+        };
+        let mut exchange = Exchange::new(ends, has_body, way, guest.is_some().then_some(self.reply_timeout));
+        match exchange.run(client).await {
+            Ok(()) if exchange.leaves_connection_usable() => self.pool.put(key, upstream, keep),
+            Ok(()) => {}
+            Err(fault) => {
+                drop(upstream);
+                return Box::pin(self.recover(client, exchange, fault, guest.as_ref())).await;
+            }
+        }
+        Ok(Ok(()))
     }
 
-    /// What to say if a tunnel broke because its sandbox has gone or paused. The runner knows first, and the pool
+    async fn forward(&self, client: &mut Client, mut guest: Guest) -> Result<io::Result<()>, Failure> {
+        if !client.session.is_body_done() {
+            return Err(Failure::new(400, "a request to forward a port has no body"));
+        }
+        // The owner can run anything in the guest, so its loopback is not hidden here.
+        let ends = upstream::raw(self.reach(&mut guest, true).await?)?;
+        let mut exchange = Exchange::new(ends, false, Way { may_upgrade: true, ..Way::default() }, None);
+        match exchange.run(client).await {
+            Ok(()) => Ok(Ok(())),
+            Err(fault) => self.recover(client, exchange, fault, Some(&guest)).await,
+        }
+    }
+
+    /// A runner's sandboxes share its address, and its guests share theirs, so no address is part of it.
+    fn pool_key(&self, guest: Option<&Guest>, dialect: Dialect) -> u64 {
+        self.pool_keys.hash_one(guest.map(|guest| (&guest.route.sandbox, guest.route.epoch, guest.port, dialect)))
+    }
+
+    async fn connect(&self, guest: Option<&mut Guest>, dialect: Dialect) -> Result<Upstream, Failure> {
+        let Some(guest) = guest else {
+            let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(self.pool_manager)).await;
+            let stream = stream.ok().and_then(Result::ok).filter(|stream| stream.set_nodelay(true).is_ok());
+            let stream = stream.ok_or_else(|| Failure::new(503, "the pool manager cannot be reached"))?;
+            return Ok(Upstream::plain(Socket::new(stream, Bytes::new())));
+        };
+        let socket = self.reach(guest, !guest.route.ingress.hide_localhost).await?;
+        Upstream::open(socket, dialect, &self.guest_tls).await.map_err(|error| {
+            let protocol = if dialect == Dialect::H2 { "HTTP/2" } else { "TLS, which httpsPorts asks for," };
+            guest.failure(502, format!("{protocol} failed on port {}: {error}", guest.port))
+        })
+    }
+
+    /// Nothing is sent here, so it is safe to try again if the sandbox has moved or can be woken.
+    async fn reach(&self, guest: &mut Guest, localhost: bool) -> Result<Socket, Failure> {
+        let mut reroutes = 0..MAX_REROUTES;
+        loop {
+            let refusal = match self.tunnels.open(&guest.route, guest.port, localhost).await {
+                Ok(socket) => return Ok(socket),
+                Err(refusal) => refusal,
+            };
+            if is_gone(&refusal) {
+                self.routes.forget(&guest.route.sandbox);
+            }
+            let is_stale = is_gone(&refusal) || matches!(refusal.kind, ErrorKind::Unavailable | ErrorKind::Paused);
+            let next =
+                if is_stale && reroutes.next().is_some() { self.reroute(guest, refusal).await } else { Err(refusal) };
+            guest.route = next.map_err(|error| Failure::reaching(&guest.route.sandbox, guest.port, &error))?;
+        }
+    }
+
+    /// Where to try again after a runner has refused, if anywhere.
+    async fn reroute(&self, guest: &Guest, refusal: Error) -> Result<Arc<Route>, Error> {
+        let Guest { route, pass, .. } = guest;
+        if refusal.kind == ErrorKind::Paused {
+            let may_wake = route.auto_resume && !matches!(pass, Some(Pass::Health));
+            return if may_wake { self.routes.wake(&route.sandbox).await } else { Err(refusal) };
+        }
+        let fresh = self.routes.refresh(&route.sandbox).await?;
+        if (fresh.epoch, fresh.runner) == (route.epoch, route.runner) { Err(refusal) } else { Ok(fresh) }
+    }
+
+    async fn recover(
+        &self,
+        client: &mut Client,
+        exchange: Exchange,
+        fault: Fault,
+        guest: Option<&Guest>,
+    ) -> Result<io::Result<()>, Failure> {
+        // The query may hold a signature.
+        tracing::debug!("{} {}: {fault:?}", client.session.request().method, client.session.request().uri.path());
+        match (fault, guest) {
+            (Fault::Client(error), _) => {
+                drop(exchange);
+                if !client.replied {
+                    client.close_after_reply();
+                    client.send(Failure::new(400, "cannot read the request's body").reply()).await.ok();
+                }
+                Ok(Err(error))
+            }
+            (fault, _) if !client.replied => {
+                drop(exchange);
+                Err(self.explain(fault, guest).await)
+            }
+            (_, Some(guest)) if exchange.is_connect_stream() => {
+                Ok(exchange.break_off(client, self.fate(&guest.route).await).await)
+            }
+            _ => Ok(exchange.break_off(client, None).await),
+        }
+    }
+
+    /// What to tell a client that has had no reply yet.
+    async fn explain(&self, fault: Fault, guest: Option<&Guest>) -> Failure {
+        match (fault, guest) {
+            (Fault::Client(error), _) => Failure::new(400, format!("cannot pass the request on: {error}")),
+            (_, None) => {
+                Failure::new(502, "the connection to the pool manager broke; the call may or may not have run")
+            }
+            (Fault::Late(limit), Some(guest)) => {
+                guest.failure(504, format!("port {} began no reply in {limit:?}", guest.port))
+            }
+            (Fault::Reply(problem), Some(guest)) => {
+                guest.failure(502, format!("the reply from port {} cannot be passed on: {problem}", guest.port))
+            }
+            (Fault::Broke(_), Some(guest)) if self.fate(&guest.route).await.is_some() => {
+                Failure::not_found(guest.route.sandbox.as_str())
+            }
+            (Fault::Broke(error), Some(guest)) => {
+                tracing::debug!("port {} of {}: {error}", guest.port, guest.route.sandbox);
+                guest.failure(502, "the connection to its port broke")
+            }
+        }
+    }
+
+    /// What to say if a connection broke because its sandbox has gone or paused. The runner knows first, and the pool
     /// manager if the runner is down.
-    async fn fate(&self, route: &Arc<Route>) -> Option<&'static str> {
+    async fn fate(&self, route: &Route) -> Option<&'static str> {
         let probe = async {
-            match self.tunnel(route, ENVD_PORT).open().await {
+            match self.tunnels.open(route, ENVD_PORT, false).await {
                 Err(error) if is_gone(&error) => {
                     self.routes.forget(&route.sandbox);
                     Some(STREAM_NOT_FOUND)
@@ -162,191 +355,12 @@ impl Edge {
                     .then_some(STREAM_NOT_FOUND),
             }
         };
-        tokio::time::timeout(PROBE_TIMEOUT, probe).await.ok().flatten()
-    }
-
-    /// What to tell a client that has had no reply yet.
-    async fn explain(&self, error: &ProxyError, context: &Context) -> Failure {
-        if error.esource() == &ErrorSource::Downstream {
-            return Failure::new(400, format!("cannot read the request: {}", error.etype().as_str()));
-        }
-        let Some(Guest { route, port, .. }) = &context.guest else {
-            return if context.refused.is_some() {
-                Failure::new(503, "the pool manager cannot be reached")
-            } else {
-                Failure::new(502, "the connection to the pool manager broke; the call may or may not have run")
-            };
-        };
-        match tunnel::refusal(error) {
-            Some(refusal) => Failure::reaching(&route.sandbox, *port, refusal),
-            None if self.fate(route).await.is_some() => Failure::not_found(route.sandbox.as_str()),
-            None => Failure::reaching(&route.sandbox, *port, &Error::new(ErrorKind::Unavailable, BROKE)),
-        }
-    }
-
-    /// Ends a reply that has begun, if it is a Connect stream. Any other is cut, so that it cannot pass for whole.
-    async fn end_stream(&self, session: &mut Session, guest: &mut Guest) -> Result<()> {
-        let Some(frames) = &mut guest.frames else { return Ok(()) };
-        let message = self.fate(&guest.route).await.unwrap_or(BROKEN_STREAM);
-        match frames.ending(message) {
-            Some(ending) => session.write_response_body(Some(ending), true).await,
-            None => Ok(()),
-        }
+        timeout(PROBE_TIMEOUT, probe).await.ok().flatten()
     }
 }
 
-#[async_trait]
-impl ProxyHttp for Edge {
-    type CTX = Context;
-
-    fn new_ctx(&self) -> Context {
-        Context::default()
-    }
-
-    /// Leaves out the compression module, which Pingora adds by default.
-    fn init_downstream_modules(&self, _: &mut HttpModules) {}
-
-    async fn request_filter(&self, session: &mut Session, context: &mut Context) -> Result<bool> {
-        if session.get_keepalive().is_some() {
-            session.set_keepalive(Some(IDLE.as_secs()));
-        }
-        session.set_total_drain_timeout(Some(DRAIN_TIMEOUT));
-        // envd answers a stream before its request has ended, and the connection is still good afterwards.
-        session.set_close_on_response_before_downstream_finish(false);
-        match self.admit(session.req_header()).await {
-            Ok(Admitted::Api) => Ok(false),
-            Ok(Admitted::Guest(guest)) => {
-                // A terminal's input or a WebSocket may be silent for as long as it likes.
-                session.set_read_timeout(None);
-                context.guest = Some(guest);
-                Ok(false)
-            }
-            Ok(Admitted::Preflight) => failure::allow_preflight(session).await.map(|()| true),
-            Err(failure) => failure.send(session).await.map(|()| true),
-        }
-    }
-
-    async fn upstream_peer(&self, _: &mut Session, context: &mut Context) -> Result<Box<HttpPeer>> {
-        let mut peer = match &mut context.guest {
-            None => HttpPeer::new(self.pool_manager, false, String::new()),
-            Some(guest) => {
-                if let Some(refusal) = &context.refused {
-                    let route = self.reroute(guest, refusal).await;
-                    guest.route =
-                        route.map_err(|error| ProxyError::because(ErrorType::ConnectError, "route", error))?;
-                }
-                let Guest { route, port, .. } = guest;
-                let mut peer = HttpPeer::new(route.runner, false, String::new());
-                // A runner's sandboxes share its address, so the address alone must not pick a pooled connection.
-                peer.group_key = self.pool_keys.hash_one((&route.sandbox, route.epoch, *port));
-                peer.options.custom_l4 = Some(Arc::new(self.tunnel(route, *port)));
-                peer
-            }
-        };
-        peer.options.connection_timeout = Some(CONNECT_TIMEOUT);
-        peer.options.idle_timeout = Some(IDLE);
-        Ok(Box::new(peer))
-    }
-
-    fn fail_to_connect(
-        &self,
-        _: &mut Session,
-        _: &HttpPeer,
-        context: &mut Context,
-        mut error: Box<ProxyError>,
-    ) -> Box<ProxyError> {
-        let refusal = tunnel::refusal(&error).cloned();
-        let refusal = refusal.unwrap_or_else(|| Error::new(ErrorKind::Internal, error.to_string()));
-        if let Some(guest) = context.guest.as_ref().filter(|_| is_gone(&refusal)) {
-            self.routes.forget(&guest.route.sandbox);
-        }
-        // Nothing was sent, so it is safe to try again if the sandbox has moved or can be woken.
-        let stale = is_gone(&refusal) || matches!(refusal.kind, ErrorKind::Unavailable | ErrorKind::Paused);
-        error.set_retry(stale);
-        context.refused = Some(refusal);
-        error
-    }
-
-    async fn upstream_request_filter(
-        &self,
-        _: &mut Session,
-        request: &mut RequestHeader,
-        context: &mut Context,
-    ) -> Result<()> {
-        context.guest.as_ref().map_or(Ok(()), |guest| access::strip(request, guest.pass.as_ref()))
-    }
-
-    async fn response_filter(
-        &self,
-        _: &mut Session,
-        response: &mut ResponseHeader,
-        context: &mut Context,
-    ) -> Result<()> {
-        let is_stream = response.headers.get(CONTENT_TYPE).is_some_and(|value| value == STREAM_CONTENT_TYPE);
-        if let Some(guest) = context.guest.as_mut().filter(|guest| guest.port == ENVD_PORT)
-            && is_stream
-            && response.status == 200
-            && !response.headers.contains_key(CONTENT_LENGTH)
-        {
-            guest.frames = Some(Frames::default());
-        }
-        Ok(())
-    }
-
-    fn response_body_filter(
-        &self,
-        _: &mut Session,
-        body: &mut Option<Bytes>,
-        end: bool,
-        context: &mut Context,
-    ) -> Result<Option<Duration>> {
-        if let Some(frames) = context.guest.as_mut().and_then(|guest| guest.frames.as_mut()) {
-            let mut ready = frames.push(body.take().unwrap_or_default());
-            if end && let Some(ending) = frames.ending(BROKEN_STREAM).filter(|ending| !ending.is_empty()) {
-                ready = [ready, ending].concat().into();
-            }
-            *body = Some(ready).filter(|ready| !ready.is_empty());
-        }
-        Ok(None)
-    }
-
-    /// Pingora would repeat a GET that died on a pooled connection. It may have run, so it is not repeated.
-    fn error_while_proxy(
-        &self,
-        _: &HttpPeer,
-        _: &mut Session,
-        mut error: Box<ProxyError>,
-        _: &mut Context,
-        _: bool,
-    ) -> Box<ProxyError> {
-        error.set_retry(false);
-        error
-    }
-
-    async fn fail_to_proxy(&self, session: &mut Session, error: &ProxyError, context: &mut Context) -> FailToProxy {
-        tracing::debug!("{} {}: {error}", session.req_header().method, session.req_header().uri.path());
-        let from_client = error.esource() == &ErrorSource::Downstream;
-        let replied =
-            session.response_written().is_some_and(|head| !head.status.is_informational() || head.status == 101);
-        // Pingora closes the connection after this, so the reply has to say so.
-        session.set_keepalive(None);
-        let told = match &mut context.guest {
-            _ if !replied => self.explain(error, context).await.send(session).await,
-            Some(guest) if guest.frames.is_some() && !from_client => self.end_stream(session, guest).await,
-            _ => return FailToProxy { error_code: 0, can_reuse_downstream: false },
-        };
-        if told.is_ok() && !replied && !from_client {
-            let _ = session.drain_request_body().await;
-        }
-        FailToProxy { error_code: 0, can_reuse_downstream: false }
-    }
-
-    /// Pingora's lines hold the query, and with it any signature. Most are about clients that hung up.
-    fn suppress_error_log(&self, _: &Session, _: &Context, _: &ProxyError) -> bool {
-        true
-    }
-
-    fn suppress_proxy_warn_log(&self, _: &Session, _: &Context, _: &ProxyError, _: ProxyWarnLogContext) -> bool {
-        true
+impl Guest {
+    fn failure(&self, status: u16, cause: impl std::fmt::Display) -> Failure {
+        Failure::unreachable(status, &self.route.sandbox, cause)
     }
 }

@@ -9,12 +9,17 @@ use std::{
 
 use hotbed_protocol::{
     Error, ErrorKind, SandboxId, Secret,
+    api::{API_KEY_HEADER, ErrorBody},
     route::{Route, SignedUrl},
 };
+use http::HeaderValue;
 use parking_lot::RwLock;
 use reqwest::{Client, RequestBuilder};
 
-use crate::{failure::is_gone, rate::Rate};
+use crate::{
+    failure::{Failure, is_gone},
+    rate::Rate,
+};
 
 /// A runner refuses a route that has gone stale, so this only bounds how long a killed sandbox stays in reach on a
 /// runner that could not be told.
@@ -29,6 +34,7 @@ const SEARCH_BURST: u32 = 100;
 
 pub(crate) struct Routes {
     client: Client,
+    api_url: String,
     base_url: String,
     cluster_token: Secret,
     known: RwLock<HashMap<SandboxId, (Arc<Route>, Instant)>>,
@@ -40,6 +46,7 @@ impl Routes {
         let client = Client::builder().no_proxy().tcp_nodelay(true).pool_idle_timeout(None).pool_max_idle_per_host(32);
         Ok(Self {
             client: client.timeout(LOOKUP_TIMEOUT).build()?,
+            api_url: format!("http://{pool_manager}"),
             base_url: format!("http://{pool_manager}/internal/v1/routes"),
             cluster_token,
             known: RwLock::default(),
@@ -51,11 +58,27 @@ impl Routes {
         let known = self.known.read().get(id).cloned();
         match known {
             Some((route, since)) if since.elapsed() < FRESH => Ok(route),
-            // An old route is better than none while the pool manager restarts.
             Some((route, _)) => {
-                self.refresh(id).await.or_else(|error| if is_gone(&error) { Err(error) } else { Ok(route) })
+                // Only this request asks, and those that come meanwhile go on with the old route.
+                if let Some((_, since)) = self.known.write().get_mut(id) {
+                    *since = Instant::now();
+                }
+                // An old route is better than none while the pool manager restarts.
+                Box::pin(self.refresh(id)).await.or_else(|error| if is_gone(&error) { Err(error) } else { Ok(route) })
             }
-            None => self.refresh(id).await,
+            None => Box::pin(self.refresh(id)).await,
+        }
+    }
+
+    /// Succeeds if the API would show the sandbox to the holder of `key`, and otherwise fails as the API does.
+    pub(crate) async fn check_owner(&self, id: &SandboxId, key: Option<&HeaderValue>) -> Result<(), Failure> {
+        let request = self.client.get(format!("{}/sandboxes/{id}", self.api_url));
+        let no_answer = |_| Failure::new(503, "the pool manager cannot be reached");
+        let request = key.into_iter().fold(request, |request, key| request.header(API_KEY_HEADER, key));
+        let response = request.send().await.map_err(no_answer)?;
+        match response.status().as_u16() {
+            200 => Ok(()),
+            status => Err(Failure::new(status, response.json::<ErrorBody>().await.map_err(no_answer)?.message)),
         }
     }
 

@@ -1,93 +1,139 @@
-//! Accepts connections and hands them to Pingora. Pingora's own server is not used, because it binds the port itself,
-//! takes over signals and ends the process.
+//! Accepts connections, and shares them out among threads. Pingora's own server is not used, because it binds the port
+//! itself, takes over signals and ends the process.
 
-use std::{io, num::NonZero, sync::Arc, time::Duration};
+use std::{future::pending, io, net::TcpListener, num::NonZero, os::fd::AsFd, sync::Arc, time::Duration};
 
+use futures_util::future::join_all;
 use hotbed_protocol::Secret;
-use pingora_core::{
-    apps::ServerApp,
-    protocols::{TcpKeepalive, l4::stream::Stream},
-    server::configuration::ServerConf,
-};
-use tokio::{net::TcpListener, runtime::Runtime, sync::watch};
+use tokio::{io::unix::AsyncFd, runtime::Handle, sync::Semaphore};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{Settings, proxy::Edge};
+use crate::{
+    Handover, Settings, Tls,
+    connection::{self, Shared},
+    proxy::Edge,
+};
 
 /// How long a stop waits for the requests that are under way.
 const STOP_GRACE: Duration = Duration::from_secs(2);
 /// The pause after a failed accept, which is most often a lack of descriptors.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
-/// How many idle connections to guests and the pool manager are kept, for each thread.
-const IDLE_UPSTREAMS: usize = 512;
-/// Streams may be silent for ever, so only the kernel's probes find a client that has vanished.
-const PROBES: TcpKeepalive = TcpKeepalive {
-    idle: Duration::from_secs(120),
-    interval: Duration::from_secs(30),
-    count: 4,
-    user_timeout: Duration::ZERO,
-};
 
-/// Serves `listener` until `stop` is cancelled, on threads of its own.
-pub async fn serve(
-    settings: Settings,
-    listener: std::net::TcpListener,
-    cluster_token: Secret,
-    stop: CancellationToken,
-) -> io::Result<()> {
-    let threads = NonZero::new(settings.threads).map_or_else(std::thread::available_parallelism, Ok)?.get();
-    let edge = Edge::new(settings.pool_manager, cluster_token).map_err(io::Error::other)?;
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    let runtime = builder.worker_threads(threads).thread_name("edge").enable_all().build()?;
-    let accepting = runtime.spawn(accept(edge, listener, threads, stop));
-    let _threads = Threads(Some(runtime));
-    accepting.await?
+/// Where clients come in.
+#[derive(Debug)]
+pub struct Door {
+    /// The one port.
+    pub listener: TcpListener,
+    /// With it, the port speaks nothing but TLS.
+    pub tls: Option<Tls>,
+    /// With it, another edge can take the port over.
+    pub handover: Option<Handover>,
 }
 
-/// Ends a runtime when dropped, without blocking: a plain drop is not allowed in async code.
-struct Threads(Option<Runtime>);
+/// A thread with a runtime of its own. A connection stays on its thread, so a request wakes no other.
+#[derive(Clone)]
+struct Worker {
+    runtime: Handle,
+    connections: TaskTracker,
+}
 
-impl Drop for Threads {
-    fn drop(&mut self) {
-        if let Some(runtime) = self.0.take() {
-            runtime.shutdown_background();
-        }
+impl Worker {
+    fn start(until: CancellationToken) -> io::Result<Self> {
+        let (started, runtime) = std::sync::mpsc::channel();
+        std::thread::Builder::new().name("edge".into()).spawn(move || {
+            match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+                Ok(runtime) if started.send(Ok(runtime.handle().clone())).is_ok() => {
+                    runtime.block_on(until.cancelled())
+                }
+                outcome => drop(started.send(outcome.map(|runtime| runtime.handle().clone()))),
+            }
+        })?;
+        Ok(Self { runtime: runtime.recv().map_err(io::Error::other)??, connections: TaskTracker::new() })
     }
 }
 
-async fn accept(
-    edge: Edge,
-    listener: std::net::TcpListener,
-    threads: usize,
-    stop: CancellationToken,
+/// Serves on threads of its own until `stop` is cancelled, or until another edge has taken over and this one has drained.
+pub async fn serve(settings: Settings, door: Door, cluster_token: Secret, stop: CancellationToken) -> io::Result<()> {
+    let ended = CancellationToken::new();
+    let _end_threads = ended.drop_guard_ref();
+    let threads = NonZero::new(settings.threads).map_or_else(std::thread::available_parallelism, Ok)?.get();
+    let workers = (0..threads).map(|_| Worker::start(ended.clone())).collect::<io::Result<Vec<_>>>()?;
+    let shared = Arc::new(Shared {
+        edge: Edge::new(&settings, cluster_token)?,
+        tls: door.tls.as_ref().map(Tls::acceptor),
+        draining: stop.child_token(),
+        stopping: stop.clone(),
+    });
+
+    let (first, kept) = (&workers[0].runtime, shared.clone());
+    first.spawn(async move { kept.edge.keep_house().await });
+    if let Some(tls) = door.tls {
+        first.spawn(tls.keep_fresh());
+    }
+    let limit = settings.max_connections.get() as usize;
+    first.spawn(attend(door.listener, door.handover, shared.clone(), workers.clone(), limit)).await??;
+
+    shared.draining.cancel();
+    let drained = || {
+        join_all(workers.iter().map(|worker| {
+            worker.connections.close();
+            worker.connections.wait()
+        }))
+    };
+    let open = || workers.iter().map(|worker| worker.connections.len()).sum::<usize>();
+    if !stop.is_cancelled() {
+        let drain = Duration::from_secs(settings.drain_s.into());
+        tracing::info!("another edge has taken over; serving {} connections for up to {drain:?} more", open());
+        if let Some(Err(_)) = stop.run_until_cancelled(tokio::time::timeout(drain, drained())).await {
+            tracing::warn!("edge.drain_s is over; closing {} connections", open());
+            return Ok(());
+        }
+    }
+    let _ = tokio::time::timeout(STOP_GRACE, drained()).await;
+    Ok(())
+}
+
+/// Accepts clients until the edge stops or is taken over.
+async fn attend(
+    listener: TcpListener,
+    handover: Option<Handover>,
+    shared: Arc<Shared>,
+    workers: Vec<Worker>,
+    limit: usize,
 ) -> io::Result<()> {
     listener.set_nonblocking(true)?;
-    let listener = TcpListener::from_std(listener)?;
-    // A sandbox may have to be looked up again, and then woken, before anything is sent.
-    let conf =
-        ServerConf { threads, upstream_keepalive_pool_size: IDLE_UPSTREAMS, max_retries: 3, ..Default::default() };
-    let proxy = Arc::new(pingora_proxy::http_proxy(&Arc::new(conf), edge));
-    let (stopping, shutdown) = watch::channel(false);
-    let connections = TaskTracker::new();
-    while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
-        let mut stream = match accepted {
-            Ok((socket, _)) => Stream::from(socket),
-            Err(error) => {
-                tracing::warn!("cannot accept a connection: {error}");
-                tokio::time::sleep(ACCEPT_BACKOFF).await;
-                continue;
+    // SAFETY: a listener owns its descriptor, and never changes it.
+    let listener = unsafe { AsyncFd::register(listener) }?;
+    let places = Arc::new(Semaphore::new(limit));
+    let accept = async {
+        while let Ok(place) = places.clone().acquire_owned().await {
+            match listener.async_io(tokio::io::Interest::READABLE, TcpListener::accept).await {
+                Ok((socket, peer)) => {
+                    let worker = workers.iter().min_by_key(|worker| worker.connections.len()).unwrap_or(&workers[0]);
+                    let shared = shared.clone();
+                    let serve = async move {
+                        let _place = place;
+                        // A connection that fails has nobody left to tell.
+                        let _ = connection::serve(socket, peer.ip(), shared).await;
+                    };
+                    worker.connections.spawn_on(serve, &worker.runtime);
+                }
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(ACCEPT_BACKOFF).await;
+                }
             }
-        };
-        // These fail only on a connection that is already broken.
-        if stream.set_nodelay().and_then(|()| stream.set_keepalive(&PROBES)).is_ok() {
-            let (proxy, shutdown) = (proxy.clone(), shutdown.clone());
-            connections.spawn(async move { drop(proxy.process_new(Box::new(stream), &shutdown).await) });
         }
+    };
+    let succeeded = async {
+        match handover {
+            Some(handover) => handover.until_succeeded(listener.as_fd()).await,
+            None => pending().await,
+        }
+    };
+    tokio::select! {
+        () = accept => Ok(()),
+        () = shared.stopping.cancelled() => Ok(()),
+        outcome = succeeded => outcome,
     }
-    drop(listener);
-    stopping.send_replace(true);
-    proxy.cleanup().await;
-    connections.close();
-    let _ = tokio::time::timeout(STOP_GRACE, connections.wait()).await;
-    Ok(())
 }

@@ -1,54 +1,127 @@
 //! Decides from a request's head whom it is for.
 
-use hotbed_protocol::{SandboxId, route::INTERNAL_PREFIX};
+use hotbed_protocol::{
+    SandboxId,
+    guest::ENVD_PORT,
+    route::{FORWARD_PROTOCOL, INTERNAL_PREFIX},
+};
 use http::{
-    Method,
-    header::{ACCESS_CONTROL_REQUEST_HEADERS, ACCESS_CONTROL_REQUEST_METHOD, HOST},
+    HeaderValue, Method, Version,
+    header::{ACCESS_CONTROL_REQUEST_HEADERS, ACCESS_CONTROL_REQUEST_METHOD, HOST, ORIGIN, UPGRADE},
 };
 use percent_encoding::percent_decode_str;
 use pingora_http::RequestHeader;
 
 use crate::{access::FILES_PATH, failure::Failure};
 
-pub(crate) const SANDBOX_HEADER: &str = "e2b-sandbox-id";
-pub(crate) const PORT_HEADER: &str = "e2b-sandbox-port";
+/// E2B's name, and AgentENV's.
+pub(crate) const SANDBOX_HEADERS: [&str; 2] = ["e2b-sandbox-id", "x-agentenv-sandbox-id"];
+pub(crate) const PORT_HEADERS: [&str; 2] = ["e2b-sandbox-port", "x-agentenv-target-port"];
+const PROXY_PREFIX: &str = "/proxy";
+/// That of the ids that Hotbed makes.
+const ID_LEN: usize = 20;
+const HALF_AN_ADDRESS: &str = "send E2b-Sandbox-Id and E2b-Sandbox-Port together, \
+                               or x-agentenv-sandbox-id and x-agentenv-target-port";
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Target {
     Api,
-    Guest(SandboxId, u16),
+    Guest(SandboxId, u16, Address),
     /// envd of a sandbox that the request does not name: a signed URL, or a browser that asks before it sends the
     /// routing headers.
     SomeEnvd,
+    /// Plain TCP to a port.
+    Forward(SandboxId, u16),
 }
 
-/// A host of the form `{port}-{id}` decides. On any other host the routing headers do.
-pub(crate) fn target(request: &RequestHeader) -> Result<Target, Failure> {
-    let header = |name| request.headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
-    let host = request.uri.host().map(Into::into).or_else(|| header(HOST.as_str())).unwrap_or_default();
-    if let Some((port, id)) = split_host(&host) {
-        return Ok(Target::Guest(id, parse_port(port)?));
+/// What in a request names its sandbox.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Address {
+    Host,
+    Headers,
+    Signature,
+}
+
+/// A host of the form `{port}-{id}` decides. On any other host the routing headers do, and AgentENV's prefix is taken
+/// off the path.
+pub(crate) fn target(request: &mut RequestHeader) -> Result<Target, Failure> {
+    let host = request.uri.host().or_else(|| request.headers.get(HOST)?.to_str().ok()).unwrap_or_default();
+    if let Some((port, id)) = split_host(host) {
+        return Ok(Target::Guest(id, parse_port(port)?, Address::Host));
     }
-    match (header(SANDBOX_HEADER), header(PORT_HEADER)) {
+    let address = (one_of(request, SANDBOX_HEADERS)?, one_of(request, PORT_HEADERS)?);
+    let asks_to_route = is_preflight(request)
+        && request.headers.get(ACCESS_CONTROL_REQUEST_HEADERS).is_some_and(|asked| {
+            let asked = text(asked).to_ascii_lowercase();
+            SANDBOX_HEADERS.iter().any(|name| asked.contains(name))
+        });
+    if address == (None, None) && request.uri.path() == FILES_PATH && !asks_to_route {
+        return Ok(Target::SomeEnvd);
+    }
+    if request.headers.get(ORIGIN).is_some_and(|origin| may_be_a_guest(&text(origin))) {
+        return Err(Failure::new(403, "a sandbox's page cannot use the API or the routing headers"));
+    }
+    match address {
         (Some(id), Some(port)) => {
-            let port = parse_port(&port)?;
-            Ok(Target::Guest(id.parse().map_err(|_| Failure::not_found(&id))?, port))
-        }
-        (None, None) => {
-            let asks_to_route = |asked: std::borrow::Cow<'_, str>| asked.to_ascii_lowercase().contains(SANDBOX_HEADER);
-            let path = request.uri.path();
-            if path == FILES_PATH
-                || is_preflight(request) && header(ACCESS_CONTROL_REQUEST_HEADERS.as_str()).is_some_and(asks_to_route)
+            let (id, port) = (text(id), parse_port(&text(port))?);
+            let id = id.parse().map_err(|_| Failure::not_found(&id))?;
+            // With E2B's headers a user's server gets the path as it is. envd has no such route of its own.
+            if (port == ENVD_PORT || request.headers.contains_key(SANDBOX_HEADERS[1]))
+                && let Some(path) = without_prefix(request)
             {
-                Ok(Target::SomeEnvd)
-            } else if is_internal(path) {
-                Err(Failure::new(404, format!("there is no route {} {path}", request.method)))
-            } else {
-                Ok(Target::Api)
+                let mut parts = request.uri.clone().into_parts();
+                parts.path_and_query = path.parse().ok();
+                request.set_uri(parts.try_into().map_err(|_| Failure::new(400, "the path is malformed"))?);
             }
+            Ok(Target::Guest(id, port, Address::Headers))
         }
-        _ => Err(Failure::new(400, "E2b-Sandbox-Id and E2b-Sandbox-Port must be sent together")),
+        (None, None) if asks_to_route => Ok(Target::SomeEnvd),
+        (None, None) if is_internal(request.uri.path()) => {
+            Err(Failure::new(404, format!("there is no route {} {}", request.method, request.uri.path())))
+        }
+        (None, None) if without_prefix(request).is_none() => forward(request).unwrap_or(Ok(Target::Api)),
+        _ => Err(Failure::new(400, HALF_AN_ADDRESS)),
     }
+}
+
+/// The value of a routing header, which has two names.
+fn one_of<'a>(request: &'a RequestHeader, names: [&str; 2]) -> Result<Option<&'a HeaderValue>, Failure> {
+    let mut values = names.iter().flat_map(|&name| request.headers.get_all(name));
+    let first = values.next();
+    if values.any(|other| Some(other) != first) {
+        return Err(Failure::new(400, format!("the request has differing values for {} or {}", names[0], names[1])));
+    }
+    Ok(first)
+}
+
+fn text(value: &HeaderValue) -> std::borrow::Cow<'_, str> {
+    String::from_utf8_lossy(value.as_bytes())
+}
+
+/// The path and query of a request under `/proxy`.
+fn without_prefix(request: &RequestHeader) -> Option<String> {
+    let rest = request.uri.path_and_query()?.as_str().strip_prefix(PROXY_PREFIX)?;
+    match rest.bytes().next() {
+        Some(b'/') => Some(rest.into()),
+        Some(b'?') | None => Some(format!("/{rest}")),
+        Some(_) => None,
+    }
+}
+
+fn forward(request: &RequestHeader) -> Option<Result<Target, Failure>> {
+    let (id, port) = request.uri.path().strip_prefix("/sandboxes/")?.split_once("/ports/")?;
+    let upgrades = request.headers.get(UPGRADE).is_some_and(|protocol| protocol == FORWARD_PROTOCOL);
+    if request.method != Method::GET || request.version != Version::HTTP_11 || !upgrades {
+        return Some(Err(Failure::new(400, format!("this route needs HTTP/1.1, GET and Upgrade: {FORWARD_PROTOCOL}"))));
+    }
+    let id = id.parse().map_err(|error| Failure::new(404, format!("there is no such sandbox: {error}")));
+    Some(id.and_then(|id| Ok(Target::Forward(id, parse_port(port)?))))
+}
+
+/// Any page can make a frame whose origin is `null`.
+fn may_be_a_guest(origin: &str) -> bool {
+    let guest = origin.split_once("://").and_then(|(_, host)| split_host(host));
+    origin == "null" || guest.is_some_and(|(_, id)| id.as_str().len() == ID_LEN)
 }
 
 pub(crate) fn is_preflight(request: &RequestHeader) -> bool {
@@ -85,22 +158,25 @@ fn is_internal(path: &str) -> bool {
 mod tests {
     use super::*;
 
+    const SANDBOX: &str = SANDBOX_HEADERS[0];
+    const PORT: &str = PORT_HEADERS[0];
+
     fn of(path: &str, headers: &[(&'static str, &str)]) -> Result<Target, u16> {
         let mut request = RequestHeader::build("GET", path.as_bytes(), None).unwrap();
         for &(name, value) in headers {
             request.insert_header(name, value).unwrap();
         }
-        target(&request).map_err(|failure| failure.status)
+        target(&mut request).map_err(|failure| failure.status)
     }
 
-    fn guest(id: &str, port: u16) -> Result<Target, u16> {
-        Ok(Target::Guest(id.parse().unwrap(), port))
+    fn guest(id: &str, port: u16, address: Address) -> Result<Target, u16> {
+        Ok(Target::Guest(id.parse().unwrap(), port, address))
     }
 
     #[test]
     fn a_port_and_id_host_names_a_guest_whatever_the_headers_say() {
         for host in ["3000-abc.example.test", "3000-ABC.localhost:8080", "3000-abc:8080", "3000-abc"] {
-            assert_eq!(of("/", &[("host", host), (SANDBOX_HEADER, "other"), (PORT_HEADER, "1")]), guest("abc", 3000));
+            assert_eq!(of("/", &[("host", host), (SANDBOX, "other"), (PORT, "1")]), guest("abc", 3000, Address::Host));
         }
     }
 
@@ -110,19 +186,43 @@ mod tests {
             ["localhost:8080", "127.0.0.1", "[::1]:80", "my-node.test", "10-0-0-1.test", "-abc", "80-", "a.80-b"]
         {
             assert_eq!(of("/health", &[("host", host)]), Ok(Target::Api), "{host}");
-            assert_eq!(of("/", &[("host", host), (SANDBOX_HEADER, "abc"), (PORT_HEADER, "80")]), guest("abc", 80));
+            assert_eq!(of("/", &[("host", host), (SANDBOX, "abc"), (PORT, "80")]), guest("abc", 80, Address::Headers));
         }
     }
 
     #[test]
     fn half_an_address_or_a_bad_port_is_refused() {
-        assert_eq!(of("/", &[(SANDBOX_HEADER, "abc")]), Err(400));
-        assert_eq!(of("/", &[(PORT_HEADER, "80")]), Err(400));
+        assert_eq!(of("/", &[(SANDBOX, "abc")]), Err(400));
+        assert_eq!(of("/", &[(PORT, "80")]), Err(400));
         for port in ["0", "65536"] {
-            assert_eq!(of("/", &[(SANDBOX_HEADER, "abc"), (PORT_HEADER, port)]), Err(400));
+            assert_eq!(of("/", &[(SANDBOX, "abc"), (PORT, port)]), Err(400));
             assert_eq!(of("/", &[("host", &format!("{port}-abc.test"))]), Err(400));
         }
-        assert_eq!(of("/", &[(SANDBOX_HEADER, "no/id"), (PORT_HEADER, "80")]), Err(502));
+        assert_eq!(of("/", &[(SANDBOX, "no/id"), (PORT, "80")]), Err(502));
+    }
+
+    #[test]
+    fn only_agentenvs_way_of_naming_a_port_loses_the_proxy_prefix() {
+        let path_for = |path: &str, headers: [(&'static str, &str); 2]| {
+            let mut request = RequestHeader::build("GET", path.as_bytes(), None).unwrap();
+            headers.into_iter().for_each(|(name, value)| request.insert_header(name, value).unwrap());
+            target(&mut request).unwrap();
+            request.uri.to_string()
+        };
+        let agentenv = [(SANDBOX_HEADERS[1], "abc"), (PORT_HEADERS[1], "80")];
+        for (sent, arrives) in [
+            ("/proxy", "/"),
+            ("/proxy?a=%7e", "/?a=%7e"),
+            ("/proxy//a%2Fb/../proxy?", "//a%2Fb/../proxy?"),
+            ("/proxying", "/proxying"),
+            ("/other", "/other"),
+        ] {
+            assert_eq!(path_for(sent, agentenv), arrives);
+            assert_eq!(path_for(sent, [(SANDBOX, "abc"), (PORT, "80")]), sent);
+            assert_eq!(path_for(sent, [(SANDBOX, "abc"), (PORT, "49983")]), arrives);
+        }
+        assert_eq!(of("/proxy/a", &[]), Err(400));
+        assert_eq!(of("/", &[agentenv[0], agentenv[1], (SANDBOX, "other")]), Err(400));
     }
 
     #[test]
@@ -140,6 +240,6 @@ mod tests {
             assert_eq!(of(path, &[]), Err(404), "{path}");
         }
         assert_eq!(of("/templates/internal/tags", &[]), Ok(Target::Api));
-        assert_eq!(of("/internal/x", &[("host", "80-abc.test")]), guest("abc", 80));
+        assert_eq!(of("/internal/x", &[("host", "80-abc.test")]), guest("abc", 80, Address::Host));
     }
 }

@@ -15,7 +15,7 @@ use tokio::{
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::{Settings, failure::STREAM_NOT_FOUND};
+use crate::{Door, Settings, failure::STREAM_NOT_FOUND};
 
 /// What the other roles know of the one sandbox.
 #[derive(Default)]
@@ -49,7 +49,8 @@ impl Rig {
         });
         let (listener, stop) = (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), CancellationToken::new());
         let edge = listener.local_addr().unwrap();
-        tokio::spawn(crate::serve(settings, listener, Secret::random(), stop.clone()));
+        let door = Door { listener, tls: None, handover: None };
+        tokio::spawn(crate::serve(settings, door, Secret::random(), stop.clone()));
         Self { world, edge, client: Client::builder().no_proxy().build().unwrap(), _stop: stop.drop_guard() }
     }
 
@@ -108,7 +109,7 @@ fn answer(world: &mut World, tunnel: &mut Option<u32>, path: &str, address: Sock
             _ => reply(200, json!({})),
         };
     }
-    match path.split_once("?epoch=") {
+    match path.split_once("&epoch=") {
         None if world.pool_manager_down => hang_up,
         _ if world.gone => refusal(404, "not_found"),
         Some((_, epoch)) if epoch != world.epoch.to_string() => refusal(409, "conflict"),
@@ -121,8 +122,7 @@ fn answer(world: &mut World, tunnel: &mut Option<u32>, path: &str, address: Sock
             world.lookups += 1;
             world.paused &= !path.ends_with("/wake");
             let World { epoch, paused, .. } = world;
-            let route =
-                json!({ "sandbox": "abc", "epoch": epoch, "runner": address, "auto_resume": true, "paused": paused });
+            let route = json!({ "sandbox": "abc", "epoch": epoch, "runner": address, "auto_resume": true, "paused": paused, "ingress": {} });
             reply(200, route)
         }
     }

@@ -1,12 +1,11 @@
 //! Reaches a guest's port through its runner.
 
-use std::{sync::Arc, time::Duration};
+use std::{io, time::Duration};
 
-use async_trait::async_trait;
 use bytes::Bytes;
 use hotbed_protocol::{
     Error, ErrorKind, Secret,
-    route::{Route, TUNNEL_PROTOCOL},
+    route::{Loan, Route, TUNNEL_PROTOCOL, lender_name},
 };
 use http::{
     Request, StatusCode,
@@ -14,12 +13,12 @@ use http::{
 };
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::rt::TokioIo;
-use pingora_core::{
-    ErrorType,
-    connectors::L4Connect,
-    protocols::l4::{socket::SocketAddr, stream::Stream},
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, Interest},
+    net::{TcpStream, UnixStream},
 };
-use tokio::net::TcpStream;
+
+use crate::{descriptors, socket::Socket};
 
 /// The runner waits for the guest to accept, and an emulated guest under load is slow to.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -27,28 +26,56 @@ const MAX_REFUSAL_BYTES: usize = 64 << 10;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// The way to one port of one placement of a sandbox.
-#[derive(Debug)]
-pub(crate) struct Tunnel {
-    pub(crate) route: Arc<Route>,
-    pub(crate) port: u16,
-    pub(crate) cluster_token: Arc<Secret>,
+/// The way to runners.
+pub(crate) struct Tunnels {
+    pub(crate) cluster_token: Secret,
+    pub(crate) borrow_sockets: bool,
 }
 
-impl Tunnel {
-    /// Fails with the runner's own error if it refuses.
-    pub(crate) async fn open(&self) -> Result<Stream, Error> {
-        let opened = tokio::time::timeout(OPEN_TIMEOUT, self.handshake()).await;
+impl Tunnels {
+    /// Fails with the runner's own error if it refuses. `localhost` says whether the guest's loopback may answer.
+    pub(crate) async fn open(&self, route: &Route, port: u16, localhost: bool) -> Result<Socket, Error> {
+        let open = async {
+            // Only a runner in this network namespace has the name.
+            match self.borrow_sockets.then(|| descriptors::connect(&lender_name(route.runner))) {
+                Some(Ok(lender)) => self.borrow(UnixStream::from_std(lender)?, route, port, localhost).await,
+                _ => self.upgrade(route, port, localhost).await,
+            }
+        };
+        let opened = tokio::time::timeout(OPEN_TIMEOUT, Box::pin(open)).await;
         opened.unwrap_or_else(|late| Err(late.into())).unwrap_or_else(|error| {
             Err(Error::new(ErrorKind::Unavailable, format!("its runner did not answer ({error})")))
         })
     }
 
-    async fn handshake(&self) -> Result<Result<Stream, Error>, BoxError> {
-        let Route { sandbox, epoch, runner, .. } = &*self.route;
+    async fn borrow(
+        &self,
+        mut lender: UnixStream,
+        route: &Route,
+        port: u16,
+        localhost: bool,
+    ) -> Result<Result<Socket, Error>, BoxError> {
+        let (cluster_token, sandbox) = (self.cluster_token.clone(), route.sandbox.clone());
+        let mut line = serde_json::to_vec(&Loan { cluster_token, sandbox, epoch: route.epoch, port, localhost })?;
+        line.push(b'\n');
+        lender.write_all(&line).await?;
+        let (first, mut passed) = lender.async_io(Interest::READABLE, || descriptors::receive(&lender)).await?;
+        if let Some(socket) = passed.pop() {
+            return Ok(Ok(Socket::borrowed(TcpStream::from_std(socket.into())?, lender)));
+        }
+        let mut refusal = match first {
+            Some(b'\n') => return Err("the edge is out of descriptors".into()),
+            first => vec![first.ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))?],
+        };
+        lender.take(MAX_REFUSAL_BYTES as u64).read_to_end(&mut refusal).await?;
+        Ok(Err(serde_json::from_slice(&refusal)?))
+    }
+
+    async fn upgrade(&self, route: &Route, port: u16, localhost: bool) -> Result<Result<Socket, Error>, BoxError> {
+        let Route { sandbox, epoch, runner, .. } = route;
         let socket = TcpStream::connect(runner).await?;
         socket.set_nodelay(true)?;
-        let request = Request::get(format!("/v1/sandboxes/{sandbox}/ports/{}?epoch={epoch}", self.port))
+        let request = Request::get(format!("/v1/sandboxes/{sandbox}/ports/{port}?localhost={localhost}&epoch={epoch}"))
             .header(HOST, runner.to_string())
             .header(AUTHORIZATION, format!("Bearer {}", self.cluster_token.expose()))
             .header(CONNECTION, "upgrade")
@@ -64,20 +91,6 @@ impl Tunnel {
         let upgraded = hyper::upgrade::on(response).await?;
         let parts =
             upgraded.downcast::<TokioIo<TcpStream>>().map_err(|_| "the tunnel is not the socket that opened it")?;
-        let mut stream = Stream::from(parts.io.into_inner());
-        stream.rewind(&parts.read_buf);
-        Ok(Ok(stream))
+        Ok(Ok(Socket::new(parts.io.into_inner(), parts.read_buf)))
     }
-}
-
-#[async_trait]
-impl L4Connect for Tunnel {
-    async fn connect(&self, _runner: &SocketAddr) -> pingora_core::Result<Stream> {
-        self.open().await.map_err(|error| pingora_core::Error::because(ErrorType::ConnectError, "tunnel", error))
-    }
-}
-
-/// The error of [`Tunnel::open`] inside one that came back through Pingora. With it, nothing was sent to the guest.
-pub(crate) fn refusal(error: &pingora_core::Error) -> Option<&Error> {
-    error.root_cause().downcast_ref()
 }

@@ -21,6 +21,7 @@ mod log;
 mod metrics;
 mod paths;
 mod process;
+mod relay;
 mod rpc;
 mod server;
 
@@ -32,13 +33,14 @@ use std::{
     time::Duration,
 };
 
-use hotbed_protocol::guest::CONTROL_PORT;
+use hotbed_protocol::guest::{CONTROL_PORT, RELAY_PORT};
 use rustix::system::{RebootCommand, reboot};
 
 use crate::{
     boot::{BootError, Step},
     connections::HostListener,
     guest::Guest,
+    relay::Relay,
 };
 
 fn main() -> ExitCode {
@@ -71,7 +73,9 @@ fn run() -> Result<Infallible, BootError> {
         guest.processes.start_reaping().step("listen for ended processes")?;
         let host = HostListener::bind(CONTROL_PORT).step("listen for the host")?;
         tokio::spawn(guest.clone().keep_house());
-        tokio::spawn(server::serve(guest.clone()));
+        let (relay, relayed) = (Arc::new(Relay), HostListener::bind(RELAY_PORT).step("listen for the host")?);
+        tokio::spawn(relay.clone().serve(relayed, guest.clone()));
+        tokio::spawn(server::serve(guest.clone(), relay));
         Ok(control::serve(host, guest).await)
     })
 }

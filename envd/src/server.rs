@@ -4,6 +4,7 @@ use std::{convert::Infallible, sync::Arc};
 
 use hotbed_protocol::envd::{Code, RpcError};
 use http::{HeaderValue, Method, StatusCode, header};
+use http_body_util::BodyExt;
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 
@@ -13,17 +14,19 @@ use crate::{
     filesystem,
     guest::Guest,
     link::{Io, Link},
-    process, rpc,
+    process,
+    relay::Relay,
+    rpc,
 };
 
 pub(crate) const MAX_CONNECTIONS: usize = 1024;
 /// How many connections over the limit are told why they are turned away. Any more are closed unread.
 const MAX_REFUSALS: usize = 64;
 
-pub(crate) async fn serve(guest: Arc<Guest>) {
+pub(crate) async fn serve(guest: Arc<Guest>, relay: Arc<Relay>) {
     loop {
         let link = guest.clients.accept().await;
-        let open = guest.clients.len();
+        let open = guest.clients.len().saturating_sub(relay.len());
         if open >= MAX_CONNECTIONS + MAX_REFUSALS {
             continue;
         }
@@ -46,6 +49,7 @@ pub(crate) async fn serve(guest: Arc<Guest>) {
 }
 
 async fn respond(guest: Arc<Guest>, link: Arc<Link>, request: Request, admitted: bool) -> Response {
+    let call = guest.calls.clone();
     let from_browser = request.headers().contains_key(header::ORIGIN);
     let mut response = if admitted { route(guest, link, request).await } else { refuse(&request) };
     if from_browser {
@@ -53,7 +57,13 @@ async fn respond(guest: Arc<Guest>, link: Arc<Link>, request: Request, admitted:
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, anything.clone());
         response.headers_mut().insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, anything);
     }
-    response
+    response.map(|body| {
+        let count = move |error| {
+            let _until_the_body_is_dropped = &call;
+            error
+        };
+        body.map_err(count).boxed_unsync()
+    })
 }
 
 async fn route(guest: Arc<Guest>, link: Arc<Link>, request: Request) -> Response {

@@ -7,11 +7,19 @@
 //! | pool manager | `GET /internal/v1/routes/{id}` | | [`Route`] |
 //! | pool manager | `POST /internal/v1/routes/{id}/wake` | | [`Route`], once it runs. `Paused` if a request may not wake it |
 //! | pool manager | `POST /internal/v1/routes/by-signature` | [`SignedUrl`] | [`Route`] |
-//! | runner | `GET /v1/sandboxes/{id}/ports/{port}?epoch=N` with `Upgrade: hotbed-tunnel` | | 101 |
+//! | runner | `GET /v1/sandboxes/{id}/ports/{port}?epoch=N&localhost=BOOL` with `Upgrade: hotbed-tunnel` | | 101 |
 //!
 //! After the 101, the connection is a plain byte stream to the guest's port, and closes when the sandbox ends, pauses
 //! or is rolled back. Instead of it the runner may answer `NotFound`, `Conflict` (another epoch), `Paused`,
 //! `PortClosed` or `Full`.
+//!
+//! An edge on the runner's host can borrow the runner's own socket instead. It connects to the abstract Unix socket
+//! [`lender_name`] and sends a [`Loan`] as one line of JSON. The answer is one byte with the socket's descriptor, or
+//! an error as JSON. The loan lasts until either side closes that connection: the edge when it is done, and the runner
+//! when it would close a tunnel.
+//!
+//! If nothing listens on the guest's address, the runner may try its loopback. It connects to envd's [`RELAY_PORT`] and
+//! sends the port as two bytes, big-endian. envd answers with one byte. After [`RELAY_OPEN`] comes the plain stream.
 
 use std::net::SocketAddr;
 
@@ -19,12 +27,51 @@ use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{SandboxId, Secret, network::Ingress, node::Epoch};
+use crate::{
+    SandboxId, Secret,
+    guest::{CONTROL_PORT, ENVD_PORT, RELAY_PORT},
+    network::Ingress,
+    node::Epoch,
+};
 
 /// Routes under this prefix are for other roles. The edge never forwards them.
 pub const INTERNAL_PREFIX: &str = "/internal/";
 /// The value of `Upgrade` that asks a runner for a tunnel.
 pub const TUNNEL_PROTOCOL: &str = "hotbed-tunnel";
+/// The value of `Upgrade` with which a sandbox's owner asks the edge for plain TCP, at `/sandboxes/{id}/ports/{port}`.
+pub const FORWARD_PROTOCOL: &str = "hotbed-tcp";
+
+/// The relay has connected.
+pub const RELAY_OPEN: u8 = 0;
+/// Nothing listens on the guest's loopback, or the port is one of envd's.
+pub const RELAY_CLOSED: u8 = 1;
+/// The relay carries as many connections as it may.
+pub const RELAY_FULL: u8 = 2;
+
+/// Whether a port is one of envd's own, which are never relayed or forwarded.
+pub fn is_envds(port: u16) -> bool {
+    matches!(port, ENVD_PORT | CONTROL_PORT | RELAY_PORT)
+}
+
+/// Where the runner that serves at `address` lends sockets.
+pub fn lender_name(address: SocketAddr) -> String {
+    format!("hotbed/runner/{address}")
+}
+
+/// Asks a runner for its socket to a guest's port.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Loan {
+    /// What every call between roles carries.
+    pub cluster_token: Secret,
+    /// Which sandbox.
+    pub sandbox: SandboxId,
+    /// The epoch of its placement.
+    pub epoch: Epoch,
+    /// Which port.
+    pub port: u16,
+    /// Whether a server on the guest's loopback may answer.
+    pub localhost: bool,
+}
 
 /// Where a sandbox is, and what admits a request to it.
 #[derive(Debug, Clone, Serialize, Deserialize)]

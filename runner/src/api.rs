@@ -21,7 +21,9 @@ use serde::Deserialize;
 
 use crate::{baseline, error::blocking, node::Node, process, sandbox::Guest, tunnel};
 
+/// Also begins to lend sockets, which is the one call that HTTP cannot carry.
 pub(crate) fn router(node: Arc<Node>, token: Secret) -> Router {
+    tunnel::lend::start(node.clone(), token.clone());
     Router::new()
         .route("/v1/sandboxes/{id}", put(start).get(status).delete(kill))
         .route("/v1/sandboxes/{id}/deadline", put(set_deadline))
@@ -43,11 +45,11 @@ pub(crate) fn router(node: Arc<Node>, token: Secret) -> Router {
         .with_state(node)
 }
 
-type Shared = State<Arc<Node>>;
+pub(crate) type Shared = State<Arc<Node>>;
 type Id = Path<SandboxId>;
-type Answer<T> = Result<Json<T>, Failure>;
+pub(crate) type Answer<T> = Result<Json<T>, Failure>;
 
-struct Failure(Error);
+pub(crate) struct Failure(Error);
 
 impl<E: Into<Error>> From<E> for Failure {
     fn from(error: E) -> Self {
@@ -65,6 +67,12 @@ impl IntoResponse for Failure {
 #[derive(Deserialize)]
 struct AtEpoch {
     epoch: Epoch,
+}
+
+#[derive(Deserialize)]
+struct TunnelQuery {
+    epoch: Epoch,
+    localhost: bool,
 }
 
 async fn authenticate(State(token): State<Secret>, request: Request, next: Next) -> Result<Response, Failure> {
@@ -163,10 +171,10 @@ async fn ask_envd(node: &Node, id: &SandboxId, request: &guest::Request) -> Resu
 async fn open_tunnel(
     State(node): Shared,
     Path((id, port)): Path<(SandboxId, u16)>,
-    Query(at): Query<AtEpoch>,
+    Query(at): Query<TunnelQuery>,
     request: Request,
 ) -> Result<Response, Failure> {
-    Ok(tunnel::open(&node.sandbox(&id, Some(at.epoch))?, port, request).await?)
+    Ok(tunnel::open(&node.sandbox(&id, Some(at.epoch))?, port, at.localhost, request).await?)
 }
 
 async fn measure_baseline(State(node): Shared, Path(snapshot): Path<SnapshotId>) -> Answer<Baseline> {

@@ -1,5 +1,7 @@
 //! Carrying a connection from the edge to a port of a guest.
 
+pub(crate) mod lend;
+
 use std::{io, os::fd::AsFd, pin::pin, time::Duration};
 
 use axum::{
@@ -10,12 +12,20 @@ use axum::{
     },
     response::{IntoResponse, Response},
 };
-use hotbed_protocol::{Error, ErrorKind, guest::CONTROL_PORT, route::TUNNEL_PROTOCOL};
+use hotbed_protocol::{
+    Error, ErrorKind,
+    guest::{ENVD_PORT, RELAY_PORT},
+    route::{RELAY_FULL, RELAY_OPEN, TUNNEL_PROTOCOL, is_envds},
+};
 use hyper_util::rt::TokioIo;
-use rustix::net::{Shutdown, shutdown, sockopt::set_socket_linger};
+use rustix::net::{
+    Shutdown, shutdown,
+    sockopt::{set_socket_linger, set_socket_recv_buffer_size},
+};
 use tokio::{
-    io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
     net::TcpStream,
+    sync::OwnedSemaphorePermit,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -25,31 +35,48 @@ use crate::{
 };
 
 const BUFFER: usize = 64 << 10;
+/// Bounds what a guest can make the host hold for a connection whose client does not read. The kernel doubles it.
+const RECEIVE_BUFFER: usize = 256 << 10;
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 /// How long the edge gets, once the tunnel is cut, to take what the guest had sent by then.
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 /// A server that was started a moment ago may not listen yet.
 const RETRIES: [Duration; 3] = [Duration::from_millis(50), Duration::from_millis(150), Duration::from_millis(300)];
 
+/// A connection to a port of a guest.
+struct Tunnel {
+    inside: TcpStream,
+    cut: CancellationToken,
+    permit: OwnedSemaphorePermit,
+}
+
+impl Tunnel {
+    /// `localhost` says whether a server on the guest's loopback may answer.
+    async fn open(sandbox: &Handle, port: u16, localhost: bool) -> Result<Self, Error> {
+        let guest = sandbox.guest().await?;
+        let full =
+            |_| Error::new(ErrorKind::Full, format!("the sandbox has {MAX_TUNNELS} connections, which is the limit"));
+        let permit = guest.tunnels.clone().try_acquire_owned().map_err(full)?;
+        let connected = tokio::time::timeout(CONNECT_LIMIT, connect(guest.envd.slot(), port, localhost));
+        let (kind, message) = match sandbox.unless_cut(&guest, connected).await? {
+            Ok(Ok(inside)) => return Ok(Self { inside, cut: guest.cut.clone(), permit }),
+            Ok(Err(error)) if is_refused(&error) => (ErrorKind::PortClosed, format!("nothing listens on port {port}")),
+            Ok(Err(error)) if error.kind() == io::ErrorKind::QuotaExceeded => {
+                (ErrorKind::Full, "the sandbox has reached its limit of connections to its loopback".into())
+            }
+            Ok(Err(error)) => (ErrorKind::Unavailable, format!("cannot reach port {port}: {error}")),
+            Err(_) => (ErrorKind::Unavailable, format!("the guest does not answer on port {port}")),
+        };
+        Err(Error::new(kind, message))
+    }
+}
+
 /// Connects to the port, and answers `request` so that its connection becomes the other end.
-pub(crate) async fn open(sandbox: &Handle, port: u16, request: Request) -> Result<Response, Error> {
+pub(crate) async fn open(sandbox: &Handle, port: u16, localhost: bool, request: Request) -> Result<Response, Error> {
     if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != TUNNEL_PROTOCOL) {
         return Err(Error::new(ErrorKind::Invalid, format!("this route needs Upgrade: {TUNNEL_PROTOCOL}")));
     }
-    let guest = sandbox.guest().await?;
-    let full =
-        |_| Error::new(ErrorKind::Full, format!("the sandbox has {MAX_TUNNELS} connections, which is the limit"));
-    let permit = guest.tunnels.clone().try_acquire_owned().map_err(full)?;
-    let connected = tokio::time::timeout(CONNECT_LIMIT, connect(guest.envd.slot(), port));
-    let inside = match sandbox.unless_cut(&guest, connected).await? {
-        Ok(Ok(stream)) => stream,
-        Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
-            return Err(Error::new(ErrorKind::PortClosed, format!("nothing listens on port {port}")));
-        }
-        Ok(Err(error)) => return Err(Error::new(ErrorKind::Unavailable, format!("cannot reach port {port}: {error}"))),
-        Err(_) => return Err(Error::new(ErrorKind::Unavailable, format!("the guest does not answer on port {port}"))),
-    };
-    let cut = guest.cut.clone();
+    let Tunnel { inside, cut, permit } = Tunnel::open(sandbox, port, localhost).await?;
     tokio::spawn(async move {
         let _permit = permit;
         if let Ok(outside) = hyper::upgrade::on(request).await {
@@ -86,17 +113,38 @@ async fn copy(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> 
     to.shutdown().await
 }
 
-async fn connect(slot: &NetSlot, port: u16) -> io::Result<TcpStream> {
-    if port == CONTROL_PORT {
+async fn connect(slot: &NetSlot, port: u16, localhost: bool) -> io::Result<TcpStream> {
+    if is_envds(port) && port != ENVD_PORT {
         return Err(io::ErrorKind::ConnectionRefused.into());
     }
     let mut pauses = RETRIES.into_iter();
     loop {
-        match (slot.connect(port).await, pauses.next()) {
-            (Err(error), Some(pause)) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                tokio::time::sleep(pause).await
+        let outcome = match slot.connect(port).await {
+            // A user's server must never stand in for envd.
+            Err(error) if is_refused(&error) && localhost && port != ENVD_PORT => relay(slot, port).await,
+            outcome => outcome,
+        };
+        match (outcome, pauses.next()) {
+            (Err(error), Some(pause)) if is_refused(&error) => tokio::time::sleep(pause).await,
+            (outcome, _) => {
+                let inside = outcome?;
+                set_socket_recv_buffer_size(&inside, RECEIVE_BUFFER)?;
+                return Ok(inside);
             }
-            (outcome, _) => return outcome,
         }
     }
+}
+
+async fn relay(slot: &NetSlot, port: u16) -> io::Result<TcpStream> {
+    let mut envd = slot.connect(RELAY_PORT).await?;
+    envd.write_u16(port).await?;
+    match envd.read_u8().await? {
+        RELAY_OPEN => Ok(envd),
+        RELAY_FULL => Err(io::ErrorKind::QuotaExceeded.into()),
+        _ => Err(io::ErrorKind::ConnectionRefused.into()),
+    }
+}
+
+fn is_refused(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::ConnectionRefused
 }

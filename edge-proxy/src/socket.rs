@@ -1,0 +1,183 @@
+//! A TCP connection to a guest or to the pool manager, which can move between threads and be cut by a runner.
+
+use std::{
+    io::{self, IoSlice, Read},
+    pin::Pin,
+    sync::{Arc, Weak},
+    task::{Context, Poll, Waker},
+    thread::{self, ThreadId},
+};
+
+use bytes::{Buf, Bytes};
+use parking_lot::Mutex;
+use rustix::net::RecvFlags;
+use socket2::SockRef;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::{TcpStream, UnixStream},
+    task::AbortHandle,
+};
+
+/// More than a runner lets a socket hold.
+const MAX_UNREAD: u64 = 2 << 20;
+
+thread_local! {
+    static THIS_THREAD: ThreadId = thread::current().id();
+}
+
+/// Clones are the same connection.
+#[derive(Clone)]
+pub(crate) struct Socket(Arc<Mutex<State>>);
+
+struct State {
+    /// `None` once it is cut.
+    stream: Option<TcpStream>,
+    /// What is read ahead of the stream.
+    unread: Bytes,
+    /// The thread whose runtime watches the stream.
+    home: ThreadId,
+    lease: Option<Lease>,
+    /// The reader's and the writer's, for a cut.
+    wakers: [Waker; 2],
+}
+
+/// While it is open, the runner leaves a socket that it has lent to the edge. Either of them ends it by closing it.
+struct Lease {
+    channel: Arc<UnixStream>,
+    watcher: AbortHandle,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.watcher.abort();
+    }
+}
+
+impl Socket {
+    pub(crate) fn new(stream: TcpStream, unread: Bytes) -> Self {
+        let (home, wakers) = (this_thread(), [Waker::noop().clone(), Waker::noop().clone()]);
+        Self(Arc::new(Mutex::new(State { stream: Some(stream), unread, home, lease: None, wakers })))
+    }
+
+    pub(crate) fn borrowed(stream: TcpStream, channel: UnixStream) -> Self {
+        let (socket, channel) = (Self::new(stream, Bytes::new()), Arc::new(channel));
+        let watcher = tokio::spawn(watch(channel.clone(), Arc::downgrade(&socket.0))).abort_handle();
+        socket.0.lock().lease = Some(Lease { channel, watcher });
+        socket
+    }
+
+    /// Whether it is open and has nothing to read, as far as its runtime has heard. Otherwise it must be dropped.
+    pub(crate) fn is_quiet(&self) -> bool {
+        let state = self.0.lock();
+        let is_empty = |stream: &TcpStream| stream.try_read(&mut [0]).is_err_and(|error| would_block(&error));
+        state.unread.is_empty() && state.stream.as_ref().is_some_and(is_empty)
+    }
+
+    /// Like [`Self::is_quiet`], and makes this thread its home.
+    pub(crate) fn claim(&self) -> bool {
+        let mut state = self.0.lock();
+        if state.home == this_thread() {
+            drop(state);
+            return self.is_quiet();
+        }
+        state.home = this_thread();
+        let moved = state.stream.take().filter(|stream| has_nothing(stream));
+        state.stream = moved.and_then(|stream| stream.into_std().and_then(TcpStream::from_std).ok());
+        state.stream.is_some()
+    }
+
+    fn poll_writing<T>(
+        &self,
+        cx: &mut Context<'_>,
+        write: impl FnOnce(Pin<&mut TcpStream>, &mut Context<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        let mut state = self.0.lock();
+        let written = write(Pin::new(state.stream.as_mut().ok_or_else(was_cut)?), cx);
+        if written.is_pending() {
+            state.wakers[1].clone_from(cx.waker());
+        }
+        written
+    }
+}
+
+pub(crate) fn this_thread() -> ThreadId {
+    THIS_THREAD.with(|id| *id)
+}
+
+/// Lets go of the socket as soon as the runner cuts it, however slow the client is. The guest takes whatever the host
+/// has acknowledged as delivered, so that is kept for the reader.
+async fn watch(channel: Arc<UnixStream>, socket: Weak<Mutex<State>>) {
+    while channel.readable().await.is_ok() && channel.try_read(&mut [0]).is_err_and(|error| would_block(&error)) {}
+    let Some(socket) = socket.upgrade() else { return };
+    let mut state = socket.lock();
+    if let Some(stream) = state.stream.take() {
+        let mut unread = Vec::new();
+        // It ends in an error, and keeps what came before.
+        let _ = (&*SockRef::from(&stream)).take(MAX_UNREAD).read_to_end(&mut unread);
+        state.unread = unread.into();
+    }
+    state.lease = None;
+    state.wakers.iter().for_each(Waker::wake_by_ref);
+}
+
+/// Asks the kernel, and not the runtime.
+fn has_nothing(socket: impl std::os::fd::AsFd) -> bool {
+    rustix::net::recv(socket, &mut [0u8; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT)
+        .is_err_and(|error| error == rustix::io::Errno::AGAIN)
+}
+
+fn would_block(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::WouldBlock
+}
+
+fn was_cut() -> io::Error {
+    io::Error::new(io::ErrorKind::ConnectionAborted, "the runner has cut the connection")
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let State { stream, unread, lease, wakers, .. } = &mut *self.0.lock();
+        if !unread.is_empty() {
+            let len = unread.len().min(buffer.remaining());
+            buffer.put_slice(&unread[..len]);
+            unread.advance(len);
+            return Poll::Ready(Ok(()));
+        }
+        let room = buffer.remaining();
+        if Pin::new(stream.as_mut().ok_or_else(was_cut)?).poll_read(cx, buffer)?.is_pending() {
+            wakers[0].clone_from(cx.waker());
+            return Poll::Pending;
+        }
+        // A cut must not pass for the guest's own end.
+        if buffer.remaining() == room && lease.as_ref().is_some_and(|lease| !has_nothing(&*lease.channel)) {
+            return Poll::Ready(Err(was_cut()));
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_writing(cx, |stream, cx| stream.poll_write(cx, bytes))
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_writing(cx, |stream, cx| stream.poll_write_vectored(cx, slices))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll_writing(cx, |stream, cx| stream.poll_shutdown(cx))
+    }
+}
