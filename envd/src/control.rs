@@ -1,5 +1,7 @@
 //! The host's channel: freezing for a capture, and starting a new life after a restore.
 
+pub(crate) mod memory;
+
 use std::{convert::Infallible, fs::File, io, os::fd::AsRawFd, sync::Arc, time::Duration};
 
 use hotbed_protocol::guest::{CONTROL_VERSION, Identity, MAX_LINE, Reply, Request};
@@ -94,7 +96,16 @@ async fn answer(request: Request, id: ConnectionId, guest: &Guest) -> Result<Rep
         }
         Request::Metrics => guest.metrics.lock().samples().map(Reply::Metrics).map_err(failed("sample the metrics")),
         Request::Logs => Ok(Reply::Logs(guest.log.entries())),
+        Request::Reclaim => {
+            memory::reclaim();
+            memory_state(guest)
+        }
+        Request::Memory => memory_state(guest),
     }
+}
+
+fn memory_state(guest: &Guest) -> Result<Reply, ControlError> {
+    memory::state(Arc::strong_count(&guest.calls) - 1).map(Reply::Memory).map_err(failed("count the free pages"))
 }
 
 async fn freeze(guest: &Guest) -> Result<(), ControlError> {

@@ -85,6 +85,7 @@ pub(crate) struct Guest {
 
 impl Guest {
     pub(crate) fn new() -> Result<Self, BootError> {
+        crate::control::memory::tune();
         Ok(Self {
             life: Mutex::new(Arc::new(Life::anonymous())),
             hostname: Mutex::new(Hostname::install()?),

@@ -96,6 +96,23 @@ pub enum Request {
     Metrics,
     /// Asks for this sandbox's log, oldest first. Answered by [`Reply::Logs`].
     Logs,
+    /// Starts to write out and free the page cache that the sandbox has filled. Answered at once, by [`Reply::Memory`].
+    Reclaim,
+    /// Asks how the guest's memory is. Answered by [`Reply::Memory`].
+    Memory,
+}
+
+/// What a guest says of its memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemoryState {
+    /// The free memory that a balloon can take before the guest's kernel feels short.
+    pub spare_mib: u32,
+    /// The free memory that lies in blocks too small for free page reporting.
+    pub scattered_mib: u32,
+    /// Whether a [`Request::Reclaim`] is still under way.
+    pub reclaiming: bool,
+    /// How many calls of clients are being answered.
+    pub calls: u32,
 }
 
 /// The answer of envd. The host treats it as hostile.
@@ -113,6 +130,8 @@ pub enum Reply {
     Metrics(Vec<Metric>),
     /// The entries that envd has kept.
     Logs(Vec<LogEntry>),
+    /// How the guest's memory is.
+    Memory(MemoryState),
     /// The request failed, for this reason.
     Failed(String),
 }

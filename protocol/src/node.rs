@@ -23,11 +23,14 @@
 //! | runner | `GET /v1/sandboxes/{id}/usage` | | [`Usage`] |
 //! | runner | `DELETE /v1/snapshots/{id}` | | 204. Sandboxes that came from it go on |
 //! | runner | `POST /v1/baselines/{snapshot}` | | [`Baseline`] |
+//! | runner | `POST /v1/baselines/{snapshot}/idle` | [`BareVms`] | Lines of text |
+//! | runner | `GET /v1/memory` | | [`NodeMemory`] |
 //!
 //! The runner decides whether a sandbox runs or is paused, and the catalog follows. A paused sandbox keeps its
 //! placement. A call that needs it running fails with `Paused`, and one with another epoch fails with `Conflict`.
 
 mod capture;
+mod memory;
 mod status;
 
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
@@ -36,6 +39,7 @@ pub use capture::{
     Capture, Child, Fork, Forked, MAX_CHILDREN, Pause, Resume, Resumed, Rollback, SnapshotTaken, TakeSnapshot, Wait,
 };
 use jiff::Timestamp;
+pub use memory::{BareVms, MAX_BARE_VMS, NodeMemory, Pressure};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 pub use status::{Durability, OnDeadline, PauseCause, Paused, State, Status};

@@ -5,7 +5,11 @@ use std::{path::PathBuf, sync::Arc};
 use hotbed_protocol::node::Resources;
 use parking_lot::Mutex;
 
-use crate::{Error, MemorySettings, Settings};
+use crate::{
+    Error, MemorySettings, Settings,
+    node::Node,
+    pressure::{Account, Ledger, start_mib},
+};
 
 /// The sandboxes that have a VM.
 #[derive(Debug, Clone, Copy, Default)]
@@ -28,30 +32,46 @@ pub(crate) struct Admission {
     settings: Settings,
     data_dir: PathBuf,
     load: Mutex<Load>,
+    pub(crate) memory: Ledger,
 }
 
 /// A sandbox's share of the node, until this is dropped.
 pub(crate) struct Seat {
     admission: Arc<Admission>,
     memory_mib: u64,
+    pub(crate) account: Arc<Account>,
+}
+
+impl Node {
+    /// Gives a sandbox a seat, if the node has the memory for its VM as well.
+    pub(crate) fn admit(&self, resources: Resources, arrival: Arrival) -> Result<Seat, Error> {
+        let (admission, start_mib) = (&self.admission, start_mib(resources, self.host.emulated));
+        admission.seat(resources, arrival, admission.memory.promise(start_mib, arrival == Arrival::Resumed, &self.pool)?)
+    }
 }
 
 impl Admission {
-    pub(crate) fn new(settings: Settings, _memory: MemorySettings, data_dir: PathBuf) -> Arc<Self> {
-        Arc::new(Self { settings, data_dir, load: Mutex::default() })
+    pub(crate) fn new(settings: Settings, memory: MemorySettings, data_dir: PathBuf) -> Arc<Self> {
+        let memory = Ledger::new(memory, settings.min_free_memory_mib);
+        Arc::new(Self { settings, data_dir, load: Mutex::default(), memory })
     }
 
     pub(crate) fn max_sandboxes(&self) -> u32 {
         self.settings.max_sandboxes
     }
 
+    /// Gives a seat to a sandbox whose VM has its memory already.
     pub(crate) fn admit(self: &Arc<Self>, resources: Resources, arrival: Arrival) -> Result<Seat, Error> {
+        self.seat(resources, arrival, self.memory.open(start_mib(resources, false)))
+    }
+
+    fn seat(self: &Arc<Self>, resources: Resources, arrival: Arrival, account: Arc<Account>) -> Result<Seat, Error> {
         let (memory_mib, free_disk_mib) = (resources.memory_mib.into(), self.free_disk_mib());
         let mut load = self.load.lock();
         let with = Load { count: load.count + 1, memory_mib: load.memory_mib + memory_mib };
         decide(with, arrival, free_disk_mib, &self.settings)?;
         *load = with;
-        Ok(Seat { admission: self.clone(), memory_mib })
+        Ok(Seat { admission: self.clone(), memory_mib, account })
     }
 
     /// Fails if a snapshot would take the space that is kept for the running sandboxes.

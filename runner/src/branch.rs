@@ -26,7 +26,7 @@ impl Node {
         if !(1..=MAX_CHILDREN).contains(&fork.children.len()) {
             return Err(Error::new(ErrorKind::Invalid, format!("a fork has from 1 to {MAX_CHILDREN} children")));
         }
-        let admit = |_| self.admission.admit(source.resources, Arrival::New).map_err(Error::from);
+        let admit = |_| self.admit(source.resources, Arrival::New).map_err(Error::from);
         let seats: Vec<_> = (0..fork.children.len()).map(admit).collect();
         // The source is not stopped for nothing.
         if let Some(Err(full)) = seats.first().filter(|_| seats.iter().all(Result::is_err)) {

@@ -86,7 +86,7 @@ impl Node {
         if let Purpose::Taken { env } = &stored.purpose {
             identity.env = env.clone().into_iter().chain(identity.env).collect();
         }
-        let seat = self.admission.admit(stored.resources, Arrival::New)?;
+        let seat = self.admit(stored.resources, Arrival::New)?;
         let facts = Facts {
             epoch: start.epoch,
             identity,

@@ -11,6 +11,8 @@
 
 mod note;
 mod paused;
+mod pressed;
+mod reclaim;
 mod running;
 mod task;
 

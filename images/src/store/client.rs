@@ -59,6 +59,11 @@ impl Client {
         self.call(&Request::CloseAllBut { exports: keep.into_iter().map(|name| name.id).collect() }).map(drop)
     }
 
+    /// The store's process.
+    pub fn pid(&self) -> Pid {
+        self.pid
+    }
+
     /// A descriptor that becomes readable when the store's process has ended.
     pub fn process(&self) -> Result<OwnedFd, Error> {
         pidfd_open(self.pid, PidfdFlags::empty()).context("watch the store in", &self.run)
@@ -125,7 +130,13 @@ impl Export {
     /// Passes what the VMM has written to a block device on to the store, and frees the device's own page cache.
     /// Stopping a VM does neither. Done ahead of a [`Self::cut`], it leaves that little to do.
     pub fn flush(&self) -> Result<(), Error> {
-        let device = self.write_back()?;
+        self.write_back()?;
+        self.drop_cache()
+    }
+
+    /// Frees the clean pages of a block device's own cache, and starts to write the others out for a later call.
+    pub fn drop_cache(&self) -> Result<(), Error> {
+        let device = File::open(self.path()).context("open", self.path())?;
         fadvise(device, 0, None, Advice::DontNeed).context("drop the cache of", self.path())
     }
 
@@ -148,8 +159,8 @@ impl Export {
         self.client.call(&Request::Rebase { export: self.name.id, layers: layers.to_vec() }).map(drop)
     }
 
-    fn write_back(&self) -> Result<File, Error> {
-        File::open(self.path()).and_then(|device| device.sync_data().map(|()| device)).context("flush", self.path())
+    fn write_back(&self) -> Result<(), Error> {
+        File::open(self.path()).and_then(|device| device.sync_data()).context("flush", self.path())
     }
 }
 

@@ -38,6 +38,8 @@ struct Store {
 
 /// Runs the store of `layout` until it is told to stop.
 pub fn serve(layout: &Layout) -> Result<(), Error> {
+    // A disk's threads and buffers are mostly untouched, and huge pages would fill them.
+    let _ = rustix::thread::disable_transparent_huge_pages(true);
     for dir in [&layout.layers, &layout.run, &layout.mount] {
         files::create_private_dir(dir)?;
     }

@@ -19,9 +19,10 @@ use crate::{
     layer::{BLOCK, Disk},
 };
 
-/// One queue is enough, since a VMM sends a disk's requests from one thread.
-const QUEUE_DEPTH: u16 = 16;
-const MAX_REQUEST: u32 = 512 << 10;
+/// One queue is enough, since a VMM sends a disk's requests from one thread. Each place in it has a buffer that stays
+/// in memory once it has been used, and one thread serves them in turn, so more would only cost memory.
+const QUEUE_DEPTH: u16 = 4;
+const MAX_REQUEST: u32 = 256 << 10;
 const SECTOR: u64 = 512;
 
 /// A block device, until this is dropped. Dropping waits until nobody has it open.

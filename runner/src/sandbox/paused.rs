@@ -3,7 +3,7 @@
 use std::{future::pending, sync::Arc, time::Duration};
 
 use hotbed_images::snapshot::Purpose;
-use hotbed_protocol::node::{Durability, EndReason, Resumed, State, Status};
+use hotbed_protocol::node::{Durability, EndReason, PauseCause, Resumed, State, Status};
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep_until};
 
@@ -16,11 +16,15 @@ use crate::{
     admission::Arrival,
     error::{Error, blocking, describe, longer},
     library::{Image, Key, Lease, Saved, Stored},
+    pressure::Phase,
     vm::{Urgency, Vm},
 };
 
 /// How much of a pause's newest data is checked before its guest runs. The rest is checked as it is read.
 const CHECKED_AHEAD: u64 = 64 << 20;
+/// How long commands wait for a sandbox that was paused to make room, and how often it tries to come back.
+const RETURN_WAIT: Duration = Duration::from_secs(30);
+const RETURN_RETRY: Duration = Duration::from_millis(500);
 
 /// What a paused sandbox's state is held in.
 pub(super) enum Hold {
@@ -85,7 +89,8 @@ impl Hold {
 
 impl Task {
     pub(super) async fn stay_paused(&mut self, pause: PauseFacts, mut hold: Hold) -> Next {
-        let mut stopping = false;
+        let (mut stopping, began) = (false, Instant::now());
+        let mut return_at = (pause.cause == PauseCause::MemoryExhausted).then_some(began);
         loop {
             let (saved, mut state) = (hold.saved(), Doing::Paused(pause).state(Durability::Resident));
             if let State::Paused(shown) = &mut state {
@@ -94,6 +99,11 @@ impl Task {
             if self.publish(state) {
                 self.node.news.notify_one();
             }
+            if let Some(account) = self.account() {
+                account.enter(if saved.failure.is_some() { Phase::Stuck } else { Phase::Leaving });
+            }
+            let returns = return_at.filter(|_| !stopping && (saved.failure.is_some() || self.seat.is_none()));
+            let commands_wait = return_at.is_some() && began.elapsed() < RETURN_WAIT;
             if stopping && (saved.durability >= Durability::Local || saved.failure.is_some()) {
                 if let Some(vm) = hold.into_vm() {
                     tracing::error!(sandbox = %self.id, "it cannot be saved, so its VM is left for the next start");
@@ -109,7 +119,30 @@ impl Task {
                     continue;
                 }
                 () = hold.changed(&saved) => None,
-                Some(command) = self.inbox.recv(), if !stopping => Some(command),
+                () = sleep_until(returns.unwrap_or(began)), if returns.is_some() => {
+                    let asked = Timestamp::now();
+                    match self.come_back(pause, &mut hold).await {
+                        Ok(new) => {
+                            self.log(asked, "sandbox resumed", []);
+                            let deadline = asked.saturating_add(pause.left).unwrap_or(Timestamp::MAX);
+                            let (_, next) = self.run_again(hold, new, deadline).await;
+                            self.node.news.notify_one();
+                            return next;
+                        }
+                        Err(Error::Full(_) | Error::StoreDown) => return_at = Some(Instant::now() + RETURN_RETRY),
+                        Err(error) => {
+                            self.stay(&hold, error);
+                            return_at = None;
+                        }
+                    }
+                    continue;
+                }
+                () = sleep_until(began + RETURN_WAIT), if commands_wait => continue,
+                Some(command) = self.inbox.recv(), if !stopping && !commands_wait => Some(command),
+            };
+            let is_paused = || match return_at {
+                Some(_) => Error::Full(format!("sandbox {} is paused until there is memory for it", self.id)).into(),
+                None => self.is_paused(),
             };
             let asked = Timestamp::now();
             match command {
@@ -117,12 +150,12 @@ impl Task {
                     Ok(next) => hold = next,
                     Err(cause) => return Next::End(EndReason::Lost(cause)),
                 },
-                Some(Command::Reach(reply)) => drop(reply.send(Err(self.is_paused()))),
+                Some(Command::Reach(reply)) => drop(reply.send(Err(is_paused()))),
                 Some(Command::SetDeadline(_, reply) | Command::Pause(_, reply)) => {
-                    drop(reply.send(Err(self.is_paused())))
+                    drop(reply.send(Err(is_paused())))
                 }
-                Some(Command::SetEgress(_, reply)) => drop(reply.send(Err(self.is_paused()))),
-                Some(Command::Capture { reply, .. }) => drop(reply.send(Err(self.is_paused()))),
+                Some(Command::SetEgress(_, reply)) => drop(reply.send(Err(is_paused()))),
+                Some(Command::Capture { reply, .. }) => drop(reply.send(Err(is_paused()))),
                 Some(Command::Hurry(reply)) => {
                     hold.hurry();
                     let _ = reply.send(Ok(()));
@@ -187,9 +220,23 @@ impl Task {
         })
     }
 
+    /// Gets a guest that was paused to make room running again, if there is room.
+    async fn come_back(&mut self, pause: PauseFacts, hold: &mut Hold) -> Result<Option<Vm>, Error> {
+        let has_vm = self.seat.is_some();
+        if has_vm && !self.node.admission.memory.has_room() {
+            return Err(Error::Full("its memory is still short".into()));
+        }
+        self.take_seat(hold)?;
+        let revived = self.revive(pause, hold, true).await;
+        if revived.is_err() && !has_vm {
+            self.seat = None;
+        }
+        revived
+    }
+
     fn take_seat(&mut self, hold: &Hold) -> Result<(), Error> {
         if let Hold::Stored(stored) = hold {
-            self.seat = Some(self.node.admission.admit(stored.resources, Arrival::Resumed)?);
+            self.seat = Some(self.node.admit(stored.resources, Arrival::Resumed)?);
         }
         Ok(())
     }

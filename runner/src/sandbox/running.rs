@@ -14,11 +14,13 @@ use super::{
     Captured, Command, Guest, MAX_TUNNELS,
     note::{Doing, PauseFacts},
     paused::Hold,
+    pressed::Then,
     task::{Next, Task},
 };
 use crate::{
     OnStop,
     error::{Doing as _, Error, describe},
+    pressure::{Account, Phase},
     vm::Vm,
 };
 
@@ -35,6 +37,8 @@ impl Task {
             events: self.events.clone().into(),
         });
         let _cut = guest.cut.clone().drop_guard();
+        let Some(account) = self.account() else { return Next::End(EndReason::Lost("it has no seat".into())) };
+        account.enter(Phase::Running);
         loop {
             let Ok(left) = Duration::try_from(Timestamp::now().duration_until(deadline)) else {
                 return match self.facts.on_deadline {
@@ -50,6 +54,15 @@ impl Task {
                     OnStop::Leave => {
                         vm.leave();
                         Next::Leave
+                    }
+                },
+                _ = account.other_than(Phase::Running) => match self.give_way(&mut vm, &guest, &account, left).await {
+                    Then::GoOn => continue,
+                    Then::Serve(command) => command,
+                    Then::Pause(cause) => {
+                        let why = if cause == PauseCause::MemoryPressure { "is idle" } else { "has to make room" };
+                        tracing::info!(sandbox = %self.id, "paused, since memory is short and it {why}");
+                        return self.pause_unasked(vm, deadline, cause, true).await;
                     }
                 },
                 Some(command) = self.inbox.recv() => command,
@@ -120,7 +133,11 @@ impl Task {
         memory: bool,
         strict: bool,
     ) -> Result<PauseFacts, Error> {
-        let unresponsive = match vm.halt(!memory).await {
+        let frozen = match self.account() {
+            Some(account) if !strict => halt_unless_it_grows(vm, !memory, &account).await,
+            _ => vm.halt(!memory).await,
+        };
+        let unresponsive = match frozen {
             Ok(()) => false,
             Err(Error::Unresponsive(_)) if !strict => vm.stop().await.map(|()| true)?,
             Err(error) => return Err(error),
@@ -142,5 +159,13 @@ impl Task {
             }
             Err(error) => Next::End(EndReason::Lost(format!("it could not be paused: {}", describe(&error)))),
         }
+    }
+}
+
+/// A guest that goes on growing while the node has no memory for it is not waited for.
+async fn halt_unless_it_grows(vm: &mut Vm, sync: bool, account: &Account) -> Result<(), Error> {
+    tokio::select! {
+        halted = vm.halt(sync) => halted,
+        () = account.overrun() => Err(Error::Unresponsive("it grows instead of freezing".into())),
     }
 }

@@ -3,9 +3,10 @@
 use std::{
     collections::VecDeque,
     pin::Pin,
-    sync::{Arc, atomic::AtomicI64},
+    sync::{Arc, Weak, atomic::AtomicI64},
 };
 
+use hotbed_images::store::Transport;
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, LogLevel, SandboxId,
     node::{Durability, EndReason, Resources, State, Status, egress_digest},
@@ -24,8 +25,9 @@ use crate::{
     error::describe,
     library::{Image, Key, Stored},
     node::Node,
+    pressure::Account,
     process::Exit,
-    vm::{Urgency, Vm},
+    vm::{Urgency, Vm, step},
 };
 
 /// How many of the host's log entries a sandbox keeps.
@@ -203,9 +205,14 @@ impl Task {
             }
             Beginning::Adopted { note, seat, mut vm } => {
                 self.seat = Some(seat);
-                self.exit = Some(Box::pin(vm.process.exited()));
+                self.follow(&vm);
                 self.connect(&vm, note.doing).await;
-                // The earlier runner may have died halfway through stopping or continuing it.
+                // The earlier runner may have died in the middle of a reclaim.
+                let emptying = vm.machine.set_balloon(0);
+                if let Err(error) = step(&vm.process, self.node.launcher.patience, "emptying the balloon", emptying).await {
+                    tracing::warn!(sandbox = %self.id, "{}", describe(&error));
+                }
+                // Or halfway through stopping or continuing it.
                 let next = match note.doing {
                     Doing::Running { deadline } => vm.carry_on().await.map(|()| Next::Run(vm, deadline)),
                     Doing::Paused(pause) => {
@@ -249,7 +256,7 @@ impl Task {
 
     /// Writes down and publishes that the sandbox has this VM and is doing this.
     pub(super) async fn enter(&mut self, vm: &Vm, doing: Doing) -> Status {
-        self.exit = Some(Box::pin(vm.process.exited()));
+        self.follow(vm);
         self.connect(vm, doing).await;
         self.noted = self.node.next_revision();
         // On a full disk the sandbox is worth more than its note.
@@ -258,6 +265,19 @@ impl Task {
         }
         self.publish(doing.state(Durability::Resident));
         self.status()
+    }
+
+    /// Has the end of this VM awaited, and its memory watched.
+    fn follow(&mut self, vm: &Vm) {
+        self.exit = Some(Box::pin(vm.process.exited()));
+        let device = vm.disk().ok().filter(|_| self.node.launcher.transport == Transport::Ublk);
+        if let Some(account) = self.account() {
+            account.attach(vm.process.pid(), device.as_ref().map_or_else(Weak::new, Arc::downgrade), self.facts.auto_resume);
+        }
+    }
+
+    pub(super) fn account(&self) -> Option<Arc<Account>> {
+        self.seat.as_ref().map(|seat| seat.account.clone())
     }
 
     /// Opens the way out of a guest that runs, and closes that of a paused one.

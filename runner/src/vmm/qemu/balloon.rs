@@ -5,8 +5,9 @@ use serde_json::json;
 use super::QemuMachine;
 use crate::Error;
 
-/// The value of `-device`.
-pub(super) const DEVICE: &str = "virtio-balloon-device,deflate-on-oom=on,free-page-reporting=on";
+/// The value of `-device`. A page that was given back reads as it did in the snapshot, and not as zeros. Without the
+/// promise of `page-poison`, a kernel that relies on what its free pages hold reports none.
+pub(super) const DEVICE: &str = "virtio-balloon-device,deflate-on-oom=on,free-page-reporting=on,page-poison=off";
 
 impl QemuMachine {
     pub(super) async fn resize_balloon(&mut self, mib: u32) -> Result<(), Error> {

@@ -1,0 +1,127 @@
+//! How much memory the node has left, and who has been promised some of it.
+
+use std::{
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+use hotbed_protocol::node::{Pressure, Resources};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::{
+    Account, MemorySettings,
+    ladder::Room,
+    limits::{Allowance, Limits},
+};
+use crate::{Error, pool::Pool};
+
+/// How long a refusal counts as a demand for room. A client that was told to retry is back by then.
+const DEMAND_TIME: Duration = Duration::from_secs(5);
+
+/// What a VM is expected to take as it starts: the VMM's own needs, and the guest kernel's table of its pages.
+pub(crate) fn start_mib(resources: Resources, emulated: bool) -> i64 {
+    (if emulated { 64 } else { 16 }) + i64::from(resources.memory_mib) / 64
+}
+
+pub(crate) struct Ledger {
+    pub(super) settings: MemorySettings,
+    limits: Limits,
+    book: Mutex<Book>,
+    /// One reading at a time, so that an older one never replaces a newer.
+    reading: Mutex<()>,
+    /// Woken when the watch should not wait for its next turn.
+    pub(super) alarm: Notify,
+}
+
+#[derive(Default)]
+struct Book {
+    accounts: Vec<Weak<Account>>,
+    /// As last read, with the promises since.
+    room: Room,
+    limit: String,
+    /// The sum of all promises ever made.
+    promised_ever: i64,
+    refused: Option<(Instant, i64)>,
+}
+
+impl Ledger {
+    pub(crate) fn new(settings: MemorySettings, min_free_mib: u32) -> Self {
+        let (book, reading, alarm) = Default::default();
+        Self { settings, limits: Limits::find(min_free_mib), book, reading, alarm }
+    }
+
+    /// Promises a VM what it takes to start. The watch's last reading is enough to say yes, but not to say no.
+    pub(crate) fn promise(&self, start_mib: i64, resumes: bool, pool: &Pool) -> Result<Arc<Account>, Error> {
+        let mut book = self.book.lock();
+        if book.room.spare(resumes) < start_mib {
+            drop(book);
+            self.read(pool);
+            book = self.book.lock();
+        }
+        let (Room { available, promised, .. }, spare) = (book.room, book.room.spare(resumes));
+        if spare < start_mib {
+            book.refused = Some((Instant::now(), start_mib));
+            self.alarm.notify_one();
+            return Err(Error::Full(format!(
+                "it has {} MiB of memory left {}, and needs {} MiB to start one more; try again in a few seconds",
+                (available - promised).max(0),
+                book.limit,
+                available - promised - spare + start_mib,
+            )));
+        }
+        Ok(self.open_in(&mut book, start_mib))
+    }
+
+    /// An account for a VM that runs already.
+    pub(crate) fn open(&self, start_mib: i64) -> Arc<Account> {
+        self.open_in(&mut self.book.lock(), start_mib)
+    }
+
+    /// Whether a guest that was stopped for lack of memory could go on.
+    pub(crate) fn has_room(&self) -> bool {
+        self.book.lock().room.spare(true) >= 0
+    }
+
+    fn open_in(&self, book: &mut Book, start_mib: i64) -> Arc<Account> {
+        let account = Arc::new(Account::new(start_mib, self.settings.clone()));
+        book.accounts.push(Arc::downgrade(&account));
+        book.room.promised += start_mib;
+        book.promised_ever += start_mib;
+        account
+    }
+
+    /// Measures what is left. Returns it with the limit that binds, and the accounts.
+    pub(super) fn read(&self, pool: &Pool) -> (Room, String, Vec<Arc<Account>>) {
+        let _reading = self.reading.lock();
+        let (accounts, promised_before, was_calm) = {
+            let mut book = self.book.lock();
+            book.accounts.retain(|account| account.strong_count() > 0);
+            let accounts: Vec<_> = book.accounts.iter().filter_map(Weak::upgrade).collect();
+            (accounts, book.promised_ever, book.room.pressure() == Pressure::None)
+        };
+        // The VMs come first. What one takes in between then counts twice, and not never.
+        let exact = !was_calm || self.settings.budget_mib.is_some();
+        let (warm, mut promised) = pool.memory();
+        let mut own = 0;
+        for (held, more) in accounts.iter().map(|account| account.weigh(exact)) {
+            (own, promised) = (own + held, promised + more);
+        }
+        let budget = self.settings.budget_mib.map(|budget| Allowance {
+            name: "of memory.budget_mib".into(),
+            capacity: budget.into(),
+            available: i64::from(budget) - own - warm.iter().map(|vmm| vmm.own_mib()).sum::<i64>(),
+        });
+        let Allowance { name, capacity, available } = budget.into_iter().fold(self.limits.read(), Allowance::and);
+
+        let mut book = self.book.lock();
+        book.room = Room {
+            available,
+            promised: promised + book.promised_ever - promised_before,
+            wanted: book.refused.filter(|(at, _)| at.elapsed() < DEMAND_TIME).map_or(0, |(_, mib)| mib),
+            headroom: self.settings.headroom_in(capacity),
+        };
+        book.limit.clone_from(&name);
+        (book.room, name, accounts)
+    }
+}
