@@ -18,6 +18,14 @@ impl Aim {
         Self { name: format!("{name}, under {bound} ms"), measured, bound, met: measured < bound }
     }
 
+    pub(crate) fn under_mib(name: &str, measured: f64, bound: f64) -> Self {
+        Self { name: format!("{name}, under {bound} MiB"), measured, bound, met: measured < bound }
+    }
+
+    pub(crate) fn above_times(name: &str, measured: f64, bound: f64, of: &str) -> Self {
+        Self { name: format!("{name}, above {bound} times {of}"), measured, bound, met: measured > bound }
+    }
+
     pub(crate) fn at_most_times(name: &str, measured: f64, bound: f64, of: &str) -> Self {
         Self { name: format!("{name}, at most {bound} times {of}"), measured, bound, met: measured <= bound }
     }

@@ -3,6 +3,7 @@
 mod aim;
 mod bench;
 mod create;
+mod density;
 mod fork;
 mod host;
 mod pause;
@@ -46,6 +47,8 @@ struct Cli {
 enum Benchmark {
     /// Time create, and create through to the first output, beside the bare VMM's restore
     Create(create::Options),
+    /// Measure the host memory of idle sandboxes beside the bare VMM's, and of guests that have worked
+    Density(density::Options),
     /// Time pause, its way to the disk, and resume, beside the bare VMM's restore
     Pause(pause::Options),
     /// Time how long a fork or a snapshot stops its source, and sum the children's memory
@@ -67,6 +70,9 @@ impl Cli {
     async fn run(&self) -> anyhow::Result<()> {
         match &self.benchmark {
             Benchmark::Create(options) => self.report(async |bench| create::run(bench, options).await).await,
+            Benchmark::Density(options) => {
+                self.report(async |bench| density::run(bench, options, &self.data_dir).await).await
+            }
             Benchmark::Pause(options) => self.report(async |bench| pause::run(bench, options).await).await,
             Benchmark::Fork(options) => self.report(async |bench| fork::run(bench, options).await).await,
         }

@@ -5,9 +5,9 @@ use std::{fs, net::SocketAddr, path::Path, time::Duration};
 use anyhow::{Context, bail};
 use hotbed_protocol::{
     SandboxId, Secret, SnapshotId,
-    node::{Baseline, Report, Usage},
+    node::{BareVms, Baseline, NodeMemory, Report, Usage},
 };
-use reqwest::Method;
+use reqwest::{Method, RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(300);
@@ -52,9 +52,37 @@ impl Runner {
         self.call(Method::GET, &format!("/v1/sandboxes/{sandbox}/usage")).await
     }
 
+    pub(crate) async fn memory(&self) -> anyhow::Result<NodeMemory> {
+        self.call(Method::GET, "/v1/memory").await
+    }
+
+    /// The pids of `count` idle bare VMMs, which run until the response is dropped.
+    pub(crate) async fn bare_vms(&self, snapshot: &SnapshotId, count: u32) -> anyhow::Result<(Vec<u32>, Response)> {
+        let ask = |request: RequestBuilder| request.json(&BareVms { count }).timeout(CALL_TIMEOUT * count);
+        let mut response = self.send(Method::POST, &format!("/v1/baselines/{snapshot}/idle"), ask).await?;
+        let (mut pids, mut text) = (Vec::new(), String::new());
+        while pids.len() < count as usize {
+            text.push_str(&String::from_utf8_lossy(&response.chunk().await?.context("the runner ended the baseline")?));
+            while let Some((line, rest)) = text.split_once('\n') {
+                pids.push(line.parse().ok().with_context(|| format!("a bare VMM did not start: {line}"))?);
+                text = rest.to_owned();
+            }
+        }
+        Ok((pids, response))
+    }
+
     async fn call<T: DeserializeOwned>(&self, method: Method, path: &str) -> anyhow::Result<T> {
-        let request =
-            self.http.request(method, format!("http://{}{path}", self.address)).bearer_auth(self.token.expose());
+        Ok(self.send(method, path, |request| request).await?.json().await?)
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        finish: impl FnOnce(RequestBuilder) -> RequestBuilder,
+    ) -> anyhow::Result<Response> {
+        let request = self.http.request(method, format!("http://{}{path}", self.address));
+        let request = finish(request.bearer_auth(self.token.expose()));
         let response = request.send().await.with_context(|| format!("cannot reach the runner at {}", self.address))?;
         let status = response.status();
         if !status.is_success() {
@@ -62,6 +90,6 @@ impl Runner {
                 response.json::<hotbed_protocol::Error>().await.map_or(status.to_string(), |error| error.message);
             bail!("the runner refused {path}: {reason}");
         }
-        Ok(response.json().await?)
+        Ok(response)
     }
 }

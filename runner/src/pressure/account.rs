@@ -15,6 +15,7 @@ use super::{
     ladder::{Phase, Standing},
     probe::{Activity, Probe},
 };
+use crate::error::describe;
 
 /// How long a VM that has started is still expected to take what it was promised.
 const PROMISE_TIME: Duration = Duration::from_secs(2);
@@ -192,7 +193,7 @@ impl Watched {
         {
             self.flush = Some(tokio::task::spawn_blocking(move || {
                 if let Err(error) = device.drop_cache() {
-                    tracing::debug!("a disk keeps its page cache: {}", error.describe());
+                    tracing::debug!("a disk keeps its page cache: {}", describe(&error));
                 }
             }));
         }

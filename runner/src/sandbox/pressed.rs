@@ -48,10 +48,15 @@ impl Task {
 
     /// A client that waits for a silent command shows only inside the guest.
     async fn is_idle(&self, vm: &Vm, account: &Account) -> bool {
-        !account.has_stirred()
-            && memory_state(&vm.envd, self.node.launcher.freeze_limit, &Request::Memory)
-                .await
-                .is_none_or(|state| state.calls == 0)
+        if account.has_stirred() {
+            return false;
+        }
+        let state = memory_state(&vm.envd, self.node.launcher.freeze_limit, &Request::Memory).await;
+        let is_awaited = state.is_some_and(|state| state.calls > 0);
+        if is_awaited {
+            tracing::debug!(sandbox = %self.id, "not paused, since a client waits for it");
+        }
+        !is_awaited
     }
 
     /// Connections are served meanwhile. Any other command ends it.

@@ -1,0 +1,210 @@
+"""What a guest no longer needs goes back to the host, and what sandboxes share is held once."""
+
+import contextlib
+import os
+import random
+import signal
+
+import pytest
+from e2b import Sandbox
+
+from harness import SLOWDOWN, Node, Witness, memory, wait_for
+from harness.confine import Vmm
+from harness.memory import LIFETIME, ballooned_pages, cached_mib, own_mib, run
+
+# Every other 32 KiB of a file in memory is freed, in pieces too small to be reported, so only a balloon gets them.
+SCATTER = """
+import mmap, os
+file = os.open("/dev/shm/scattered", os.O_RDWR | os.O_CREAT)
+os.ftruncate(file, 96 << 20)
+pages = mmap.mmap(file, 0)
+pages[::4096] = b"x" * (96 << 8)
+for start in range(0, len(pages), 64 << 10):
+    pages.madvise(mmap.MADV_REMOVE, start, 32 << 10)
+"""
+INTACT = "tr -dc x < /dev/shm/scattered | wc -c"
+UNTIL_INFLATING = """
+import time
+def in_balloon():
+    counts = dict(line.split() for line in open("/proc/vmstat") if line.startswith("balloon"))
+    return int(counts["balloon_inflate"]) - int(counts["balloon_deflate"])
+while not in_balloon():
+    time.sleep(0.01)
+"""
+
+
+def python(sandbox, code):
+    return run(sandbox, f"python3 -IS - <<'END'\n{code}\nEND")
+
+
+@pytest.fixture(scope="module")
+def eager_node():
+    """A node that takes any guest with no traffic for a second to be idle."""
+    settings = "[memory]\nidle_s = 1\nidle_cpu_percent = 100\n[pool_manager]\npool_size = 0"
+    with contextlib.closing(Node(settings)) as own:
+        own.start()
+        yield own
+
+
+@pytest.fixture
+def create(eager_node):
+    with memory.creating(eager_node) as create:
+        yield create
+
+
+@pytest.mark.core
+def test_the_host_gets_back_what_a_guest_frees_and_its_siblings_keep_their_memory(node, sandbox):
+    rng = random.Random(1)
+    witness = Witness.plant(sandbox, rng)
+    # The child shares these pages with its parent through one file. It frees them too, and the parent must keep them.
+    digest = run(sandbox, "head -c 8M /dev/urandom | tee /dev/shm/shared | md5sum")
+    with contextlib.ExitStack() as stack:
+        child, sibling = (stack.enter_context(each) for each in sandbox.fork(count=2, timeout=LIFETIME))
+        vmm = Vmm.of(node, child).pid
+        run(child, "rm /dev/shm/shared; python3 -IS -c ''")
+        before = own_mib(vmm)
+
+        hold = "import sys; held = bytearray(300 << 20); held[::4096] = bytes([1]) * (300 << 8); print(); input()"
+        hog = child.commands.run(f"exec python3 -IS -uc '{hold}'", background=True, stdin=True, timeout=0)
+        next(iter(hog))
+        peak = own_mib(vmm)
+        assert peak - before > 280
+        child.commands.send_stdin(hog.pid, "\n")
+        hog.wait()
+        wait_for(lambda: peak - own_mib(vmm) >= 0.8 * 300, 120)
+
+        for relative in (sandbox, sibling):
+            witness.check(relative)
+            assert run(relative, "md5sum < /dev/shm/shared") == digest
+        # What it writes now lands on pages that the host had dropped.
+        witness = witness.change(child, rng)
+        (grandchild,) = child.fork(timeout=LIFETIME)
+        witness.check(stack.enter_context(grandchild))
+
+
+@pytest.mark.core
+def test_a_layer_that_several_sandboxes_read_is_cached_once(node, sandbox):
+    layers = node.data_dir / "layers"
+    known = set(layers.iterdir())
+    run(sandbox, "yes hotbed | dd of=/data bs=1M count=16 iflag=fullblock oflag=direct status=none")
+    with contextlib.ExitStack() as stack:
+        (child,) = sandbox.fork(timeout=LIFETIME)
+        readers = [sandbox, stack.enter_context(child)]
+        size = sandbox.get_info().memory_mb << 20
+        (layer,) = (it for it in set(layers.glob("*.data")) - known if holds_data(it, size))
+        with layer.open() as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+        for reader in readers:
+            run(reader, "dd if=/data of=/dev/null bs=1M iflag=direct status=none")
+        assert cached_mib(layer) >= 16
+        disks = [memory.disk_of(node, reader) for reader in readers]
+        assert all(disk.is_block_device() == node.announced("disks").startswith("ublk") for disk in disks)
+        wait_for(lambda: sum(map(cached_mib, disks)) < 1)
+        assert sum(cached_mib(it) for it in set(layers.glob("open-*")) - known) < 4
+
+
+def holds_data(layer, ram):
+    about = layer.stat()
+    return about.st_size != ram and about.st_blocks * 512 >= 16 << 20
+
+
+def test_an_idle_guest_gives_up_the_cache_that_it_filled_and_keeps_the_snapshots(eager_node, create):
+    sandbox = create()
+    vmm = Vmm.of(eager_node, sandbox).pid
+    # The command keeps talking, so the guest is not idle until it ends.
+    fill = "head -c 64M /dev/zero > /written; cat /uploaded > /dev/null; echo full; sleep 1"
+    sandbox.files.write("/uploaded", bytes(32 << 20), user="root")
+    filling = sandbox.commands.run(
+        f"while echo; do sleep 0.2; done & {fill}; kill $!", user="root", background=True, timeout=0
+    )
+    next(out for out, _, _ in filling if "full" in out)
+    full = own_mib(vmm)
+    filling.wait()
+    wait_for(lambda: full - own_mib(vmm) >= 0.7 * 96)
+
+    cached = run(sandbox, "sed -n 's/^file //p' /sys/fs/cgroup/{users,rehearsal}/memory.stat").split()
+    assert int(cached[0]) < 8 << 20 < int(cached[1])
+    assert run(sandbox, "cat /written /uploaded | cmp -n 96M - /dev/zero; echo $?") == "0\n"
+
+
+def test_no_capture_or_restart_leaves_a_balloon_full_or_loses_a_byte(eager_node, create):
+    node, rng, sandbox = eager_node, random.Random(2), create()
+    witness = Witness.plant(sandbox, rng)
+    python(sandbox, SCATTER)
+
+    def check(guest):
+        # Asking keeps it from being idle, so no new reclaim begins.
+        wait_for(lambda: ballooned_pages(guest)[1] == 0)
+        witness.check(guest)
+
+    def post(route, **body):
+        return node.http.post(f"/sandboxes/{sandbox.sandbox_id}/{route}", json=body).raise_for_status()
+
+    python(sandbox, UNTIL_INFLATING)
+    (child,) = sandbox.fork(timeout=LIFETIME)
+    check(child)
+    child.kill()
+
+    python(sandbox, UNTIL_INFLATING)
+    snapshot = post("snapshots").json()["snapshotID"]
+    check(sandbox)
+
+    python(sandbox, UNTIL_INFLATING)
+    node.stop(signal.SIGKILL)
+    node.start()
+    check(sandbox)
+
+    python(sandbox, UNTIL_INFLATING)
+    post("pause", durability="local")
+    sandbox.connect(timeout=LIFETIME)
+    check(sandbox)
+
+    witness.change(sandbox, rng)
+    post("rollback", snapshotID=snapshot)
+    check(sandbox)
+    assert run(sandbox, INTACT) == f"{48 << 8}\n"
+
+
+def test_a_guest_that_wakes_in_mid_reclaim_has_all_of_its_memory(create):
+    sandbox = create()
+    python(sandbox, SCATTER)
+    limit = "/sys/fs/cgroup/users/memory"
+    take_all = f"""{UNTIL_INFLATING}
+import mmap
+size = int(open("{limit}.max").read()) - int(open("{limit}.current").read()) - (16 << 20) >> 12 << 12
+mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+print(size >> 20)
+"""
+    assert int(python(sandbox, take_all)) > 700
+    assert run(sandbox, "grep ^oom_kill /proc/vmstat") == "oom_kill 0\n"
+
+
+# With its driver gone, the guest writes to the device's registers that its balloon holds 2^32 - 1 pages.
+LIE = """
+import ctypes, glob, mmap, os
+(balloon,) = (os.path.realpath(it) for it in glob.glob("/sys/bus/virtio/drivers/virtio_balloon/virtio*"))
+transport = os.path.dirname(balloon)
+name = os.path.basename(transport)
+start = next(int(line.split("-")[0], 16) for line in open("/proc/iomem") if line.split()[-1] == name)
+with open(f"{transport}/driver/unbind", "w") as unbind:
+    unbind.write(name)
+page = mmap.mmap(os.open("/dev/mem", os.O_RDWR | os.O_SYNC), 4096, offset=start & -4096)
+ctypes.c_uint32.from_buffer(page, start % 4096 + 0x104).value = 0xFFFFFFFF
+"""
+
+
+def test_a_guest_that_ignores_its_balloon_and_lies_about_it_harms_only_itself(eager_node, create):
+    liar, neighbour = create(), create()
+    witness = Witness.plant(liar, random.Random(3))
+    python(liar, LIE)
+    for guest in (liar, neighbour):
+        python(guest, SCATTER)
+    kept = own_mib(Vmm.of(eager_node, liar).pid)
+
+    python(neighbour, UNTIL_INFLATING)
+    assert own_mib(Vmm.of(eager_node, liar).pid) >= kept - 1
+    liar.pause()
+    witness.check(Sandbox.connect(liar.sandbox_id, timeout=60 * SLOWDOWN, **eager_node.sdk))
+    assert liar.kill()
