@@ -200,7 +200,13 @@ fn aims(emulated: bool, idle: &[Idle], overcommit: Option<&Overcommit>) -> Vec<A
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let columns = ["VMMs", "runner", "store", "VM cache", "layers", "kernel", "total", "bare VMM"];
-        writeln!(f, "{}\n\n{:<28}{}", self.conditions, "Host memory, MiB", columns.map(|it| format!("{it:>10}")).concat())?;
+        writeln!(
+            f,
+            "{}\n\n{:<28}{}",
+            self.conditions,
+            "Host memory, MiB",
+            columns.map(|it| format!("{it:>10}")).concat()
+        )?;
         let mut row = |name: String, census: Census, more: &[f64]| {
             let cells: String = census.parts().iter().chain(more).map(|mib| format!("{mib:>10.1}")).collect();
             writeln!(f, "  {name:<26}{cells}")
@@ -211,7 +217,11 @@ impl fmt::Display for Report {
         if let Some(Overcommit { count, files, checkout_mib, promised_mib, used_mib, total_mib }) = self.overcommit {
             row(format!("all of {count} that worked"), used_mib, &[total_mib])?;
             writeln!(f, "\nEach ran a Python script and cloned {files} files of {checkout_mib:.1} MiB.")?;
-            writeln!(f, "{promised_mib} MiB of guest RAM are {:.1} times the host RAM used.", promised_mib / total_mib)?;
+            writeln!(
+                f,
+                "{promised_mib} MiB of guest RAM are {:.1} times the host RAM used.",
+                promised_mib / total_mib
+            )?;
         }
         writeln!(f)?;
         self.aims.iter().try_for_each(|aim| writeln!(f, "{aim}"))
@@ -225,7 +235,8 @@ mod tests {
     #[test]
     fn only_an_emulator_is_held_against_its_bare_self() {
         let idle = [Idle { count: 10, each_mib: Census::default(), total_mib: 12.0, bare_vmm_mib: 5.0 }];
-        let verdict = |emulated| aims(emulated, &idle, None).iter().map(|aim| (aim.measured, aim.met)).collect::<Vec<_>>();
+        let verdict =
+            |emulated| aims(emulated, &idle, None).iter().map(|aim| (aim.measured, aim.met)).collect::<Vec<_>>();
         assert_eq!([verdict(false), verdict(true)], [[(12.0, false)], [(7.0, true)]]);
     }
 }

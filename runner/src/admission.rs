@@ -46,7 +46,7 @@ impl Node {
     /// Gives a sandbox a seat, if the node has the memory for its VM as well.
     pub(crate) fn admit(&self, resources: Resources, arrival: Arrival) -> Result<Seat, Error> {
         let (admission, start_mib) = (&self.admission, start_mib(resources, self.host.emulated));
-        admission.seat(resources, arrival, admission.memory.promise(start_mib, arrival == Arrival::Resumed, &self.pool)?)
+        admission.seat(resources, arrival, admission.memory.promise(start_mib, arrival == Arrival::Resumed, self)?)
     }
 }
 

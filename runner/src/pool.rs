@@ -210,7 +210,10 @@ impl Pool {
         shelves.values_mut().for_each(|shelf| shelf.ready.retain(|vm| vm.0.process.is_alive()));
         let stock = |shelf: &Shelf| shelf.ready.len() + shelf.coming;
         let waits = |shelf: &Shelf| shelf.backoff.is_some_and(|(since, wait)| since.elapsed() < wait);
-        let shelf = shelves.values_mut().filter(|shelf| stock(shelf) < shelf.target && !waits(shelf)).min_by_key(|shelf| stock(shelf))?;
+        let shelf = shelves
+            .values_mut()
+            .filter(|shelf| stock(shelf) < shelf.target && !waits(shelf))
+            .min_by_key(|shelf| stock(shelf))?;
         shelf.coming += 1;
         Some(shelf.snapshot.clone())
     }

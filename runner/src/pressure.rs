@@ -79,7 +79,7 @@ impl Watch {
 
     /// Measures and acts. Returns how long the next look can wait.
     fn look(&mut self, node: &Node) -> Duration {
-        let ((room, limit, accounts), now) = (node.admission.memory.read(&node.pool), Instant::now());
+        let ((room, limit, accounts), now) = (node.admission.memory.read(node), Instant::now());
         let pressure = room.pressure();
         if std::mem::replace(&mut self.pressure, pressure) != pressure {
             tracing::debug!(?pressure, "{} MiB of memory are left {limit}", room.available);

@@ -24,11 +24,15 @@ for start in range(0, len(pages), 64 << 10):
 """
 INTACT = "tr -dc x < /dev/shm/scattered | wc -c"
 UNTIL_INFLATING = """
-import time
+import sys, time
 def in_balloon():
     counts = dict(line.split() for line in open("/proc/vmstat") if line.startswith("balloon"))
     return int(counts["balloon_inflate"]) - int(counts["balloon_deflate"])
-while not in_balloon():
+for turn in range(1, 100000):
+    if in_balloon():
+        break
+    if turn % 500 == 0:
+        print("Output counts as work, and earns another reclaim.", file=sys.stderr)
     time.sleep(0.01)
 """
 
@@ -181,30 +185,25 @@ print(size >> 20)
     assert run(sandbox, "grep ^oom_kill /proc/vmstat") == "oom_kill 0\n"
 
 
-# With its driver gone, the guest writes to the device's registers that its balloon holds 2^32 - 1 pages.
+# Nothing answers the balloon any more, and envd tells the host of terabytes that it could take.
 LIE = """
-import ctypes, glob, mmap, os
-(balloon,) = (os.path.realpath(it) for it in glob.glob("/sys/bus/virtio/drivers/virtio_balloon/virtio*"))
-transport = os.path.dirname(balloon)
-name = os.path.basename(transport)
-start = next(int(line.split("-")[0], 16) for line in open("/proc/iomem") if line.split()[-1] == name)
-with open(f"{transport}/driver/unbind", "w") as unbind:
-    unbind.write(name)
-page = mmap.mmap(os.open("/dev/mem", os.O_RDWR | os.O_SYNC), 4096, offset=start & -4096)
-ctypes.c_uint32.from_buffer(page, start % 4096 + 0x104).value = 0xFFFFFFFF
+rmmod virtio_balloon
+echo Node 0, zone Normal 4000000000 > /tmp/buddyinfo
+mount --bind /tmp/buddyinfo /proc/buddyinfo
 """
 
 
 def test_a_guest_that_ignores_its_balloon_and_lies_about_it_harms_only_itself(eager_node, create):
     liar, neighbour = create(), create()
     witness = Witness.plant(liar, random.Random(3))
-    python(liar, LIE)
+    run(liar, f"set -e; {LIE}")
     for guest in (liar, neighbour):
         python(guest, SCATTER)
     kept = own_mib(Vmm.of(eager_node, liar).pid)
 
     python(neighbour, UNTIL_INFLATING)
-    assert own_mib(Vmm.of(eager_node, liar).pid) >= kept - 1
+    wait_for(lambda: own_mib(Vmm.of(eager_node, neighbour).pid) < kept - 24)
+    assert own_mib(Vmm.of(eager_node, liar).pid) > kept - 8
     liar.pause()
     witness.check(Sandbox.connect(liar.sandbox_id, timeout=60 * SLOWDOWN, **eager_node.sdk))
     assert liar.kill()

@@ -78,7 +78,8 @@ def creating(node: Node) -> Iterator[Callable[..., Sandbox]]:
     def create(**fields: object) -> Sandbox:
         reply = node.http.post("/v2/sandboxes", json={"templateID": "base", "timeout": LIFETIME, **fields})
         assert reply.status_code == 201, reply.text
-        return Sandbox.connect(reply.json()["sandboxID"], timeout=1, **node.sdk)  # type: ignore[arg-type]
+        sandbox_id, url = str(reply.json()["sandboxID"]), node.url
+        return Sandbox.connect(sandbox_id, 1, api_url=url, sandbox_url=url, api_key=node.api_key, domain="localhost")
 
     try:
         yield create

@@ -126,7 +126,8 @@ fn pages_by_mincore(mut file: &File) -> io::Result<usize> {
         if mapping == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
-        let outcome = if libc::mincore(mapping, len, pages.as_mut_ptr()) == 0 { Ok(()) } else { Err(io::Error::last_os_error()) };
+        let outcome =
+            if libc::mincore(mapping, len, pages.as_mut_ptr()) == 0 { Ok(()) } else { Err(io::Error::last_os_error()) };
         libc::munmap(mapping, len);
         outcome
     };

@@ -40,7 +40,7 @@ pub(super) async fn hold(
 }
 
 async fn start(node: &Node, image: &Image, memory: &Path) -> Result<Vm, Error> {
-    let _promise = node.admission.memory.promise(start_mib(image.resources, node.host.emulated), false, &node.pool)?;
+    let _promise = node.admission.memory.promise(start_mib(image.resources, node.host.emulated), false, node)?;
     let mut vm = node.launcher.launch_flat(image, memory).await?;
     let run = async {
         vm.machine.resume().await?;

@@ -14,7 +14,7 @@ use super::{
     ladder::Room,
     limits::{Allowance, Limits},
 };
-use crate::{Error, pool::Pool};
+use crate::{Error, node::Node};
 
 /// How long a refusal counts as a demand for room. A client that was told to retry is back by then.
 const DEMAND_TIME: Duration = Duration::from_secs(5);
@@ -52,11 +52,11 @@ impl Ledger {
     }
 
     /// Promises a VM what it takes to start. The watch's last reading is enough to say yes, but not to say no.
-    pub(crate) fn promise(&self, start_mib: i64, resumes: bool, pool: &Pool) -> Result<Arc<Account>, Error> {
+    pub(crate) fn promise(&self, start_mib: i64, resumes: bool, node: &Node) -> Result<Arc<Account>, Error> {
         let mut book = self.book.lock();
         if book.room.spare(resumes) < start_mib {
             drop(book);
-            self.read(pool);
+            self.read(node);
             book = self.book.lock();
         }
         let (Room { available, promised, .. }, spare) = (book.room, book.room.spare(resumes));
@@ -92,7 +92,7 @@ impl Ledger {
     }
 
     /// Measures what is left. Returns it with the limit that binds, and the accounts.
-    pub(super) fn read(&self, pool: &Pool) -> (Room, String, Vec<Arc<Account>>) {
+    pub(super) fn read(&self, node: &Node) -> (Room, String, Vec<Arc<Account>>) {
         let _reading = self.reading.lock();
         let (accounts, promised_before, was_calm) = {
             let mut book = self.book.lock();
@@ -102,7 +102,7 @@ impl Ledger {
         };
         // The VMs come first. What one takes in between then counts twice, and not never.
         let exact = !was_calm || self.settings.budget_mib.is_some();
-        let (warm, mut promised) = pool.memory();
+        let (warm, mut promised) = node.pool.memory();
         let mut own = 0;
         for (held, more) in accounts.iter().map(|account| account.weigh(exact)) {
             (own, promised) = (own + held, promised + more);
@@ -112,7 +112,13 @@ impl Ledger {
             capacity: budget.into(),
             available: i64::from(budget) - own - warm.iter().map(|vmm| vmm.own_mib()).sum::<i64>(),
         });
-        let Allowance { name, capacity, available } = budget.into_iter().fold(self.limits.read(), Allowance::and);
+        let of_vms = node.launcher.confinement.available_memory_mib().map(|available| Allowance {
+            name: "in the cgroups of its VMs".into(),
+            capacity: i64::MAX,
+            available: available.cast_signed(),
+        });
+        let Allowance { name, capacity, available } =
+            budget.into_iter().chain(of_vms).fold(self.limits.read(), Allowance::and);
 
         let mut book = self.book.lock();
         book.room = Room {

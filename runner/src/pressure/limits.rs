@@ -65,7 +65,10 @@ impl Limits {
             capacity: mib("MemTotal:"),
             available: mib("MemAvailable:") - self.min_free_mib,
         };
-        self.cgroups.iter().filter_map(|cgroup| self.controller.read(cgroup, mib("MemTotal:"))).fold(host, Allowance::and)
+        self.cgroups
+            .iter()
+            .filter_map(|cgroup| self.controller.read(cgroup, mib("MemTotal:")))
+            .fold(host, Allowance::and)
     }
 }
 

@@ -43,7 +43,8 @@ impl Probe {
     pub(super) fn counters(&self) -> Counters {
         let read = |name| fs::read_to_string(format!("/proc/{}/{name}", self.pid.as_raw_nonzero())).unwrap_or_default();
         let (stat, devices) = (read("stat"), read("net/dev"));
-        let times = stat.rsplit_once(')').into_iter().flat_map(|(_, fields)| fields.split_whitespace().skip(11).take(2));
+        let times =
+            stat.rsplit_once(')').into_iter().flat_map(|(_, fields)| fields.split_whitespace().skip(11).take(2));
         let ticks: u64 = times.filter_map(|ticks| ticks.parse::<u64>().ok()).sum();
         let tap = devices.lines().find_map(|line| line.trim_start().strip_prefix(TAP)?.strip_prefix(':'));
         let payload = match numbers(tap.unwrap_or_default())[..] {

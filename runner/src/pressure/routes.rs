@@ -27,7 +27,7 @@ pub(crate) fn routes() -> Router<Arc<Node>> {
 
 async fn memory(State(node): Shared) -> Answer<NodeMemory> {
     let ledger = &node.admission.memory;
-    let ((room, limit, accounts), rules) = (ledger.read(&node.pool), rules(&ledger.settings));
+    let ((room, limit, accounts), rules) = (ledger.read(&node), rules(&ledger.settings));
     let standings: Vec<_> = accounts.iter().map(|account| account.standing()).collect();
     let vmms = accounts.iter().filter_map(|account| account.probe()).chain(node.pool.memory().0);
     Ok(Json(NodeMemory {

@@ -54,7 +54,8 @@ mod tests {
 
     #[test]
     fn a_headroom_above_the_budget_is_refused_by_name() {
-        let with = |headroom| MemorySettings { budget_mib: Some(1000), headroom_mib: Some(headroom), ..Default::default() };
+        let with =
+            |headroom| MemorySettings { budget_mib: Some(1000), headroom_mib: Some(headroom), ..Default::default() };
         assert_eq!(with(1000).check(), Ok(()));
         assert_eq!(with(1001).check().unwrap_err(), "memory.headroom_mib is 1001, and must be from 64 to 1000");
     }

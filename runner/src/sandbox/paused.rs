@@ -151,9 +151,7 @@ impl Task {
                     Err(cause) => return Next::End(EndReason::Lost(cause)),
                 },
                 Some(Command::Reach(reply)) => drop(reply.send(Err(is_paused()))),
-                Some(Command::SetDeadline(_, reply) | Command::Pause(_, reply)) => {
-                    drop(reply.send(Err(is_paused())))
-                }
+                Some(Command::SetDeadline(_, reply) | Command::Pause(_, reply)) => drop(reply.send(Err(is_paused()))),
                 Some(Command::SetEgress(_, reply)) => drop(reply.send(Err(is_paused()))),
                 Some(Command::Capture { reply, .. }) => drop(reply.send(Err(is_paused()))),
                 Some(Command::Hurry(reply)) => {

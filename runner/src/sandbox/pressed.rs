@@ -27,7 +27,13 @@ pub(super) enum Then {
 
 impl Task {
     /// Carries out what the sandbox has been told, for at most the time that it has `left`.
-    pub(super) async fn give_way(&mut self, vm: &mut Vm, guest: &Arc<Guest>, account: &Account, left: Duration) -> Then {
+    pub(super) async fn give_way(
+        &mut self,
+        vm: &mut Vm,
+        guest: &Arc<Guest>,
+        account: &Account,
+        left: Duration,
+    ) -> Then {
         let outcome = match account.phase() {
             Phase::Reclaiming => return self.reclaim(vm, guest, account, left).await,
             Phase::Held => self.hold(vm, account, left).await,

@@ -70,7 +70,8 @@ impl Reclaim<'_> {
             let own = self.account.own_mib();
             // A VMM that holds more than its guest uses has more to give, wherever that lies.
             let has_more = own > i64::from(ram - at_first);
-            poor_steps = if before - own >= POOR_GAIN_MIB || size <= scattered || has_more { 0 } else { poor_steps + 1 };
+            poor_steps =
+                if before - own >= POOR_GAIN_MIB || size <= scattered || has_more { 0 } else { poor_steps + 1 };
             let Some(state) = self.ask(&Request::Memory).await else { break };
             let works = state.spare_mib.saturating_add(size + MARGIN_MIB) < at_first;
             if works || poor_steps >= POOR_STEPS {

@@ -209,7 +209,9 @@ impl Task {
                 self.connect(&vm, note.doing).await;
                 // The earlier runner may have died in the middle of a reclaim.
                 let emptying = vm.machine.set_balloon(0);
-                if let Err(error) = step(&vm.process, self.node.launcher.patience, "emptying the balloon", emptying).await {
+                if let Err(error) =
+                    step(&vm.process, self.node.launcher.patience, "emptying the balloon", emptying).await
+                {
                     tracing::warn!(sandbox = %self.id, "{}", describe(&error));
                 }
                 // Or halfway through stopping or continuing it.
@@ -272,7 +274,11 @@ impl Task {
         self.exit = Some(Box::pin(vm.process.exited()));
         let device = vm.disk().ok().filter(|_| self.node.launcher.transport == Transport::Ublk);
         if let Some(account) = self.account() {
-            account.attach(vm.process.pid(), device.as_ref().map_or_else(Weak::new, Arc::downgrade), self.facts.auto_resume);
+            account.attach(
+                vm.process.pid(),
+                device.as_ref().map_or_else(Weak::new, Arc::downgrade),
+                self.facts.auto_resume,
+            );
         }
     }
 

@@ -52,7 +52,10 @@ impl Scene {
 #[test]
 fn the_steps_come_in_order_as_memory_runs_out() {
     let levels = [800, 799, 599, 399, 199].map(|available| room(available).pressure());
-    assert_eq!(levels, [Pressure::None, Pressure::Reclaiming, Pressure::Pausing, Pressure::Refusing, Pressure::Holding]);
+    assert_eq!(
+        levels,
+        [Pressure::None, Pressure::Reclaiming, Pressure::Pausing, Pressure::Refusing, Pressure::Holding]
+    );
 }
 
 #[test]
@@ -65,7 +68,8 @@ fn promises_and_refusals_count_as_pressure_but_stop_no_guest() {
 #[test]
 fn pools_grow_back_only_after_a_while_well_above_the_headroom() {
     let (mut pools, start) = (Pools::default(), Instant::now());
-    let mut at = |second, available| (pools.follow(room(available), 80, start + Duration::from_secs(second)), pools.closed);
+    let mut at =
+        |second, available| (pools.follow(room(available), 80, start + Duration::from_secs(second)), pools.closed);
     assert_eq!([at(0, 800), at(1, 750)], [(0, false), (50, true)]);
     assert_eq!([at(2, 1079), at(100, 1079)], [(0, true); 2]);
     assert_eq!([at(101, 1080), at(102, 900), at(103, 1080), at(105, 1080)], [(0, true); 4]);
