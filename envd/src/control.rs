@@ -1,6 +1,7 @@
 //! The host's channel: freezing for a capture, and starting a new life after a restore.
 
 pub(crate) mod memory;
+mod stale;
 
 use std::{convert::Infallible, fs::File, io, os::fd::AsRawFd, sync::Arc, time::Duration};
 
@@ -51,7 +52,7 @@ pub(crate) async fn serve(listener: HostListener, guest: Arc<Guest>) -> Infallib
     }
 }
 
-async fn converse(stream: TcpStream, id: ConnectionId, guest: &Guest) -> io::Result<()> {
+async fn converse(stream: TcpStream, id: ConnectionId, guest: &Arc<Guest>) -> io::Result<()> {
     let mut stream = BufReader::new(stream);
     loop {
         let mut line = Vec::new();
@@ -71,6 +72,7 @@ async fn converse(stream: TcpStream, id: ConnectionId, guest: &Guest) -> io::Res
         send(&mut stream, &reply.unwrap_or_else(|error| Reply::Failed(error.to_string()))).await?;
         if adopts {
             settle_in(guest);
+            stale::end_connections_soon(guest);
         }
     }
 }
