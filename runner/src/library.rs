@@ -4,8 +4,17 @@ mod compaction;
 mod image;
 mod layers;
 mod stored;
+mod tally;
 
-use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use hotbed_images::{
     layer::LayerDir,
@@ -42,6 +51,9 @@ pub(crate) struct Library {
     unreadable: Mutex<HashMap<Key, String>>,
     /// Every layer that was there at the start, for as long as a manifest that might need it is unreadable.
     in_doubt: Mutex<Vec<Lease>>,
+    /// The last tally, and whether an entry has come, gone or changed since.
+    shares: Mutex<HashMap<Key, u64>>,
+    changed: AtomicBool,
 }
 
 impl Library {
@@ -69,7 +81,16 @@ impl Library {
             }
         }
         let in_doubt = Mutex::new(if unreadable.is_empty() { Vec::new() } else { present });
-        Ok(Self { layers, snapshots, pauses, stored: Mutex::new(stored), unreadable: Mutex::new(unreadable), in_doubt })
+        Ok(Self {
+            layers,
+            snapshots,
+            pauses,
+            stored: Mutex::new(stored),
+            unreadable: Mutex::new(unreadable),
+            in_doubt,
+            shares: Mutex::default(),
+            changed: true.into(),
+        })
     }
 
     /// Keeps `image`, and starts making it durable. Nothing may be stored under `key`.
@@ -77,12 +98,14 @@ impl Library {
         let (dir, id) = place(&key, &self.snapshots, &self.pauses);
         let stored = Stored::new(dir, id, image, purpose, &self.layers);
         self.stored.lock().insert(key, stored.clone());
+        self.changed.store(true, Ordering::Release);
         tokio::spawn(stored.clone().save());
         stored
     }
 
-    pub(crate) fn stored_bytes(&self, _key: &Key) -> u64 {
-        0
+    /// An entry's share of the disk. It reads no file, and may be a second old.
+    pub(crate) fn stored_bytes(&self, key: &Key) -> u64 {
+        self.shares.lock().get(key).copied().unwrap_or(0)
     }
 
     pub(crate) fn get(&self, key: &Key) -> Option<Arc<Stored>> {
@@ -116,6 +139,8 @@ impl Library {
             stored.inspect(|stored| stored.stop_writing());
             dir.remove(&id)?;
             library.stored.lock().remove(&key);
+            library.shares.lock().remove(&key);
+            library.changed.store(true, Ordering::Release);
             let mut unreadable = library.unreadable.lock();
             if unreadable.remove(&key).is_some() && unreadable.is_empty() {
                 library.in_doubt.lock().clear();
@@ -134,13 +159,13 @@ impl Library {
         }
     }
 
-    /// Collects unused layers and compacts deep stacks, for as long as it is polled. Whatever uses a layer must hold
+    /// Collects unused layers, tallies the rest and compacts deep stacks, for as long as it is polled. Whatever uses a layer must hold
     /// its lease by now.
     pub(crate) async fn keep_house(self: &Arc<Self>) {
         let sweep = async {
             loop {
-                let layers = self.layers.clone();
-                if let Err(error) = blocking(move || layers.sweep()).await {
+                let library = self.clone();
+                if let Err(error) = blocking(move || library.tidy()).await {
                     tracing::warn!("cannot remove an unused layer: {}", describe(&error));
                 }
                 tokio::time::sleep(SWEEP_INTERVAL).await;
@@ -157,9 +182,18 @@ impl Library {
         tokio::join!(sweep, compact);
     }
 
+    fn tidy(&self) -> Result<(), Error> {
+        if self.changed.swap(false, Ordering::Acquire) {
+            let shares = self.tally();
+            *self.shares.lock() = shares;
+        }
+        self.layers.sweep()
+    }
+
     fn compact(&self, stack: &[Lease]) -> Result<(), Error> {
         if compaction::compact(&self.layers, stack)? {
             self.entries().iter().try_for_each(|(_, stored)| stored.shorten())?;
+            self.changed.store(true, Ordering::Release);
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
 };
 
 use hotbed_images::layer::LayerDir;
@@ -24,6 +24,7 @@ pub(crate) struct Layer {
     merged: Mutex<Vec<(Vec<LayerId>, Lease)>>,
     /// How safe it is known to be, or the error that says it never will be. Locked while it is made safer.
     saved: Mutex<Result<Durability, String>>,
+    data_len: OnceLock<u64>,
 }
 
 impl Layer {
@@ -77,6 +78,7 @@ impl Layers {
                 id: id.clone(),
                 merged: Mutex::default(),
                 saved: Mutex::new(Ok(Durability::Resident)),
+                data_len: OnceLock::new(),
             });
             leases.insert(id.clone(), Arc::downgrade(&layer));
             layer
@@ -85,6 +87,12 @@ impl Layers {
 
     pub(crate) fn lease_all<'a>(&self, ids: impl IntoIterator<Item = &'a LayerId>) -> Vec<Lease> {
         ids.into_iter().map(|id| self.lease(id)).collect()
+    }
+
+    /// How many bytes of data a layer holds, or 0 while it cannot be read. The first call blocks.
+    pub(super) fn data_len(&self, layer: &Layer) -> u64 {
+        let read = || self.dir.summary(&layer.id).map_or(0, |summary| *layer.data_len.get_or_init(|| summary.data_len));
+        layer.data_len.get().copied().unwrap_or_else(read)
     }
 
     /// Brings a layer to `level`. It blocks.

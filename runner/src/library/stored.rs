@@ -105,6 +105,12 @@ impl Stored {
         self.content.lock().clone().into_image(Arc::default()).without_memory()
     }
 
+    /// The layers of its memory, and those of its disk.
+    pub(super) fn stacks(&self) -> (Vec<Lease>, Vec<Lease>) {
+        let content = self.content.lock();
+        (content.memory.clone(), content.disk.clone())
+    }
+
     pub(crate) fn saved(&self) -> watch::Receiver<Saved> {
         self.saved.subscribe()
     }

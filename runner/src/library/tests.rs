@@ -24,6 +24,10 @@ fn layer(library: &Library, number: u8) -> Lease {
 }
 
 async fn keep(library: &Library, disk: &[Lease]) -> Key {
+    keep_as(library, disk, Purpose::Taken { env: BTreeMap::new() }).await
+}
+
+async fn keep_as(library: &Library, disk: &[Lease], purpose: Purpose) -> Key {
     let text = String::new;
     let image = Image {
         platform: Platform { vmm: text(), vmm_version: text(), devices: 1, cpu: text(), kernel: text() },
@@ -34,7 +38,7 @@ async fn keep(library: &Library, disk: &[Lease]) -> Key {
         state: Arc::default(),
     };
     let key = Key::Snapshot(SnapshotId::random());
-    let stored = library.keep(key.clone(), image, Purpose::Taken { env: BTreeMap::new() });
+    let stored = library.keep(key.clone(), image, purpose);
     stored.reach(Durability::Committed).await.unwrap();
     key
 }
@@ -102,4 +106,22 @@ async fn an_unreadable_manifest_keeps_every_layer_until_it_is_deleted() {
     assert_eq!(layers_after_a_sweep(&second), 1);
     second.discard(key).await.unwrap();
     assert_eq!(layers_after_a_sweep(&second), 0);
+}
+
+#[tokio::test]
+async fn stored_bytes_count_each_layer_once_and_leave_out_the_shared_base() {
+    let dir = tempfile::tempdir().unwrap();
+    let library = open(&dir);
+    let [root, booted, common, own] = [1, 2, 3, 4].map(|number| layer(&library, number));
+    let base = keep_as(&library, &[root.clone(), booted.clone()], Purpose::Builtin { recipe: String::new() }).await;
+    let first = keep(&library, &[root.clone(), booted.clone(), common.clone()]).await;
+    let second = keep(&library, &[root, booted, common, own]).await;
+    let blocks = |library: &Library| {
+        library.tidy().unwrap();
+        [&base, &first, &second].map(|key| library.stored_bytes(key) / BLOCK)
+    };
+    assert_eq!(blocks(&library), [0, 1, 3]);
+    library.discard(first.clone()).await.unwrap();
+    assert_eq!(blocks(&library), [0, 0, 4]);
+    assert_eq!(blocks(&open(&dir)), [0, 0, 4]);
 }
