@@ -1,18 +1,24 @@
 -- Runs unchanged on SQLite and PostgreSQL, so it uses two types only. Times are BIGINT Unix microseconds, and flags
 -- are BIGINT 0 or 1. A released migration never changes: its checksum is stored.
 
+-- The id is the tenant's name.
 CREATE TABLE tenants (
     id         TEXT PRIMARY KEY,
+    -- JSON.
+    quotas     TEXT NOT NULL,
     created_at BIGINT NOT NULL
 );
 
 CREATE TABLE api_keys (
+    id         TEXT PRIMARY KEY,
     -- SHA-256 in hex. A key is random, so there is nothing for a slow hash to protect.
-    hash       TEXT PRIMARY KEY,
+    hash       TEXT NOT NULL UNIQUE,
     tenant_id  TEXT NOT NULL REFERENCES tenants (id),
     name       TEXT NOT NULL,
-    created_at BIGINT NOT NULL,
-    revoked_at BIGINT
+    ends_with  TEXT NOT NULL,
+    -- The key that made it, which it can outlive. NULL for the key of the data directory.
+    created_by TEXT,
+    created_at BIGINT NOT NULL
 );
 
 CREATE TABLE nodes (
@@ -42,15 +48,22 @@ CREATE TABLE snapshots (
 CREATE INDEX snapshots_deleted ON snapshots (deleted_at) WHERE deleted_at IS NOT NULL;
 
 CREATE TABLE templates (
-    id              TEXT PRIMARY KEY,
-    tenant_id       TEXT NOT NULL REFERENCES tenants (id),
-    is_public       BIGINT NOT NULL,
+    id         TEXT PRIMARY KEY,
+    tenant_id  TEXT NOT NULL REFERENCES tenants (id),
+    is_public  BIGINT NOT NULL,
     -- builtin (each runner makes it by itself) or snapshot
-    kind            TEXT NOT NULL,
-    spawn_count     BIGINT NOT NULL,
-    last_spawned_at BIGINT,
-    created_at      BIGINT NOT NULL,
-    updated_at      BIGINT NOT NULL
+    kind       TEXT NOT NULL,
+    created_at BIGINT NOT NULL,
+    updated_at BIGINT NOT NULL
+);
+
+-- How many sandboxes each tenant has created from a template. One total would show tenants each other's activity.
+CREATE TABLE spawns (
+    tenant_id   TEXT NOT NULL REFERENCES tenants (id),
+    template_id TEXT NOT NULL REFERENCES templates (id) ON DELETE CASCADE,
+    total       BIGINT NOT NULL,
+    last_at     BIGINT NOT NULL,
+    PRIMARY KEY (template_id, tenant_id)
 );
 
 CREATE TABLE template_names (
@@ -111,12 +124,15 @@ CREATE TABLE sandboxes (
     metadata              TEXT NOT NULL,
     -- JSON, with the traffic token in the clear.
     network               TEXT NOT NULL,
+    -- Of the outbound rules in that, for comparing with what its runner reports.
+    egress_digest         BIGINT NOT NULL,
     -- JSON: what its deadline does, and how long its pauses are kept.
     policy                TEXT NOT NULL,
     -- JSON: the newest status that its runner has told.
     status                TEXT NOT NULL,
-    -- When it reads as gone, worked out from those two.
+    -- When it reads as gone, and until when it counts against its tenant's quota, worked out from those two.
     gone_at               BIGINT,
+    seated_until          BIGINT,
     started_at            BIGINT NOT NULL,
     ended_at              BIGINT,
     -- JSON.

@@ -9,7 +9,7 @@ use jiff::SignedDuration;
 
 use crate::{
     Manager, admission,
-    catalog::{self, Publication},
+    catalog::{self, Build, Publication},
     error::{ApiError, Result},
     lifecycle::failed,
     sandbox::{Policy, Sandbox},
@@ -26,13 +26,16 @@ impl Manager {
         lifetime_s: u32,
     ) -> Result<(Capture, Vec<Result<Sandbox>>)> {
         let parent = self.owned(tenant, id).await?;
-        let policy = Policy { timeout_s: lifetime_s, kept_at: None, ..parent.policy };
-        let child = |_| Child { id: SandboxId::random(), epoch: 1, lifetime_s, on_deadline: policy.on_deadline };
-        let fork = node::Fork { epoch: parent.epoch, children: (0..count).map(child).collect() };
+        let ids: Vec<_> = (0..count).map(|_| SandboxId::random()).collect();
+        let claim = self.claim_new(tenant, &ids).await?;
+        let policy = Policy { timeout_s: lifetime_s, kept_at: None, doze: None, ..parent.policy };
+        let child = |id| Child { id, epoch: 1, lifetime_s, on_deadline: policy.on_deadline };
+        let fork =
+            node::Fork { epoch: parent.epoch, children: ids.into_iter().take(claim.seats()).map(child).collect() };
         // Until their rows exist, the locks keep a report from taking the children for strays. After a failure it does.
         let _changing = join_all(fork.children.iter().map(|child| self.changing.lock(&child.id))).await;
-        let started_at = catalog::now();
-        let forked = self.runner_of(&parent)?.fork(&fork).await.map_err(|error| failed(id, error))?;
+        let (started_at, runner) = (catalog::now(), self.runner_of(&parent)?);
+        let forked = self.awake(&parent, None, || runner.fork(&fork)).await.map_err(|error| failed(id, error))?;
         let children = fork.children.iter().zip(forked.children).map(|(child, started)| {
             Ok(Sandbox {
                 id: child.id.clone(),
@@ -46,11 +49,16 @@ impl Manager {
                 ..parent.clone()
             })
         });
-        let children: Vec<Result<_>> = children.collect();
+        let unseated = (claim.seats()..count as usize).map(|_| Err(claim.no_seat()));
+        let children: Vec<Result<_>> = children.chain(unseated).collect();
         let started: Vec<_> = children.iter().flatten().collect();
         if let Err(error) = self.catalog.add_sandboxes(&started).await {
             join_all(started.iter().map(async |child| self.runner_of(child)?.kill().await)).await;
             return Err(error.into());
+        }
+        // The children got whatever rules the parent had at the capture, and their rows have those from before it.
+        if self.may_have_other_rules(&parent).await {
+            join_all(started.iter().map(|child| self.resend_egress(child))).await;
         }
         Ok((forked.capture, children))
     }
@@ -69,9 +77,12 @@ impl Manager {
             memory: request.memory != Some(false),
             durability: request.durability.unwrap_or(Durability::Committed),
         };
+        let _claim = self.claim_build(tenant, &take.snapshot).await?;
         let _taking = self.taking.lock(&take.snapshot).await;
         self.catalog.reserve_snapshot(&take.snapshot, &source).await?;
-        let taken = self.runner_of(&source)?.take_snapshot(&take).await.map_err(|error| failed(id, error))?;
+        let runner = self.runner_of(&source)?;
+        let taken =
+            self.awake(&source, None, || runner.take_snapshot(&take)).await.map_err(|error| failed(id, error))?;
         let (snapshot, durability) = (&take.snapshot, taken.durability);
         let publication = Publication { source: &source, snapshot, durability, name: name.as_deref(), tag: &tag };
         let shelf = self.templates.publish(&publication).await?;
@@ -81,7 +92,12 @@ impl Manager {
 
     /// Works without the runner too, which removes a deleted snapshot when it next reports.
     pub(crate) async fn delete_snapshot(&self, tenant: &str, reference: &str) -> Result<()> {
-        for build in self.templates.delete_snapshots(tenant, reference).await? {
+        self.remove_from_runners(&self.templates.delete_snapshots(tenant, reference).await?).await;
+        Ok(())
+    }
+
+    pub(crate) async fn remove_from_runners(&self, deleted: &[Build]) {
+        for build in deleted {
             let remove =
                 async { self.runners.delete_snapshot(self.fleet.address(&build.node)?, &build.snapshot).await };
             if let Err(error) = remove.await
@@ -90,7 +106,6 @@ impl Manager {
                 tracing::warn!("snapshot {} will be removed when its node next reports: {error}", build.snapshot);
             }
         }
-        Ok(())
     }
 
     pub(crate) async fn rollback(
@@ -100,16 +115,16 @@ impl Manager {
         reference: &str,
         lifetime: Option<SignedDuration>,
     ) -> Result<Sandbox> {
-        let _changing = self.changing.lock(id).await;
-        let sandbox = self.owned(tenant, id).await?;
+        let (_changing, sandbox) = self.hold(tenant, id).await?;
         let build = self.templates.shelf().find(tenant, reference)?.build.clone();
         if build.source.as_ref() != Some(id) {
             return Err(ApiError::invalid(format!(
                 "{reference:?} is not a snapshot of sandbox \"{id}\"; create a new sandbox from it instead"
             )));
         }
-        let epoch = sandbox.epoch;
-        let deadline = admission::deadline(catalog::now(), lifetime.unwrap_or_else(|| self.wake_lifetime(&sandbox)));
+        let (epoch, _seat) = (sandbox.epoch, self.claim_again(tenant, id).await?);
+        let deadline =
+            lifetime.map_or_else(|| self.wake_deadline(&sandbox), |span| admission::deadline(catalog::now(), span));
         let runner = self.runner_of(&sandbox)?;
         // `NotFound` may be about the snapshot, so the runner's own words are kept.
         let mut status = runner.rollback(&node::Rollback { epoch, snapshot: build.snapshot, deadline }).await?;

@@ -1,8 +1,10 @@
 //! The durable record, in SQL that SQLite and PostgreSQL both accept. Only [`Catalog::open`] knows which it is.
 
+mod keys;
 mod sandboxes;
 mod snapshots;
 mod templates;
+mod tenants;
 #[cfg(test)]
 mod tests;
 
@@ -16,7 +18,10 @@ use std::{
     str::FromStr,
 };
 
-use hotbed_protocol::node::{Report, Resources};
+use hotbed_protocol::{
+    api::Quotas,
+    node::{Report, Resources},
+};
 use jiff::Timestamp;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use sqlx::{
@@ -27,13 +32,16 @@ use sqlx::{
 };
 
 pub(crate) use self::{
+    keys::Key,
     sandboxes::{Filter, IdempotencyKey, Placement, Position},
     snapshots::Publication,
     templates::{Build, DEFAULT_TAG, Spawns, Tag, Template},
+    tenants::Tenant,
 };
 use crate::OpenError;
 
-/// The tenant of whoever runs Hotbed. It owns the nodes, the built-in templates and the first key.
+/// The tenant of whoever runs Hotbed. It owns the nodes, the built-in templates and the first key, and its
+/// keys manage the other tenants.
 pub(crate) const OPERATOR: &str = "default";
 const MIGRATIONS: [(&str, &str); 1] = [("catalog", include_str!("../migrations/0001_catalog.sql"))];
 const SQLITE_SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON";
@@ -70,37 +78,15 @@ impl Catalog {
             Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
         });
         Migrator::with_migrations(migrations.collect()).run(&self.writer).await?;
-        self.add_tenant(OPERATOR).await?;
+        for name in [OPERATOR, tenants::NOBODY] {
+            self.add_tenant(name, Quotas::default()).await?;
+        }
         Ok(self)
     }
 
     pub(crate) async fn close(&self) {
         self.readers.close().await;
         self.writer.close().await;
-    }
-
-    async fn add_tenant(&self, id: &str) -> Result<()> {
-        let insert = query("INSERT INTO tenants (id, created_at) VALUES ($1, $2) ON CONFLICT DO NOTHING");
-        insert.bind(id).bind(now().as_microsecond()).execute(&self.writer).await.map(drop)
-    }
-
-    /// The hash and the tenant of each key that is not revoked.
-    pub(crate) async fn keys(&self) -> Result<Vec<(String, String)>> {
-        sqlx::query_as("SELECT hash, tenant_id FROM api_keys WHERE revoked_at IS NULL").fetch_all(&self.readers).await
-    }
-
-    /// Makes `hash` the tenant's one key called `name`, and revokes the one that was.
-    pub(crate) async fn replace_key(&self, tenant: &str, name: &str, hash: &str) -> Result<()> {
-        let mut tx = self.writer.begin().await?;
-        for sql in [
-            "UPDATE api_keys SET revoked_at = $4
-             WHERE tenant_id = $1 AND name = $2 AND hash <> $3 AND revoked_at IS NULL",
-            "INSERT INTO api_keys (tenant_id, name, hash, created_at) VALUES ($1, $2, $3, $4)
-             ON CONFLICT (hash) DO UPDATE SET revoked_at = NULL",
-        ] {
-            query(sql).bind(tenant).bind(name).bind(hash).bind(now().as_microsecond()).execute(&mut *tx).await?;
-        }
-        tx.commit().await
     }
 
     pub(crate) async fn put_node(&self, report: &Report) -> Result<()> {

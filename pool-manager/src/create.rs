@@ -92,13 +92,14 @@ impl Manager {
                 self.fleet.address(node).ok().filter(|_| !found.template.builtin && !refused.contains(node))?;
             Some(Choice { node: node.clone(), address, snapshot: snapshot.clone() })
         };
-        while refused.len() < MAX_ATTEMPTS
-            && let Some(choice) = self.fleet.place(found.wanted(), &refused).or_else(|| maker(&refused))
-        {
+        while refused.len() < MAX_ATTEMPTS {
+            let id = SandboxId::random();
+            let _seat = self.claim_new(&create.tenant, std::slice::from_ref(&id)).await?;
+            let Some(choice) = self.fleet.place(found.wanted(), &refused).or_else(|| maker(&refused)) else { break };
             refused.push(choice.node.clone());
             let Some(build) = found.template.build_of(&choice.snapshot) else { continue };
             let attempt = match admission::check_size(request.cpu_count, request.memory_mb, build.resources) {
-                Ok(()) => self.start(create, key, &found.template.id, build, &choice).await?,
+                Ok(()) => self.start(id, create, key, &found.template.id, build, &choice).await?,
                 Err(refusal) => Err(refusal),
             };
             match attempt {
@@ -119,6 +120,7 @@ impl Manager {
     /// that did start is a stray in the node's next report.
     async fn start(
         &self,
+        id: SandboxId,
         create: &Create,
         key: Option<&IdempotencyKey>,
         template_id: &str,
@@ -128,7 +130,7 @@ impl Manager {
         let now = catalog::now();
         let deadline = admission::deadline(now, admission::seconds(create.policy.timeout_s));
         let sandbox = Sandbox {
-            id: SandboxId::random(),
+            id,
             tenant: create.tenant.clone(),
             template_id: template_id.to_owned(),
             build_id: build.id.clone(),
@@ -175,7 +177,7 @@ impl Manager {
         }
         match started {
             Ok(started) => {
-                self.templates.count_spawn(template_id, now);
+                self.templates.count_spawn(template_id, &create.tenant, now);
                 Ok(Ok(Created { sandbox, warm: Some(started.warm) }))
             }
             Err(error) => {

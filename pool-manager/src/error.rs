@@ -35,6 +35,9 @@ pub enum OpenError {
     /// The key file holds something else.
     #[error("{} must hold one API key: \"e2b_\" and 40 lowercase hex digits", .0.display())]
     BadKey(PathBuf),
+    /// The key file holds a key that was given to a tenant.
+    #[error("{} holds a tenant's key, and must hold one that only the operator knows", .0.display())]
+    TenantsKey(PathBuf),
     /// The database failed.
     #[error("cannot open the catalog")]
     Catalog(#[from] sqlx::Error),
@@ -86,6 +89,10 @@ impl ApiError {
 
     pub(crate) fn worth_a_retry(self) -> Self {
         Self { retry_after_s: Some(1), ..self }
+    }
+
+    pub(crate) fn not_worth_a_retry(self) -> Self {
+        Self { retry_after_s: None, ..self }
     }
 
     pub(crate) fn into_body(self) -> ErrorBody {

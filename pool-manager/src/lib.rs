@@ -7,6 +7,7 @@ mod admission;
 mod capture;
 mod catalog;
 mod create;
+mod doze;
 mod error;
 mod fleet;
 mod http;
@@ -16,11 +17,13 @@ mod locks;
 mod network;
 mod pause;
 mod placement;
+mod quota;
 mod reconcile;
 mod runners;
 mod sandbox;
 mod settings;
 mod templates;
+mod tenants;
 #[cfg(test)]
 mod tests;
 
@@ -31,7 +34,10 @@ use hotbed_protocol::{SandboxId, Secret, SnapshotId};
 use tokio::net::TcpListener;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{catalog::Catalog, fleet::Fleet, keys::Keys, locks::Locks, runners::Runners, templates::Templates};
+use crate::{
+    catalog::Catalog, fleet::Fleet, keys::Keys, locks::Locks, quota::StoredBytes, runners::Runners,
+    templates::Templates, tenants::Tenants,
+};
 pub use crate::{error::OpenError, settings::Settings};
 
 /// The file in the data directory that holds the owner's copy of the API key.
@@ -49,6 +55,8 @@ struct Manager {
     cluster_token: Secret,
     catalog: Catalog,
     keys: Keys,
+    tenants: Tenants,
+    stored: StoredBytes,
     templates: Templates,
     fleet: Fleet,
     runners: Runners,
@@ -60,6 +68,8 @@ struct Manager {
     taking: Locks<SnapshotId>,
     /// Held by a create, by tenant and idempotency key.
     keyed_creates: Locks<(String, String)>,
+    /// Held for each change to a tenant or a key.
+    administering: tokio::sync::Mutex<()>,
     /// Changes, which run to their end even if their caller goes away.
     tasks: TaskTracker,
 }
@@ -71,6 +81,8 @@ impl PoolManager {
         let catalog = Catalog::open(&data_dir.join(CATALOG_FILE)).await?;
         Ok(Self(Arc::new(Manager {
             keys: Keys::open(&catalog, &data_dir.join(API_KEY_FILE)).await?,
+            tenants: Tenants::open(&catalog).await?,
+            stored: StoredBytes::default(),
             templates: Templates::open(catalog.clone()).await?,
             runners: Runners::new(cluster_token.clone())?,
             fleet: Fleet::default(),
@@ -78,6 +90,7 @@ impl PoolManager {
             starting: Locks::default(),
             taking: Locks::default(),
             keyed_creates: Locks::default(),
+            administering: tokio::sync::Mutex::default(),
             tasks: TaskTracker::new(),
             settings,
             cluster_token,

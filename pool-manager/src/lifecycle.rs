@@ -11,6 +11,7 @@ use jiff::SignedDuration;
 use crate::{
     Manager, admission, catalog,
     error::{ApiError, Result},
+    locks::Held,
     runners::Remote,
     sandbox::{Sandbox, is_news},
 };
@@ -38,7 +39,28 @@ impl Manager {
         }
     }
 
-    /// The same, with what its runner says now, if that answers.
+    /// The same, with its lock.
+    pub(crate) async fn hold(&self, tenant: &str, id: &SandboxId) -> Result<(Held<'_, SandboxId>, Sandbox)> {
+        let changing = self.turn(tenant, id).await?;
+        Ok((changing, self.owned(tenant, id).await?))
+    }
+
+    /// Only the owner waits for the lock, or another tenant could watch the sandbox's changes and hold them up.
+    async fn turn(&self, tenant: &str, id: &SandboxId) -> Result<Held<'_, SandboxId>> {
+        if let Some(changing) = self.changing.try_lock(id) {
+            return Ok(changing);
+        }
+        self.owned(tenant, id).await?;
+        Ok(self.changing.lock(id).await)
+    }
+
+    /// The sandbox with what its runner says now.
+    pub(crate) async fn refreshed(&self, sandbox: Sandbox) -> Result<Sandbox, Error> {
+        let status = self.runner_of(&sandbox)?.status().await?;
+        Ok(self.follow(sandbox, &status).await)
+    }
+
+    /// The tenant's sandbox, with what its runner says now, if that answers.
     pub(crate) async fn current(&self, tenant: &str, id: &SandboxId) -> Result<Sandbox> {
         let mut sandbox = self.owned(tenant, id).await?;
         let ask = async { self.runner_of(&sandbox)?.status().await };
@@ -70,33 +92,43 @@ impl Manager {
     }
 
     pub(crate) async fn set_lifetime(&self, tenant: &str, id: &SandboxId, lifetime: Lifetime) -> Result<()> {
-        let _changing = self.changing.lock(id).await;
-        let sandbox = self.owned(tenant, id).await?;
+        let (_changing, sandbox) = self.hold(tenant, id).await?;
         let deadline = match lifetime {
             Lifetime::Exactly(span) => admission::deadline(catalog::now(), span),
-            Lifetime::AtLeast(span) => admission::deadline(catalog::now(), span).max(sandbox.end_at()),
+            Lifetime::AtLeast(span) => {
+                admission::deadline(catalog::now(), span).max(sandbox.owed_deadline().unwrap_or(sandbox.end_at()))
+            }
         };
         let set = self.runner_of(&sandbox)?.set_deadline(SetDeadline { epoch: sandbox.epoch, deadline }).await;
-        let status = set.map_err(|error| failed(id, error))?;
-        self.follow(sandbox, &status).await;
+        match set {
+            Ok(status) => drop(self.follow(sandbox, &status).await),
+            Err(error) if error.kind == ErrorKind::Paused => {
+                self.amend_doze(&sandbox, Some(deadline)).await?.ok_or_else(|| failed(id, error))?;
+            }
+            Err(error) => return Err(failed(id, error)),
+        }
         Ok(())
     }
 
     /// Works without the runner too: once the row has ended there is no route, and the VM or the pause is a stray.
     pub(crate) async fn kill(&self, tenant: &str, id: &SandboxId) -> Result<()> {
         // A change that hangs must not keep its sandbox alive. Nothing that it stores later can undo an ending.
-        let _changing = tokio::time::timeout(KILL_PATIENCE, self.changing.lock(id)).await;
+        let _changing = tokio::time::timeout(KILL_PATIENCE, self.turn(tenant, id)).await;
         let sandbox = self.owned(tenant, id).await?;
         let ending = [sandbox.ended(EndReason::Killed)];
         let end = || self.catalog.end(&ending, catalog::now());
-        let (stopped, stored) = tokio::join!(async { self.runner_of(&sandbox)?.kill().await }, end());
-        if let Err(error) = stopped
-            && !is_gone(&error)
-        {
-            tracing::warn!("sandbox {id} will be stopped when its node next reports: {error}");
-        }
+        let ((), stored) = tokio::join!(self.stop(&sandbox), end());
         // On a full disk, the runner has just made room.
         Ok(if stored.is_err() { end().await } else { stored }?)
+    }
+
+    /// Tells the runner of a sandbox whose row ends.
+    pub(crate) async fn stop(&self, sandbox: &Sandbox) {
+        if let Err(error) = async { self.runner_of(sandbox)?.kill().await }.await
+            && !is_gone(&error)
+        {
+            tracing::warn!("sandbox {} will be stopped when its node next reports: {error}", sandbox.id);
+        }
     }
 }
 

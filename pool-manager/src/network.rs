@@ -2,7 +2,7 @@
 
 mod check;
 
-use std::net::Ipv4Addr;
+use std::{net::Ipv4Addr, sync::Arc};
 
 use hotbed_protocol::{
     SandboxId, Secret, api,
@@ -58,10 +58,12 @@ impl Network {
 
 impl Manager {
     /// The catalog changes only once the runner has the new rules, so a call that fails leaves the old ones standing.
+    /// If the runner took them all the same, [`Self::repair_egress`] undoes that.
     pub(crate) async fn set_outbound(&self, tenant: &str, id: &SandboxId, outbound: &Outbound) -> Result<()> {
-        let _changing = self.changing.lock(id).await;
-        let sandbox = self.owned(tenant, id).await?;
-        self.runner_of(&sandbox)?.set_egress(&outbound.egress).await.map_err(|error| failed(id, error))?;
+        let (changing, sandbox) = self.hold(tenant, id).await?;
+        let runner = self.runner_of(&sandbox)?;
+        let set = self.awake(&sandbox, Some(&changing), || runner.set_egress(&outbound.egress)).await;
+        set.map_err(|error| failed(id, error))?;
         match self.catalog.update(&[(id, sandbox.epoch)], |row| row.network.outbound = outbound.clone()).await {
             Ok(changed) if changed.is_empty() => Err(not_found(id.as_str(), None)),
             Ok(_) => Ok(()),
@@ -70,6 +72,21 @@ impl Manager {
                 Err(error.into())
             }
         }
+    }
+
+    /// For a sandbox whose runner reports other rules than the catalog has. It runs apart from the report, since the
+    /// sandbox may be busy with a capture.
+    pub(crate) async fn repair_egress(self: Arc<Self>, id: SandboxId) {
+        let Some(_changing) = self.changing.try_lock(&id) else { return };
+        if let Ok(sandbox) = self.routable(&id).await {
+            self.resend_egress(&sandbox).await;
+        }
+    }
+
+    /// Whether a sandbox's rules are changing, or have changed since its row was read.
+    pub(crate) async fn may_have_other_rules(&self, read: &Sandbox) -> bool {
+        let is_same = |now: Sandbox| now.network.outbound == read.network.outbound;
+        self.changing.is_locked(&read.id) || !self.routable(&read.id).await.is_ok_and(is_same)
     }
 
     /// Gives the runner the rules of a row. The caller holds the sandbox's lock.

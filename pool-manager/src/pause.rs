@@ -5,9 +5,9 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use hotbed_protocol::{
     Error, ErrorKind, SandboxId, api,
-    node::{self, Durability, OnDeadline, State},
+    node::{self, Durability, OnDeadline},
 };
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     Manager, admission, catalog,
@@ -35,17 +35,22 @@ pub(crate) struct Revival {
 impl Manager {
     /// Clients read any 409 as "already paused", so nothing else may answer that.
     pub(crate) async fn pause(&self, tenant: &str, id: &SandboxId, request: api::Pause) -> Result<()> {
-        let changing = self.changing.lock(id).await;
-        let sandbox = self.owned(tenant, id).await?;
+        let (changing, sandbox) = self.hold(tenant, id).await?;
         let (memory, strict) = (request.memory != Some(false), request.require_healthy_guest == Some(true));
-        let paused = self.runner_of(&sandbox)?.pause(node::Pause { epoch: sandbox.epoch, memory, strict }).await;
+        let runner = self.runner_of(&sandbox)?;
+        let pause = || runner.pause(node::Pause { epoch: sandbox.epoch, memory, strict });
+        // A doze serves as a pause that keeps the memory, so only the other kind has to wake it.
+        let paused = if memory { pause().await } else { self.awake(&sandbox, Some(&changing), pause).await };
         let (sandbox, answer) = match paused {
             Ok(status) => (self.follow(sandbox, &status).await, Ok(())),
-            Err(error) if error.kind == ErrorKind::Paused => {
-                // Its deadline may have come first. The caller has asked for the pause all the same.
-                let sandbox = self.set_policy(&sandbox, |policy| policy.kept_at = Some(catalog::now())).await?;
-                (sandbox, Err(ApiError::new(StatusCode::CONFLICT, format!("sandbox \"{id}\" is already paused"))))
-            }
+            Err(error) if error.kind == ErrorKind::Paused => match self.amend_doze(&sandbox, None).await? {
+                Some(sandbox) => (sandbox, Ok(())),
+                None => {
+                    // Its deadline may have come first. The caller has asked for the pause all the same.
+                    let sandbox = self.set_policy(&sandbox, |policy| policy.kept_at = Some(catalog::now())).await?;
+                    (sandbox, Err(ApiError::new(StatusCode::CONFLICT, format!("sandbox \"{id}\" is already paused"))))
+                }
+            },
             Err(error) if error.kind == ErrorKind::Unresponsive => return Err(ApiError::unavailable(error.message)),
             Err(error) => return Err(failed(id, error)),
         };
@@ -82,23 +87,25 @@ impl Manager {
 
     /// The running sandbox, and whether this call resumed it.
     pub(crate) async fn revive(&self, tenant: &str, id: &SandboxId, how: Revival) -> Result<(Sandbox, bool)> {
-        let _changing = self.changing.lock(id).await;
-        let mut sandbox = self.owned(tenant, id).await?;
-        let mut lifetime = how.lifetime;
-        if how.only_if_paused || lifetime.is_zero() {
-            let status = self.runner_of(&sandbox)?.status().await.map_err(|error| failed(id, error))?;
-            sandbox = self.follow(sandbox, &status).await;
+        let (_changing, mut sandbox) = self.hold(tenant, id).await?;
+        if how.only_if_paused || how.lifetime.is_zero() {
+            sandbox = self.refreshed(sandbox).await.map_err(|error| failed(id, error))?;
             match sandbox.pause() {
                 None if how.only_if_paused => {
                     return Err(ApiError::new(StatusCode::CONFLICT, format!("sandbox \"{id}\" is already running")));
                 }
                 None => return Ok((sandbox, false)),
-                Some(_) if lifetime.is_zero() => lifetime = self.wake_lifetime(&sandbox),
                 Some(_) => {}
             }
         }
+        let _seat = self.claim_again(tenant, id).await?;
+        let (owed, asked) = (sandbox.owed_deadline(), admission::deadline(catalog::now(), how.lifetime));
+        let deadline =
+            if how.lifetime.is_zero() { self.wake_deadline(&sandbox) } else { owed.unwrap_or(asked).max(asked) };
+        // A connect never boots a sandbox that runs, and so not one that dozes.
+        let memory = how.memory || (owed.is_some() && !how.only_if_paused);
         let on_deadline = how.auto_pause.map(|pause| if pause { OnDeadline::Pause } else { OnDeadline::Kill });
-        let resumed = self.resume(sandbox, lifetime, how.memory, on_deadline).await;
+        let resumed = self.resume(sandbox, deadline, memory, on_deadline).await;
         let (mut sandbox, was_paused) = resumed.map_err(|error| failed(id, error))?;
         if let Some(on_deadline) = on_deadline {
             let change = |policy: &mut Policy| {
@@ -115,15 +122,23 @@ impl Manager {
     /// Resumes a sandbox for a request that the edge has admitted. Those who come second find it running.
     pub(crate) async fn wake(&self, id: &SandboxId) -> Result<Sandbox, Error> {
         let _changing = self.changing.lock(id).await;
-        let sandbox = self.routable(id).await?;
-        let status = self.runner_of(&sandbox)?.status().await?;
-        match &status.state {
-            State::Running { .. } => Ok(self.follow(sandbox, &status).await),
-            State::Paused(pause) if pause.memory && sandbox.policy.auto_resume => {
-                let lifetime = self.wake_lifetime(&sandbox);
-                Ok(self.resume(sandbox, lifetime, true, None).await?.0)
+        let sandbox = self.refreshed(self.routable(id).await?).await?;
+        match sandbox.pause() {
+            None => Ok(sandbox),
+            Some(pause) if pause.memory && sandbox.policy.auto_resume => {
+                // The answer may go to anyone who knows the sandbox's address, so it tells nothing about the tenant.
+                let refused = |error: ApiError| match error.status {
+                    StatusCode::TOO_MANY_REQUESTS => {
+                        Error::new(ErrorKind::Full, "its owner is at the maximum number of concurrent sandboxes")
+                    }
+                    StatusCode::UNAUTHORIZED => Error::new(ErrorKind::NotFound, format!("sandbox {id} was not found")),
+                    _ => Error::new(ErrorKind::Internal, error.message),
+                };
+                let _seat = self.claim_again(&sandbox.tenant, id).await.map_err(refused)?;
+                let deadline = self.wake_deadline(&sandbox);
+                Ok(self.resume(sandbox, deadline, true, None).await?.0)
             }
-            State::Paused(_) => Err(Error::new(ErrorKind::Paused, format!("a request does not wake sandbox {id}"))),
+            Some(_) => Err(Error::new(ErrorKind::Paused, format!("a request does not wake sandbox {id}"))),
         }
     }
 
@@ -136,29 +151,33 @@ impl Manager {
 
     /// The clock of a pause that is under way starts again.
     pub(crate) async fn set_retention(&self, tenant: &str, id: &SandboxId, retention: Retention) -> Result<()> {
-        let _changing = self.changing.lock(id).await;
+        let (_changing, sandbox) = self.hold(tenant, id).await?;
         let change = |policy: &mut Policy| (policy.retention, policy.kept_at) = (retention, Some(catalog::now()));
-        self.set_policy(&self.owned(tenant, id).await?, change).await.map(drop)
+        self.set_policy(&sandbox, change).await.map(drop)
     }
 
-    async fn resume(
+    pub(crate) async fn resume(
         &self,
         sandbox: Sandbox,
-        lifetime: SignedDuration,
+        deadline: Timestamp,
         memory: bool,
         on_deadline: Option<OnDeadline>,
     ) -> Result<(Sandbox, bool), Error> {
-        let deadline = admission::deadline(catalog::now(), lifetime);
         let resume = node::Resume { epoch: sandbox.epoch, deadline, memory, on_deadline };
         let resumed = self.runner_of(&sandbox)?.resume(resume).await?;
         Ok((self.follow(sandbox, &resumed.status).await, resumed.was_paused))
     }
 
-    pub(crate) fn wake_lifetime(&self, sandbox: &Sandbox) -> SignedDuration {
-        admission::seconds(sandbox.policy.timeout_s.max(MIN_WAKE_S).min(self.settings.max_timeout_s))
+    pub(crate) fn wake_deadline(&self, sandbox: &Sandbox) -> Timestamp {
+        let lifetime = admission::seconds(sandbox.policy.timeout_s.max(MIN_WAKE_S).min(self.settings.max_timeout_s));
+        sandbox.owed_deadline().unwrap_or_else(|| admission::deadline(catalog::now(), lifetime))
     }
 
-    async fn set_policy(&self, sandbox: &Sandbox, change: impl Fn(&mut Policy) + Send + Sync) -> Result<Sandbox> {
+    pub(crate) async fn set_policy(
+        &self,
+        sandbox: &Sandbox,
+        change: impl Fn(&mut Policy) + Send + Sync,
+    ) -> Result<Sandbox> {
         let mut changed = self.catalog.update(&[(&sandbox.id, sandbox.epoch)], |row| change(&mut row.policy)).await?;
         changed.pop().ok_or_else(|| not_found(sandbox.id.as_str(), None))
     }

@@ -5,6 +5,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -30,13 +31,14 @@ const TIDY_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Manager {
     /// Writes nothing if the report holds nothing new.
-    pub(crate) async fn hear(&self, report: &Report) -> sqlx::Result<Orders> {
+    pub(crate) async fn hear(self: &Arc<Self>, report: &Report) -> sqlx::Result<Orders> {
         if self.fleet.address(&report.node) != Ok(report.address) {
             self.catalog.put_node(report).await?;
         }
         self.adopt_builtins(report).await?;
         let reconciled = async {
             let placements = self.catalog.placements_on(&report.node).await?;
+            self.stored.hear(report, &placements, &self.templates.shelf());
             self.follow_report(report, &placements).await?;
             self.end_missing(report, &placements).await?;
             Ok::<_, sqlx::Error>((self.strays(report, &placements).await?, self.follow_snapshots(report).await?))
@@ -46,13 +48,7 @@ impl Manager {
         // if that failed, so that on a full disk they can still be reached and deleted.
         self.fleet.hear(report);
         let (strays, deleted_snapshots) = reconciled?;
-        let shelf = self.templates.shelf();
-        let pools = report.snapshots.iter().filter_map(|held| {
-            let found = shelf.holding(&held.id)?;
-            let size = Some(found.pool_size(&self.settings)).filter(|&size| size > 0)?;
-            Some((held.id.clone(), self.fleet.pool_target(found.wanted(), size, &report.node)))
-        });
-        Ok(Orders { pools: pools.collect(), strays, deleted_snapshots })
+        Ok(Orders { pools: self.pool_targets(report).await?, strays, deleted_snapshots })
     }
 
     /// A new snapshot becomes the default build. A known one does only if no runner has the default, or two runners
@@ -91,14 +87,29 @@ impl Manager {
         Ok(deleted)
     }
 
-    /// Revisions put statuses in order, so this needs no lock.
-    async fn follow_report(&self, report: &Report, placements: &[Placement]) -> sqlx::Result<()> {
+    /// Revisions put statuses in order, so this needs no lock. For outbound rules it is the runner that follows.
+    async fn follow_report(self: &Arc<Self>, report: &Report, placements: &[Placement]) -> sqlx::Result<()> {
         let told: HashMap<_, _> = report.sandboxes.iter().map(|held| (&held.id, held)).collect();
         let has_news = |known: &&Placement| {
             told.get(&known.id).is_some_and(|held| held.epoch == known.epoch && is_news(&held.status, &known.status))
         };
         let news: Vec<_> = placements.iter().filter(has_news).map(|known| (&known.id, known.epoch)).collect();
-        self.catalog.update(&news, |row| row.follow(&told[&row.id].status)).await.map(drop)
+        let changed = self.catalog.update(&news, |row| row.follow(&told[&row.id].status)).await?;
+        // It may have been resumed by a call whose answer was lost.
+        for sandbox in changed.iter().filter(|sandbox| sandbox.pause().is_none()) {
+            if let Ok(account) = self.tenants.get(&sandbox.tenant) {
+                account.doubt_seats().await;
+            }
+        }
+        for known in placements {
+            if let Some(held) = told.get(&known.id)
+                && held.egress_digest != known.egress_digest
+                && matches!(held.status.state, State::Running { .. })
+            {
+                self.tasks.spawn(self.clone().repair_egress(known.id.clone()));
+            }
+        }
+        Ok(())
     }
 
     /// Ends the rows whose sandbox has ended, is missing or is overdue.

@@ -9,7 +9,7 @@ use hotbed_protocol::{
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::{admission, catalog, network::Network};
+use crate::{admission, catalog, doze::Amendment, network::Network};
 
 /// A sandbox and its newest placement.
 #[derive(Debug, Clone)]
@@ -45,6 +45,7 @@ pub(crate) struct Policy {
     pub(crate) retention: Retention,
     /// When a client last asked for its pause to be kept.
     pub(crate) kept_at: Option<Timestamp>,
+    pub(crate) doze: Option<Amendment>,
 }
 
 /// How long a pause is kept.
@@ -70,21 +71,34 @@ impl Sandbox {
     pub(crate) fn end_at(&self) -> Timestamp {
         match &self.status.state {
             State::Running { deadline } => *deadline,
-            State::Paused(pause) => pause.at,
+            State::Paused(pause) => self.doze_deadline().unwrap_or(pause.at),
         }
     }
 
-    /// When its pause is deleted. One that its node made as it stopped is waiting for that node, and never is.
+    /// When its pause is deleted.
     pub(crate) fn expires_at(&self) -> Option<Timestamp> {
-        let pause = self.pause().filter(|pause| pause.cause != PauseCause::NodeStop)?;
-        let kept_at = self.policy.kept_at.filter(|&kept_at| kept_at >= pause.at);
+        let pause = self.pause().filter(|pause| !is_resumed_by_its_node(pause))?;
+        let (since, unasked) = match self.doze_deadline() {
+            Some(deadline) if self.policy.on_deadline == OnDeadline::Kill => return Some(deadline),
+            Some(deadline) => (deadline, true),
+            None => (pause.at, pause.cause == PauseCause::Deadline),
+        };
+        let kept_at = self.policy.kept_at.filter(|&kept_at| kept_at >= since);
         let seconds = match self.policy.retention {
             Retention::Seconds(seconds) => seconds,
-            Retention::UnaskedSeconds(seconds) if pause.cause == PauseCause::Deadline && kept_at.is_none() => seconds,
+            Retention::UnaskedSeconds(seconds) if unasked && kept_at.is_none() => seconds,
             Retention::UnaskedSeconds(_) | Retention::UntilDeleted => return None,
         };
         let span = SignedDuration::from_secs(seconds.try_into().ok()?);
-        Some(admission::deadline(catalog::stored(kept_at.unwrap_or(pause.at)), span))
+        Some(admission::deadline(catalog::stored(kept_at.unwrap_or(since)), span))
+    }
+
+    /// Until when it counts against its tenant's quota. One that will run again without a client's asking keeps its seat.
+    pub(crate) fn seated_until(&self) -> Option<Timestamp> {
+        match self.pause() {
+            Some(pause) if !is_resumed_by_its_node(pause) => self.doze_deadline(),
+            _ => Some(self.gone_at().unwrap_or(Timestamp::MAX)),
+        }
     }
 
     /// When it will be gone if nothing is done. A deadline that pauses is no such time.
@@ -110,6 +124,11 @@ impl Sandbox {
             self.status = status.clone();
         }
     }
+}
+
+/// Such a pause is waiting for its node, and is never deleted meanwhile.
+fn is_resumed_by_its_node(pause: &Paused) -> bool {
+    matches!(pause.cause, PauseCause::NodeStop | PauseCause::MemoryExhausted)
 }
 
 /// Whether a status is worth a commit. A new revision alone is not, or each create would cost two.

@@ -20,7 +20,7 @@ pub struct Settings {
     pub domain: Option<String>,
     /// How many warm VMs to keep of `base`, unless it has a size of its own.
     pub pool_size: u32,
-    /// How many warm VMs to keep, by template name.
+    /// How many warm VMs to keep, by template name. A name that is not the operator's is written `tenant/name`.
     pub pool_sizes: BTreeMap<String, u32>,
     /// The longest timeout that a client may ask for, in seconds.
     pub max_timeout_s: u32,

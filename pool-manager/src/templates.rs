@@ -2,7 +2,7 @@
 
 mod shelf;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use axum::http::StatusCode;
 use hotbed_protocol::{
@@ -80,6 +80,23 @@ impl Templates {
         Ok(doomed)
     }
 
+    /// Deletes a tenant from the catalog with all that it has, and gives the builds among that.
+    pub(crate) async fn delete_tenant(&self, tenant: &str) -> sqlx::Result<Vec<Build>> {
+        let _writing = self.writing.lock().await;
+        let before = self.shelf();
+        self.catalog.delete_tenant(tenant).await?;
+        self.spawns.lock().retain(|(_, spawner), _| spawner != tenant);
+        let mut shelf = self.shelf.write();
+        for template in before.of(tenant) {
+            let mut shared = (template.tenant != tenant).then(|| template.clone());
+            if let Some(shared) = &mut shared {
+                shared.spawns.remove(tenant);
+            }
+            Arc::make_mut(&mut shelf).replace(&template.id, shared);
+        }
+        Ok(before.builds_of(tenant).cloned().collect())
+    }
+
     pub(crate) async fn set_durability(&self, id: &str, held: &HeldSnapshot) -> sqlx::Result<()> {
         let _writing = self.writing.lock().await;
         self.catalog.set_durability(&held.id, held.durability).await?;
@@ -92,9 +109,9 @@ impl Templates {
         self.reload(id).await
     }
 
-    pub(crate) fn count_spawn(&self, id: &str, at: Timestamp) {
+    pub(crate) fn count_spawn(&self, id: &str, tenant: &str, at: Timestamp) {
         let mut spawns = self.spawns.lock();
-        let (count, last) = spawns.entry(id.to_owned()).or_insert((0, at));
+        let (count, last) = spawns.entry((id.to_owned(), tenant.to_owned())).or_insert((0, at));
         *count += 1;
         *last = at.max(*last);
     }
@@ -105,7 +122,7 @@ impl Templates {
         if !spawns.is_empty() {
             self.catalog.add_spawns(&spawns).await?;
         }
-        for id in spawns.keys() {
+        for id in BTreeSet::from_iter(spawns.keys().map(|(id, _)| id)) {
             self.reload(id).await?;
         }
         Ok(())

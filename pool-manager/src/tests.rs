@@ -1,7 +1,12 @@
 //! Races and faults that a real runner cannot be made to show on cue. The end-to-end tests cover the rest.
 
 mod capture;
+mod doze;
+mod isolation;
+mod network;
+mod quota;
 mod rig;
+mod tenants;
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
@@ -201,9 +206,8 @@ async fn the_key_is_stored_hashed_outlives_its_file_and_is_replaced_through_it()
     for entry in fs::read_dir(dir.path()).unwrap() {
         assert!(!String::from_utf8_lossy(&fs::read(entry.unwrap().path()).unwrap()).contains(&key[4..]));
     }
-    let mut rig = Rig::open(dir, Settings::default()).await;
-    rig.key.clone_from(&key);
-    assert_eq!(rig.get("/sandboxes").await.0, 200);
+    let rig = Rig::open(dir, Settings::default()).await;
+    assert_eq!(rig.with_key(&key).get("/sandboxes").await.0, 200);
 
     let dir = rig.stop().await;
     fs::write(&file, "hunter2").unwrap();
@@ -212,10 +216,9 @@ async fn the_key_is_stored_hashed_outlives_its_file_and_is_replaced_through_it()
         Err(OpenError::BadKey(_))
     ));
     fs::write(&file, Secret::random_api_key().expose()).unwrap();
-    let mut rig = Rig::open(dir, Settings::default()).await;
+    let rig = Rig::open(dir, Settings::default()).await;
     assert_eq!(rig.get("/sandboxes").await.0, 200);
-    rig.key = key;
-    assert_eq!(rig.get("/sandboxes").await.0, 401);
+    assert_eq!(rig.with_key(&key).get("/sandboxes").await.0, 401);
 }
 
 #[tokio::test]

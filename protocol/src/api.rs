@@ -8,6 +8,7 @@ mod capture;
 mod network;
 mod sandbox;
 mod template;
+mod tenant;
 
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +20,7 @@ pub use self::{
         Refresh, Sandbox, SandboxDetail, SandboxState, SetTimeout,
     },
     template::{Alias, Build, BuildStatus, Pool, SetPool, Tag, Template, TemplateSummary, TemplateV2},
+    tenant::{ChangeTenant, Key, NewKey, NewTenant, QuotaChanges, Quotas, Tenant, Usage},
 };
 
 /// The request header that carries the API key.
@@ -35,6 +37,8 @@ pub const STOPPED_HEADER: &str = "hotbed-stopped-us";
 pub const MEMORY_BYTES_HEADER: &str = "hotbed-memory-bytes";
 /// The reply header that tells a client whether to repeat a failed call.
 pub const SHOULD_RETRY_HEADER: &str = "should-retry";
+/// The `error_code` of a call that came too fast. Nothing was done, and there is room again within a second.
+pub const RATE_LIMITED: &str = "rate_limited";
 /// The template of a client that names none.
 pub const BASE_TEMPLATE: &str = "base";
 
@@ -48,4 +52,9 @@ pub struct ErrorBody {
     /// A stable name for the failures that a program may need to tell apart.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error_code: Option<String>,
+}
+
+/// Tells a field that is null from one that is left out.
+fn present<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(value: D) -> Result<Option<Option<T>>, D::Error> {
+    Option::deserialize(value).map(Some)
 }

@@ -2,7 +2,7 @@
 
 use hotbed_protocol::{
     NodeId, SandboxId, Secret,
-    node::{Ended, Epoch, Status},
+    node::{Ended, Epoch, Status, egress_digest},
 };
 use jiff::Timestamp;
 use sqlx::{AnyConnection, AssertSqlSafe, Result, Row, any::AnyRow, query};
@@ -30,9 +30,11 @@ const PRUNE_BATCH: i64 = 200;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Placement {
     pub(crate) id: SandboxId,
+    pub(crate) tenant: String,
     pub(crate) epoch: Epoch,
     pub(crate) status: Status,
     pub(crate) gone_at: Option<Timestamp>,
+    pub(crate) egress_digest: i64,
 }
 
 #[derive(Debug, Clone)]
@@ -151,15 +153,19 @@ impl Catalog {
     }
 
     pub(crate) async fn placements_on(&self, node: &NodeId) -> Result<Vec<Placement>> {
-        let select =
-            query(placed!("s.id, s.epoch, s.status, s.gone_at", "WHERE p.node_id = $1 AND p.ended_at IS NULL"));
+        let select = query(placed!(
+            "s.id, s.tenant_id, s.epoch, s.status, s.gone_at, s.egress_digest",
+            "WHERE p.node_id = $1 AND p.ended_at IS NULL"
+        ));
         select.bind(node.as_str()).fetch_all(&self.readers).await?.iter().map(placement).collect()
     }
 
     /// The placements on any node that have read as gone since before `time`.
     pub(crate) async fn overdue(&self, time: Timestamp) -> Result<Vec<Placement>> {
-        let select =
-            query(placed!("s.id, s.epoch, s.status, s.gone_at", "WHERE p.ended_at IS NULL AND s.gone_at < $1"));
+        let select = query(placed!(
+            "s.id, s.tenant_id, s.epoch, s.status, s.gone_at, s.egress_digest",
+            "WHERE p.ended_at IS NULL AND s.gone_at < $1"
+        ));
         select.bind(time.as_microsecond()).fetch_all(&self.readers).await?.iter().map(placement).collect()
     }
 
@@ -184,7 +190,9 @@ impl Catalog {
             let mut sandbox = sandbox(&query(BY_ID).bind(id.as_str()).fetch_one(&mut *tx).await?)?;
             change(&mut sandbox);
             query(
-                "UPDATE sandboxes SET state = $2, status = $3, policy = $4, gone_at = $5, network = $6 WHERE id = $1",
+                "UPDATE sandboxes SET state = $2, status = $3, policy = $4, gone_at = $5, network = $6,
+                                      egress_digest = $7, seated_until = $8
+                 WHERE id = $1",
             )
             .bind(id.as_str())
             .bind(state(sandbox.pause().is_some()))
@@ -192,6 +200,8 @@ impl Catalog {
             .bind(to_json(&sandbox.policy)?)
             .bind(sandbox.gone_at().map(Timestamp::as_microsecond))
             .bind(to_json(&sandbox.network)?)
+            .bind(egress_digest(&sandbox.network.outbound.egress))
+            .bind(sandbox.seated_until().map(Timestamp::as_microsecond))
             .execute(&mut *tx)
             .await?;
             changed.push(sandbox);
@@ -245,8 +255,8 @@ async fn insert(tx: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
     query(
         "INSERT INTO sandboxes (id, tenant_id, template_id, build_id, parent_id, epoch, vcpus, memory_mib, disk_mib,
                                 default_user, default_workdir, envd_token, metadata, network, policy,
-                                status, gone_at, started_at, state)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19)",
+                                status, gone_at, started_at, state, egress_digest, seated_until)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21)",
     )
     .bind(id)
     .bind(tenant)
@@ -267,6 +277,8 @@ async fn insert(tx: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
     .bind(sandbox.gone_at().map(Timestamp::as_microsecond))
     .bind(sandbox.started_at.as_microsecond())
     .bind(state(sandbox.pause().is_some()))
+    .bind(egress_digest(&sandbox.network.outbound.egress))
+    .bind(sandbox.seated_until().map(Timestamp::as_microsecond))
     .execute(&mut *tx)
     .await?;
     query(
@@ -322,8 +334,10 @@ fn sandbox(row: &AnyRow) -> Result<Sandbox> {
 fn placement(row: &AnyRow) -> Result<Placement> {
     Ok(Placement {
         id: row.parsed("id")?,
+        tenant: row.try_get("tenant_id")?,
         epoch: row.number("epoch")?,
         status: row.json("status")?,
+        egress_digest: row.try_get("egress_digest")?,
         gone_at: row.nullable("gone_at", Columns::time)?,
     })
 }

@@ -25,8 +25,8 @@ pub(crate) struct Template {
     pub(crate) public: bool,
     /// If not, its builds are snapshots of sandboxes.
     pub(crate) builtin: bool,
-    pub(crate) spawn_count: u64,
-    pub(crate) last_spawned_at: Option<Timestamp>,
+    /// How many sandboxes were created from it, and when the last one was, by tenant.
+    pub(crate) spawns: HashMap<String, (u64, Timestamp)>,
     pub(crate) created_at: Timestamp,
     pub(crate) updated_at: Timestamp,
     /// The ready ones, newest first.
@@ -58,8 +58,8 @@ pub(crate) struct Tag {
     pub(crate) created_at: Timestamp,
 }
 
-/// How many sandboxes were created, and when the last one was, by template id.
-pub(crate) type Spawns = HashMap<String, (u32, Timestamp)>;
+/// How many sandboxes were created, and when the last one was, by template id and tenant.
+pub(crate) type Spawns = HashMap<(String, String), (u32, Timestamp)>;
 
 impl Template {
     /// The build that has this tag or id.
@@ -70,6 +70,10 @@ impl Template {
 
     pub(crate) fn build_of(&self, snapshot: &SnapshotId) -> Option<&Build> {
         self.builds.iter().find(|build| &build.snapshot == snapshot)
+    }
+
+    pub(crate) fn is_seen_by(&self, tenant: &str) -> bool {
+        self.public || self.tenant == tenant
     }
 
     /// What to call it in a message.
@@ -94,8 +98,7 @@ impl Catalog {
                 names: Vec::new(),
                 public: row.flag("is_public")?,
                 builtin: row.try_get::<&str, _>("kind")? == "builtin",
-                spawn_count: row.number("spawn_count")?,
-                last_spawned_at: row.nullable("last_spawned_at", Columns::time)?,
+                spawns: HashMap::new(),
                 created_at: row.time("created_at")?,
                 updated_at: row.time("updated_at")?,
                 builds: Vec::new(),
@@ -106,6 +109,10 @@ impl Catalog {
         for row in select("* FROM template_names", "template_id", "ORDER BY name").fetch_all(&mut *tx).await? {
             let Some(template) = templates.get_mut(row.try_get::<&str, _>("template_id")?) else { continue };
             template.names.push(row.try_get("name")?);
+        }
+        for row in select("* FROM spawns", "template_id", "").fetch_all(&mut *tx).await? {
+            let Some(template) = templates.get_mut(row.try_get::<&str, _>("template_id")?) else { continue };
+            template.spawns.insert(row.try_get("tenant_id")?, (row.number("total")?, row.time("last_at")?));
         }
         let builds = select(
             "b.*, s.node_id, s.sandbox_id, s.durability FROM builds b JOIN snapshots s ON s.id = b.snapshot_id",
@@ -193,13 +200,19 @@ impl Catalog {
 
     pub(crate) async fn add_spawns(&self, spawns: &Spawns) -> Result<()> {
         let mut tx = self.writer.begin().await?;
-        for (template_id, (count, last)) in spawns {
-            query("UPDATE templates SET spawn_count = spawn_count + $2, last_spawned_at = $3 WHERE id = $1")
-                .bind(template_id)
-                .bind(i64::from(*count))
-                .bind(last.as_microsecond())
-                .execute(&mut *tx)
-                .await?;
+        for ((template_id, tenant), (count, last)) in spawns {
+            // Either may have been deleted since.
+            query(
+                "INSERT INTO spawns (template_id, tenant_id, total, last_at)
+                 SELECT t.id, n.id, $3, $4 FROM templates t, tenants n WHERE t.id = $1 AND n.id = $2
+                 ON CONFLICT (template_id, tenant_id) DO UPDATE SET total = spawns.total + $3, last_at = $4",
+            )
+            .bind(template_id)
+            .bind(tenant)
+            .bind(i64::from(*count))
+            .bind(last.as_microsecond())
+            .execute(&mut *tx)
+            .await?;
         }
         tx.commit().await
     }
@@ -214,8 +227,8 @@ pub(super) async fn add_template(
 ) -> Result<String> {
     let id = hex::encode(random_bytes::<10>());
     query(
-        "INSERT INTO templates (id, tenant_id, is_public, kind, spawn_count, created_at, updated_at)
-         VALUES ($1, $2, $3, $4, 0, $5, $5)",
+        "INSERT INTO templates (id, tenant_id, is_public, kind, created_at, updated_at)
+         VALUES ($1, $2, $3, $4, $5, $5)",
     )
     .bind(&id)
     .bind(tenant)

@@ -71,6 +71,7 @@ impl Fixture {
                 timeout_s: 3600,
                 retention: Retention::UntilDeleted,
                 kept_at: None,
+                doze: None,
             },
             end_reason: None,
         }
@@ -159,7 +160,7 @@ async fn a_list_has_only_the_tenants_living_sandboxes_that_match_every_pair() {
     fixture.add(fixture.sandbox(&[("a", "1"), ("b", "X%")])).await;
     fixture.add(fixture.sandbox(&[("a", "x%"), ("b", "1")])).await;
     fixture.add(Sandbox { status: until(now()), ..fixture.sandbox(&pairs) }).await;
-    fixture.catalog.add_tenant("other").await.unwrap();
+    fixture.catalog.add_tenant("other", Quotas::default()).await.unwrap();
     fixture.add(Sandbox { tenant: "other".into(), ..fixture.sandbox(&pairs) }).await;
     let killed = fixture.add(fixture.sandbox(&pairs)).await;
     fixture.catalog.end(&[killed.ended(EndReason::Killed)], now()).await.unwrap();
@@ -229,20 +230,11 @@ async fn a_snapshot_has_one_build_however_often_it_becomes_the_default() {
     let (first, second) = (held(), held());
     for (held, builds) in [(&first, 1), (&second, 2), (&first, 2)] {
         catalog.promote_builtin(&id, &report, held).await.unwrap();
-        catalog.add_spawns(&Spawns::from([(id.clone(), (2, now()))])).await.unwrap();
+        catalog.add_spawns(&Spawns::from([((id.clone(), OPERATOR.into()), (2, now()))])).await.unwrap();
         let template = &catalog.templates(None).await.unwrap()[&id];
         assert_eq!((&template.build(DEFAULT_TAG).unwrap().snapshot, template.builds.len()), (&held.id, builds));
     }
     catalog.set_pool_size(&id, DEFAULT_TAG, Some(3)).await.unwrap();
     let template = &catalog.templates(None).await.unwrap()[&id];
-    assert_eq!((template.spawn_count, template.tags[0].pool_size), (6, Some(3)));
-}
-
-#[tokio::test]
-async fn a_new_key_revokes_the_one_of_the_same_name() {
-    let fixture = fixture().await;
-    for hash in ["first", "second", "first"] {
-        fixture.catalog.replace_key(OPERATOR, "owner", hash).await.unwrap();
-        assert_eq!(fixture.catalog.keys().await.unwrap(), [(hash.into(), OPERATOR.into())]);
-    }
+    assert_eq!((template.spawns[OPERATOR].0, template.tags[0].pool_size), (6, Some(3)));
 }

@@ -15,8 +15,10 @@ use hotbed_protocol::{
 };
 
 use super::{
-    App, detached,
-    extract::{Id, Name, Object, Params, Tenant},
+    App,
+    caller::Tenant,
+    detached,
+    extract::{Id, Name, Object, Params},
     page::{Page, Paging},
     sandboxes::{SHORT_TIMEOUT_S, detail},
 };

@@ -1,6 +1,6 @@
 //! Reads the parts of a request, and fails in the API's own JSON where axum's extractors would answer in plain text.
 
-use std::{collections::HashMap, fmt::Display, str::FromStr, sync::Arc, time::Duration};
+use std::{collections::HashMap, fmt::Display, str::FromStr, time::Duration};
 
 use axum::{
     body::Body,
@@ -10,11 +10,10 @@ use axum::{
     response::Response,
 };
 use futures_util::StreamExt;
-use hotbed_protocol::{SandboxId, api::API_KEY_HEADER};
+use hotbed_protocol::SandboxId;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::{
-    Manager,
     error::{ApiError, Result},
     lifecycle,
 };
@@ -50,22 +49,6 @@ pub(super) async fn read_body(request: Request, next: Next) -> Result<Response> 
         ApiError::new(StatusCode::REQUEST_TIMEOUT, message)
     })??;
     Ok(next.run(Request::from_parts(parts, Body::from(body))).await)
-}
-
-/// The tenant whose API key the request carries.
-pub(super) struct Tenant(pub(super) Arc<str>);
-
-impl FromRequestParts<Arc<Manager>> for Tenant {
-    type Rejection = ApiError;
-
-    async fn from_request_parts(parts: &mut Parts, manager: &Arc<Manager>) -> Result<Self> {
-        let refuse = |problem| {
-            let message = format!("{problem}; `hotbed env` prints this node's key as E2B_API_KEY");
-            ApiError::new(StatusCode::UNAUTHORIZED, message)
-        };
-        let key = parts.headers.get(API_KEY_HEADER).ok_or_else(|| refuse("the API key is missing: send X-API-Key"))?;
-        manager.keys.tenant_of(key.as_bytes()).map(Self).ok_or_else(|| refuse("the API key is not valid"))
-    }
 }
 
 /// The one parameter of the path, decoded.

@@ -7,7 +7,8 @@ use serde::Deserialize;
 
 use super::{
     App,
-    extract::{Params, Tenant, bad_param},
+    caller::Tenant,
+    extract::{Params, bad_param},
     page::{Page, Paging},
     sandboxes::detail,
 };

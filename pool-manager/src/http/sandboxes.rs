@@ -18,8 +18,10 @@ use hotbed_protocol::{
 };
 
 use super::{
-    App, detached,
-    extract::{Id, Object, Params, Tenant},
+    App,
+    caller::Tenant,
+    detached,
+    extract::{Id, Object, Params},
 };
 use crate::{
     Manager, admission,
@@ -174,6 +176,7 @@ pub(super) fn detail(manager: &Manager, sandbox: Sandbox) -> SandboxDetail {
         lifecycle: Some(api::Lifecycle { auto_resume: policy.auto_resume, on_timeout }),
         paused_retention_seconds: if let Retention::Seconds(seconds) = policy.retention { Some(seconds) } else { None },
         expires_at: sandbox.expires_at(),
+        pause_cause: pause.map(|pause| pause.cause),
         pause_mode: pause.map(|pause| if pause.memory { api::PauseMode::Full } else { api::PauseMode::Filesystem }),
         envd_unresponsive_at_pause: pause.map(|pause| pause.unresponsive),
         durability: pause.map(|pause| pause.durability),

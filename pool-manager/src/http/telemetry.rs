@@ -12,7 +12,8 @@ use serde_json::{Map, Value, json};
 
 use super::{
     App,
-    extract::{Id, Params, Tenant},
+    caller::Tenant,
+    extract::{Id, Params},
 };
 use crate::{
     Manager,
@@ -116,7 +117,8 @@ async fn read_metrics(manager: &Manager, tenant: &str, id: &SandboxId) -> Result
 
 async fn read_logs(manager: &Manager, tenant: &str, id: &SandboxId) -> Result<Vec<LogEntry>> {
     let sandbox = manager.owned(tenant, id).await?;
-    manager.runner_of(&sandbox)?.logs().await.map_err(|error| failed(id, error))
+    let runner = manager.runner_of(&sandbox)?;
+    manager.awake(&sandbox, None, || runner.logs()).await.map_err(|error| failed(id, error))
 }
 
 /// E2B's CLI parses the line as JSON and reads its `level`, which a guest's field of that name must not replace.

@@ -15,8 +15,10 @@ use hotbed_protocol::{
 use serde_json::json;
 
 use super::{
-    App, detached,
-    extract::{Name, Object, Params, Tenant},
+    App,
+    caller::Tenant,
+    detached,
+    extract::{Name, Object, Params},
     page::{Page, Paging},
 };
 use crate::{
@@ -51,7 +53,7 @@ async fn list(manager: &Arc<Manager>, Tenant(tenant): Tenant, mut params: Params
     let entries = shelf.of(&tenant).filter(|template| template.builtin).filter_map(|template| {
         let build = template.build(DEFAULT_TAG)?;
         Some(api::Template {
-            summary: summary(template),
+            summary: summary(template, &tenant),
             aliases: template.names.clone(),
             build_id: build.id.clone(),
             cpu_count: build.resources.vcpus,
@@ -75,7 +77,7 @@ pub(super) async fn get_v1(
     let shelf = counted(&manager).await?;
     let template = shelf.template(&tenant, &name)?;
     let page = paging.of(all_builds(template), build_position);
-    let mut body = json!(summary(template));
+    let mut body = json!(summary(template, &tenant));
     body["aliases"] = json!(template.names);
     body["builds"] = json!(page.entries);
     Ok((page.next_token(), Json(body)).into_response())
@@ -85,7 +87,7 @@ pub(super) async fn get_v2(State(manager): App, Tenant(tenant): Tenant, Name(nam
     let shelf = counted(&manager).await?;
     let template = shelf.template(&tenant, &name)?;
     let default_build = template.build(DEFAULT_TAG).map(|default| build(template, default));
-    Ok(Json(TemplateV2 { summary: summary(template), is_default: template.builtin, default_build }))
+    Ok(Json(TemplateV2 { summary: summary(template, &tenant), is_default: template.builtin, default_build }))
 }
 
 pub(super) async fn tags(State(manager): App, Tenant(tenant): Tenant, Name(name): Name) -> Result<Json<Vec<Tag>>> {
@@ -121,7 +123,7 @@ pub(super) async fn set_pool(
     Object(SetPool { size }): Object<SetPool>,
 ) -> Result<Json<Pool>> {
     let shelf = manager.templates.shelf();
-    let Found { template, tag, .. } = shelf.find(&tenant, &name)?;
+    let found @ Found { template, tag, .. } = shelf.find(&tenant, &name)?;
     let tag = tag.ok_or_else(|| ApiError::invalid("a pool belongs to a tag, and not to a build's id"))?.tag.clone();
     if template.tenant != *tenant {
         return Err(ApiError::new(StatusCode::FORBIDDEN, format!("only its owner sets the pool of template {name:?}")));
@@ -129,6 +131,7 @@ pub(super) async fn set_pool(
     if let Some(size) = size.filter(|&size| size > MAX_POOL_SIZE) {
         return Err(ApiError::invalid(format!("size is {size}, and the limit is {MAX_POOL_SIZE}")));
     }
+    manager.check_pool(&shelf, &found, size.unwrap_or(0))?;
     let id = template.id.clone();
     detached(&manager, |manager| async move { Ok(manager.templates.set_pool_size(&id, &tag, size).await?) }).await?;
     pool(State(manager), Tenant(tenant), Name(name)).await
@@ -140,7 +143,8 @@ async fn counted(manager: &Arc<Manager>) -> Result<Arc<Shelf>> {
     Ok(manager.templates.shelf())
 }
 
-fn summary(template: &Template) -> TemplateSummary {
+fn summary(template: &Template, tenant: &str) -> TemplateSummary {
+    let spawns = template.spawns.get(tenant);
     TemplateSummary {
         template_id: template.id.clone(),
         names: template.names.clone(),
@@ -148,8 +152,8 @@ fn summary(template: &Template) -> TemplateSummary {
         created_at: template.created_at,
         updated_at: template.updated_at,
         created_by: None,
-        last_spawned_at: template.last_spawned_at,
-        spawn_count: template.spawn_count,
+        last_spawned_at: spawns.map(|&(_, last)| last),
+        spawn_count: spawns.map_or(0, |&(count, _)| count),
         build_count: template.builds.len().try_into().unwrap_or(u32::MAX),
         build_status: if template.builds.is_empty() { BuildStatus::Building } else { BuildStatus::Ready },
     }

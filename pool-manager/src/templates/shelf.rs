@@ -28,6 +28,7 @@ pub(crate) struct Shelf {
 }
 
 /// What `[tenant/]name[:tag]` refers to.
+#[derive(Clone, Copy)]
 pub(crate) struct Found<'a> {
     pub(crate) template: &'a Template,
     pub(crate) build: &'a Build,
@@ -61,10 +62,13 @@ impl<'a> Found<'a> {
         }
     }
 
-    /// The size set through the API, else the one in the settings for its name. Only a built-in template has a pool
-    /// that nobody asked for.
+    /// The size set through the API, else the one in the settings for its `tenant/name`, where a bare name is the
+    /// operator's. Only a built-in template has a pool that nobody asked for.
     pub(crate) fn pool_size(&self, settings: &Settings) -> u32 {
-        let by_name = self.template.names.iter().find_map(|name| settings.pool_sizes.get(name).copied());
+        let by_name = settings.pool_sizes.iter().find_map(|(key, &size)| {
+            let (tenant, name) = key.split_once('/').unwrap_or((OPERATOR, key));
+            (self.template.tenant == tenant && self.template.names.iter().any(|own| own == name)).then_some(size)
+        });
         let from_settings = by_name.or(self.template.builtin.then_some(settings.pool_size)).filter(|_| !self.pinned());
         self.tag.and_then(|tag| tag.pool_size).or(from_settings).unwrap_or(0)
     }
@@ -116,6 +120,11 @@ impl Shelf {
         self.by_id.values().map(Arc::as_ref).filter(move |template| template.tenant == tenant || template.builtin)
     }
 
+    /// The builds that the tenant has made.
+    pub(crate) fn builds_of<'a>(&'a self, tenant: &'a str) -> impl Iterator<Item = &'a Build> {
+        self.of(tenant).filter(|template| !template.builtin).flat_map(|template| &template.builds)
+    }
+
     /// The build that a snapshot is, with the tag whose pool it fills.
     pub(crate) fn holding(&self, snapshot: &SnapshotId) -> Option<Found<'_>> {
         let template = self.by_snapshot.get(snapshot)?;
@@ -127,9 +136,9 @@ impl Shelf {
     /// The template with this id or `[tenant/]name`.
     pub(crate) fn template(&self, tenant: &str, name: &str) -> Result<&Template> {
         let lower = name.to_ascii_lowercase();
-        let found = self.get(&lower).or_else(|| self.named(&lower));
-        let found = found.or_else(|| self.named(&format!("{tenant}/{lower}"))).or_else(|| self.builtin(&lower));
-        found.filter(|template| template.public || template.tenant == tenant).ok_or_else(|| {
+        let meanings =
+            [self.get(&lower), self.named(&lower), self.named(&format!("{tenant}/{lower}")), self.builtin(&lower)];
+        meanings.into_iter().flatten().find(|template| template.is_seen_by(tenant)).ok_or_else(|| {
             let known = self.of(tenant).flat_map(|template| &template.names);
             let near = known.filter(|known| known.len().abs_diff(lower.len()) <= MAX_TYPOS);
             let hint = match near.map(|known| (strsim::osa_distance(known, &lower), known)).min() {
@@ -171,7 +180,7 @@ impl Shelf {
                  which may also have \".\"; it is {asked:?}"
             )));
         }
-        if self.builtin(name).or_else(|| self.get(name)).is_some() {
+        if self.builtin(name).or_else(|| self.get(name)).is_some_and(|template| template.is_seen_by(tenant)) {
             return Err(ApiError::invalid(format!(
                 "the name {name:?} belongs to a built-in template, or is a template's id"
             )));

@@ -6,8 +6,11 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Network, NewNetwork};
-use crate::{LogEntry, Metric, SandboxId, Secret, node::Durability};
+use super::{Network, NewNetwork, present};
+use crate::{
+    LogEntry, Metric, SandboxId, Secret,
+    node::{Durability, PauseCause},
+};
 
 /// The body of `POST /v2/sandboxes` and `POST /sandboxes`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -61,10 +64,6 @@ pub struct NewSandbox {
     /// Workload identity tokens.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub iam: Option<Map<String, Value>>,
-}
-
-fn present<'de, D: serde::Deserializer<'de>>(value: D) -> Result<Option<Option<u64>>, D::Error> {
-    Option::deserialize(value).map(Some)
 }
 
 /// Whether a request wakes a paused sandbox.
@@ -179,6 +178,9 @@ pub struct SandboxDetail {
     /// The sandbox that it was forked from.
     #[serde(rename = "parentSandboxID", skip_serializing_if = "Option::is_none")]
     pub parent_sandbox_id: Option<SandboxId>,
+    /// Why it is paused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pause_cause: Option<PauseCause>,
     /// What its pause keeps.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause_mode: Option<PauseMode>,

@@ -1,0 +1,112 @@
+//! Every route of the public API. They are a table so that a test can hold each one to keeping tenants apart.
+
+use std::sync::Arc;
+
+use axum::{
+    Json,
+    extract::State,
+    http::{Method, StatusCode, Uri},
+    routing::{self, MethodRouter},
+};
+use hotbed_protocol::api::BASE_TEMPLATE;
+use serde_json::{Value, json};
+
+use super::{App, caller::Tenant, capture, list, sandboxes, telemetry, templates, tenants};
+use crate::{
+    Manager,
+    error::{ApiError, Result},
+    placement::Wanted,
+};
+
+const BUILDS: &str = "building or changing templates";
+
+macro_rules! table {
+    ($($method:ident $path:literal => $handler:expr,)*) => {
+        vec![$((stringify!($method), $path, routing::$method($handler))),*]
+    };
+}
+
+/// The method, the path and the handler of each.
+pub(crate) fn all() -> Vec<(&'static str, &'static str, MethodRouter<Arc<Manager>>)> {
+    table! {
+        get "/health" => health,
+
+        post "/sandboxes" => sandboxes::create_v1,
+        post "/v2/sandboxes" => sandboxes::create_v2,
+        get "/sandboxes" => list::v1,
+        get "/v2/sandboxes" => list::v2,
+        get "/sandboxes/{id}" => sandboxes::get,
+        delete "/sandboxes/{id}" => sandboxes::kill,
+        post "/sandboxes/{id}/connect" => sandboxes::connect,
+        post "/v2/sandboxes/{id}/connect" => sandboxes::connect,
+        post "/sandboxes/{id}/timeout" => sandboxes::set_timeout,
+        post "/sandboxes/{id}/refreshes" => sandboxes::refresh,
+        put "/sandboxes/{id}/network" => sandboxes::set_network,
+
+        post "/sandboxes/{id}/pause" => capture::pause,
+        post "/sandboxes/{id}/resume" => capture::resume,
+        put "/sandboxes/{id}/paused-retention" => capture::set_retention,
+        post "/sandboxes/{id}/fork" => capture::fork,
+        post "/sandboxes/{id}/snapshots" => capture::snapshot,
+        post "/sandboxes/{id}/rollback" => capture::rollback,
+        get "/snapshots" => capture::list_snapshots,
+        delete "/templates/{id}" => capture::delete_snapshot,
+
+        get "/sandboxes/metrics" => telemetry::latest_metrics,
+        get "/sandboxes/{id}/metrics" => telemetry::metrics,
+        get "/sandboxes/{id}/logs" => telemetry::logs_v1,
+        get "/v2/sandboxes/{id}/logs" => telemetry::logs_v2,
+
+        get "/templates" => templates::list_v1,
+        get "/v2/templates" => templates::list_v2,
+        get "/templates/aliases/{name}" => templates::alias,
+        get "/templates/{id}" => templates::get_v1,
+        get "/v2/templates/{id}" => templates::get_v2,
+        get "/templates/{id}/tags" => templates::tags,
+        get "/templates/{id}/builds" => templates::builds,
+        get "/templates/{id}/pool" => templates::pool,
+        put "/templates/{id}/pool" => templates::set_pool,
+
+        get "/tenant" => tenants::own,
+        get "/tenants" => tenants::list,
+        post "/tenants" => tenants::create,
+        get "/tenants/{name}" => tenants::get,
+        patch "/tenants/{name}" => tenants::change,
+        delete "/tenants/{name}" => tenants::delete,
+        get "/keys" => tenants::list_keys,
+        post "/keys" => tenants::create_key,
+        delete "/keys/{id}" => tenants::revoke_key,
+
+        post "/templates" => unbuilt(BUILDS),
+        post "/v2/templates" => unbuilt(BUILDS),
+        any "/v3/templates" => unbuilt(BUILDS),
+        any "/templates/tags" => unbuilt(BUILDS),
+        post "/templates/{id}" => unbuilt(BUILDS),
+        patch "/templates/{id}" => unbuilt(BUILDS),
+        patch "/v2/templates/{id}" => unbuilt(BUILDS),
+        any "/templates/{id}/files/{hash}" => unbuilt(BUILDS),
+        any "/templates/{id}/builds/{*rest}" => unbuilt(BUILDS),
+        any "/v2/templates/{id}/builds/{*rest}" => unbuilt(BUILDS),
+        any "/volumes" => unbuilt("volumes"),
+        any "/volumes/{id}" => unbuilt("volumes"),
+        any "/volumecontent/{*rest}" => unbuilt("volumes"),
+        any "/secrets" => unbuilt("secrets"),
+        any "/secrets/{id}" => unbuilt("secrets"),
+    }
+}
+
+/// E2B's routes for what Hotbed lacks answer 501, since clients read 404 and 409 as answers about the thing.
+fn unbuilt(feature: &'static str) -> impl Fn(Tenant, Method, Uri) -> std::future::Ready<ApiError> + Clone {
+    move |_, method, uri| {
+        let message = format!("{method} {} is not supported: Hotbed does not offer {feature} yet", uri.path());
+        std::future::ready(ApiError::new(StatusCode::NOT_IMPLEMENTED, message))
+    }
+}
+
+async fn health(State(manager): App) -> Result<Json<Value>> {
+    if manager.fleet.can_start(Wanted::Builtin(BASE_TEMPLATE)) {
+        Ok(Json(json!({ "status": "ok" })))
+    } else {
+        Err(ApiError::unavailable(manager.fleet.why_not(BASE_TEMPLATE)))
+    }
+}

@@ -1,0 +1,259 @@
+//! A runner that keeps a map where a real one keeps VMs.
+
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+
+use axum::{
+    Json, Router,
+    extract::{Path, Request, State},
+    http::StatusCode,
+    middleware,
+    routing::{delete, get, post, put},
+};
+use hotbed_protocol::{
+    Error, ErrorKind, NodeId, SandboxId, SnapshotId,
+    network::Egress,
+    node::{
+        Capture, Durability, Fork, Forked, HeldSandbox, HeldSnapshot, PauseCause, Paused, Report, Resources, Resume,
+        Resumed, Rollback, SetDeadline, SetEgress, SnapshotTaken, Start, Started, State as Doing, Status, TakeSnapshot,
+        egress_digest,
+    },
+};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::{net::TcpListener, sync::RwLock};
+
+pub(crate) struct Runner {
+    pub(crate) id: NodeId,
+    address: SocketAddr,
+    pub(crate) snapshot: SnapshotId,
+    pub(crate) vms: Mutex<BTreeMap<SandboxId, Status>>,
+    pub(crate) taken: Mutex<Vec<SnapshotId>>,
+    pub(crate) rules: Mutex<BTreeMap<SandboxId, Egress>>,
+    /// How many children of each fork start.
+    pub(crate) room_for_children: Mutex<usize>,
+    /// What each pause and each snapshot stores.
+    pub(crate) bytes_of_each: Mutex<u64>,
+    /// How many resumes discarded the memory.
+    pub(crate) boots: Mutex<usize>,
+    calls: Mutex<usize>,
+    /// While set, every call fails with it.
+    pub(crate) refusal: Mutex<Option<ErrorKind>>,
+    /// While held for writing, a start, fork or snapshot has done its work and does not answer.
+    pub(crate) gate: RwLock<()>,
+}
+
+impl Runner {
+    pub(super) async fn start() -> Arc<Self> {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let runner = Arc::new(Self {
+            id: NodeId::random(),
+            address: listener.local_addr().unwrap(),
+            snapshot: SnapshotId::random(),
+            vms: Mutex::default(),
+            taken: Mutex::default(),
+            rules: Mutex::default(),
+            room_for_children: Mutex::new(1),
+            bytes_of_each: Mutex::default(),
+            boots: Mutex::default(),
+            calls: Mutex::default(),
+            refusal: Mutex::default(),
+            gate: RwLock::default(),
+        });
+        let router = Router::new()
+            .route("/v1/sandboxes/{id}", put(start).get(status).delete(kill))
+            .route("/v1/sandboxes/{id}/deadline", put(set_deadline))
+            .route("/v1/sandboxes/{id}/egress", put(set_egress))
+            .route("/v1/sandboxes/{id}/pause", post(pause))
+            .route("/v1/sandboxes/{id}/wait", post(status))
+            .route("/v1/sandboxes/{id}/resume", post(resume))
+            .route("/v1/sandboxes/{id}/rollback", post(rollback))
+            .route("/v1/sandboxes/{id}/fork", post(fork))
+            .route("/v1/sandboxes/{id}/snapshots", post(take_snapshot))
+            .route("/v1/sandboxes/{id}/metrics", get(metrics))
+            .route("/v1/sandboxes/{id}/logs", get(logs))
+            .route("/v1/snapshots/{id}", delete(delete_snapshot))
+            .layer(middleware::map_request_with_state(runner.clone(), count));
+        tokio::spawn(axum::serve(listener, router.with_state(runner.clone())).into_future());
+        runner
+    }
+
+    /// How many calls it has had.
+    pub(crate) fn calls(&self) -> usize {
+        *self.calls.lock()
+    }
+
+    /// How many of its sandboxes run.
+    pub(crate) fn running(&self) -> usize {
+        self.vms.lock().values().filter(|status| running_until(&status.state).is_ok()).count()
+    }
+
+    pub(crate) fn report(&self) -> Report {
+        let resources = Resources { vcpus: 2, memory_mib: 1024, disk_mib: 20480 };
+        let snapshot = |id: &SnapshotId| {
+            let builtin = (id == &self.snapshot).then(|| "base".into());
+            HeldSnapshot {
+                id: id.clone(),
+                builtin,
+                resources,
+                warm: 0,
+                durability: Durability::Committed,
+                stored_bytes: *self.bytes_of_each.lock(),
+            }
+        };
+        let sandbox = |(id, status): (&SandboxId, &Status)| HeldSandbox {
+            id: id.clone(),
+            epoch: 1,
+            status: status.clone(),
+            stored_bytes: running_until(&status.state).map_or(*self.bytes_of_each.lock(), |_| 0),
+            egress_digest: self.rules.lock().get(id).map_or(0, egress_digest),
+        };
+        Report {
+            node: self.id.clone(),
+            address: self.address,
+            vmm: "none".into(),
+            emulated: true,
+            max_sandboxes: 100,
+            snapshots: std::iter::once(&self.snapshot).chain(self.taken.lock().iter()).map(snapshot).collect(),
+            sandboxes: self.vms.lock().iter().map(sandbox).collect(),
+            ended: Vec::new(),
+        }
+    }
+
+    /// Pauses a sandbox as of `at`, without telling anyone.
+    pub(crate) fn pause(&self, id: &SandboxId, cause: PauseCause, at: Timestamp) -> Reply<Json<Status>> {
+        let durability = Durability::Resident;
+        let pause = |left| Paused { at, cause, memory: true, unresponsive: false, left, durability, failure: None };
+        self.change(id, |state| running_until(state).map(|deadline| Doing::Paused(pause(at.duration_until(deadline)))))
+    }
+
+    fn change(&self, id: &SandboxId, change: impl FnOnce(&Doing) -> Reply<Doing>) -> Reply<Json<Status>> {
+        self.admit()?;
+        let mut vms = self.vms.lock();
+        let status = vms.get_mut(id).ok_or_else(|| failure(ErrorKind::NotFound))?;
+        *status = Status { state: change(&status.state)?, revision: status.revision + 1 };
+        Ok(Json(status.clone()))
+    }
+
+    fn require_running(&self, id: &SandboxId) -> Reply<()> {
+        running_until(&self.vms.lock().get(id).ok_or_else(|| failure(ErrorKind::NotFound))?.state).map(drop)
+    }
+
+    fn admit(&self) -> Reply<()> {
+        self.refusal.lock().map_or(Ok(()), |kind| Err(failure(kind)))
+    }
+}
+
+const CAPTURE: Capture = Capture { stopped_us: 1, memory_bytes: 2 };
+
+type Reply<T> = Result<T, (StatusCode, Json<Error>)>;
+type Shared = State<Arc<Runner>>;
+
+fn failure(kind: ErrorKind) -> (StatusCode, Json<Error>) {
+    (StatusCode::from_u16(kind.status()).unwrap(), Json(Error::new(kind, "scripted")))
+}
+
+async fn count(State(runner): Shared, request: Request) -> Request {
+    *runner.calls.lock() += 1;
+    request
+}
+
+async fn start(State(runner): Shared, Path(id): Path<SandboxId>, Json(start): Json<Start>) -> Reply<Json<Started>> {
+    runner.admit()?;
+    runner.rules.lock().insert(id.clone(), start.egress);
+    runner.vms.lock().insert(id, running(start.deadline));
+    drop(runner.gate.read().await);
+    Ok(Json(Started { warm: false }))
+}
+
+fn running(deadline: Timestamp) -> Status {
+    Status { revision: 1, state: Doing::Running { deadline } }
+}
+
+fn running_until(state: &Doing) -> Reply<Timestamp> {
+    if let Doing::Running { deadline } = state { Ok(*deadline) } else { Err(failure(ErrorKind::Paused)) }
+}
+
+async fn status(State(runner): Shared, Path(id): Path<SandboxId>) -> Reply<Json<Status>> {
+    runner.admit()?;
+    runner.vms.lock().get(&id).cloned().map(Json).ok_or_else(|| failure(ErrorKind::NotFound))
+}
+
+async fn set_deadline(
+    State(runner): Shared,
+    Path(id): Path<SandboxId>,
+    Json(set): Json<SetDeadline>,
+) -> Reply<Json<Status>> {
+    runner.change(&id, |state| running_until(state).map(|_| Doing::Running { deadline: set.deadline }))
+}
+
+/// A refusal comes too late, as when a reply is lost.
+async fn set_egress(State(runner): Shared, Path(id): Path<SandboxId>, Json(set): Json<SetEgress>) -> Reply<()> {
+    runner.require_running(&id)?;
+    runner.rules.lock().insert(id, set.egress);
+    runner.admit()
+}
+
+async fn pause(State(runner): Shared, Path(id): Path<SandboxId>) -> Reply<Json<Status>> {
+    runner.pause(&id, PauseCause::Requested, Timestamp::now())
+}
+
+async fn resume(State(runner): Shared, Path(id): Path<SandboxId>, Json(resume): Json<Resume>) -> Reply<Json<Resumed>> {
+    let mut before = None;
+    let Json(status) = runner.change(&id, |state| {
+        before = running_until(state).ok();
+        Ok(Doing::Running { deadline: before.map_or(resume.deadline, |before| before.max(resume.deadline)) })
+    })?;
+    *runner.boots.lock() += usize::from(before.is_none() && !resume.memory);
+    Ok(Json(Resumed { was_paused: before.is_none(), status }))
+}
+
+async fn rollback(State(runner): Shared, Path(id): Path<SandboxId>, Json(to): Json<Rollback>) -> Reply<Json<Status>> {
+    runner.change(&id, |state| Ok(Doing::Running { deadline: running_until(state).unwrap_or(to.deadline) }))
+}
+
+/// The children get the rules that their parent has once the gate is open.
+async fn fork(State(runner): Shared, Path(id): Path<SandboxId>, Json(fork): Json<Fork>) -> Reply<Json<Forked>> {
+    runner.require_running(&id)?;
+    let (started, refused) = fork.children.split_at(fork.children.len().min(*runner.room_for_children.lock()));
+    runner.vms.lock().extend(started.iter().map(|child| (child.id.clone(), running(Timestamp::MAX))));
+    drop(runner.gate.read().await);
+    let rules = runner.rules.lock()[&id].clone();
+    runner.rules.lock().extend(started.iter().map(|child| (child.id.clone(), rules.clone())));
+    let refused = refused.iter().map(|_| Err(Error::new(ErrorKind::Full, "scripted")));
+    let children = started.iter().map(|_| Ok(running(Timestamp::MAX))).chain(refused).collect();
+    Ok(Json(Forked { capture: CAPTURE, children }))
+}
+
+async fn metrics() -> Json<Value> {
+    Json(json!([{
+        "timestamp": Timestamp::UNIX_EPOCH, "timestampUnix": 0, "cpuCount": 2, "cpuUsedPct": 1.0, "memUsed": 1,
+        "memTotal": 2, "memCache": 0, "diskUsed": 1, "diskTotal": 2,
+    }]))
+}
+
+async fn logs(State(runner): Shared, Path(id): Path<SandboxId>) -> Reply<Json<Value>> {
+    runner.require_running(&id)?;
+    Ok(Json(json!([{ "timestamp": Timestamp::UNIX_EPOCH, "level": "info", "message": id, "fields": {} }])))
+}
+
+/// A refusal comes too late, as when a reply is lost.
+async fn take_snapshot(
+    State(runner): Shared,
+    Path(id): Path<SandboxId>,
+    Json(take): Json<TakeSnapshot>,
+) -> Reply<Json<SnapshotTaken>> {
+    runner.require_running(&id)?;
+    runner.taken.lock().push(take.snapshot);
+    drop(runner.gate.read().await);
+    runner.admit().map(|()| Json(SnapshotTaken { capture: CAPTURE, durability: take.durability }))
+}
+
+async fn delete_snapshot(State(runner): Shared, Path(id): Path<SnapshotId>) -> Reply<()> {
+    runner.admit().map(|()| runner.taken.lock().retain(|taken| *taken != id))
+}
+
+async fn kill(State(runner): Shared, Path(id): Path<SandboxId>) -> Reply<()> {
+    runner.admit()?;
+    runner.vms.lock().remove(&id).map(drop).ok_or_else(|| failure(ErrorKind::NotFound))
+}
