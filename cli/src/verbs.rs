@@ -7,10 +7,13 @@ mod command;
 mod connect;
 mod download;
 mod exec;
+mod keys;
+mod network;
 mod report;
 mod sandboxes;
 mod signals;
 mod snapshots;
+mod tenants;
 mod transfer;
 mod upload;
 
@@ -48,8 +51,14 @@ pub(crate) enum Verb {
     Rollback(capture::Rollback),
     /// Set how much longer a sandbox runs
     Timeout(sandboxes::Timeout),
+    /// Show a sandbox's network settings, or change what it may reach
+    Network(network::Network),
     /// Delete sandboxes, running or paused
     Rm(sandboxes::Remove),
+    /// Manage tenants and their quotas
+    Tenant(tenants::Tenants),
+    /// Make, list and revoke API keys
+    Key(keys::Keys),
 }
 
 impl Verb {
@@ -75,7 +84,10 @@ impl Verb {
                 Self::Snapshot(verb) => verb.run(client).await,
                 Self::Rollback(verb) => verb.run(client).await,
                 Self::Timeout(verb) => verb.run(client).await,
+                Self::Network(verb) => verb.run(client).await,
                 Self::Rm(verb) => verb.run(client).await,
+                Self::Tenant(verb) => verb.run(client).await,
+                Self::Key(verb) => verb.run(client).await,
             }
         });
         // A read of stdin cannot be cancelled, and an orderly shutdown would wait for it.

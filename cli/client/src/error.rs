@@ -30,6 +30,9 @@ pub enum Error {
         /// The cause, in the server's words.
         message: String,
     },
+    /// The tenant stayed over its rate of requests, so nothing was done.
+    #[error("{0}")]
+    TooFast(String),
     /// A call to envd failed.
     #[error(transparent)]
     Rpc(#[from] RpcError),

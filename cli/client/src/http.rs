@@ -5,7 +5,10 @@ use std::{
     time::Duration,
 };
 
-use hotbed_protocol::{api::ErrorBody, envd::RpcError};
+use hotbed_protocol::{
+    api::{ErrorBody, RATE_LIMITED},
+    envd::RpcError,
+};
 use reqwest::{Method, RequestBuilder, Response, Url, header::HeaderValue, redirect};
 use serde::de::DeserializeOwned;
 
@@ -15,6 +18,8 @@ use crate::Error;
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 /// The most bytes of a reply or a frame that are held in memory.
 pub(crate) const MAX_REPLY: usize = 32 << 20;
+/// How often a call waits for its tenant's rate, a second each time, before it fails.
+const RATE_WAITS: usize = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A base URL, and the connections to it.
@@ -74,15 +79,28 @@ pub(crate) fn secret_header(what: &str, secret: &str) -> Result<HeaderValue, Err
 
 /// Sends a request, and turns any status but success into the error that its body describes.
 pub(crate) async fn send(request: RequestBuilder) -> Result<Response, Error> {
-    let response = request.send().await?;
-    if response.status().is_success() { Ok(response) } else { Err(refusal(response).await) }
+    let once = async |request: RequestBuilder| {
+        let response = request.send().await?;
+        if response.status().is_success() { Ok(response) } else { Err(refusal(response).await) }
+    };
+    for _ in 0..RATE_WAITS {
+        let Some(copy) = request.try_clone() else { break };
+        match once(copy).await {
+            Err(Error::TooFast(_)) => tokio::time::sleep(Duration::from_secs(1)).await,
+            done => return done,
+        }
+    }
+    once(request).await
 }
 
 pub(crate) async fn refusal(response: Response) -> Error {
     let (status, origin) = (response.status(), response.url().origin().ascii_serialization());
     let body = body(response).await.unwrap_or_default();
-    if let Ok(ErrorBody { message, .. }) = serde_json::from_slice(&body) {
-        Error::Refused { status: status.as_u16(), message }
+    if let Ok(ErrorBody { message, error_code, .. }) = serde_json::from_slice(&body) {
+        match error_code.as_deref() {
+            Some(RATE_LIMITED) => Error::TooFast(message),
+            _ => Error::Refused { status: status.as_u16(), message },
+        }
     } else if let Ok(error) = serde_json::from_slice::<RpcError>(&body) {
         error.into()
     } else {

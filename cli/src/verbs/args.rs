@@ -6,7 +6,12 @@ use clap::{
     builder::{PossibleValuesParser, TypedValueParser},
 };
 use hotbed_client::{Client, Envd};
-use hotbed_protocol::{SandboxId, api::SandboxState, envd::process::Config, node::Durability};
+use hotbed_protocol::{
+    SandboxId,
+    api::SandboxState,
+    envd::process::Config,
+    node::{Durability, PauseCause},
+};
 
 const UNITS: [(char, u32); 4] = [('d', 86_400), ('h', 3600), ('m', 60), ('s', 1)];
 
@@ -24,7 +29,9 @@ impl Target {
     pub(super) async fn open(&self, client: &Client) -> anyhow::Result<Envd> {
         let detail = client.get(&self.id).await?;
         // The edge would say only that the sandbox was not found, which is the wording that E2B's clients need.
-        let answers = detail.state == SandboxState::Running || detail.lifecycle.is_some_and(|it| it.auto_resume);
+        let answers = detail.state == SandboxState::Running
+            || detail.pause_cause == Some(PauseCause::MemoryExhausted)
+            || detail.lifecycle.is_some_and(|it| it.auto_resume);
         ensure!(answers, "sandbox {0} is paused; run `hotbed resume {0}`", self.id);
         Ok(client.envd(&detail.sandbox)?.with_user(self.user.as_deref()))
     }
@@ -50,6 +57,11 @@ impl Surroundings {
 fn user(text: &str) -> Result<String, &'static str> {
     // Basic authentication, which carries the name, would cut it at the colon.
     if text.is_empty() || text.contains(':') { Err("expected a user's name or number") } else { Ok(text.to_owned()) }
+}
+
+/// A name that goes into a URL's path, where these would mean another route.
+pub(super) fn segment(text: &str) -> Result<String, &'static str> {
+    if matches!(text, "" | "." | "..") { Err("expected a name") } else { Ok(text.to_owned()) }
 }
 
 pub(super) fn durability() -> impl TypedValueParser<Value = Durability> {

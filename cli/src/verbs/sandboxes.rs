@@ -6,11 +6,12 @@ use clap::Args;
 use hotbed_client::{Client, Filter};
 use hotbed_protocol::{
     SandboxId,
-    api::{AutoResume, BASE_TEMPLATE, NewSandbox},
+    api::{AutoResume, BASE_TEMPLATE, NewSandbox, SetNetwork},
 };
 
 use super::{
     args::{pair, seconds, variable},
+    network::{Inbound, Outbound},
     report::{Format, remove_each},
 };
 
@@ -37,10 +38,15 @@ pub(crate) struct Start {
     metadata: Vec<(String, String)>,
     #[command(flatten)]
     format: Format,
+    #[command(flatten)]
+    outbound: Outbound,
+    #[command(flatten)]
+    inbound: Inbound,
 }
 
 impl Start {
     pub(super) async fn run(self, client: &Client) -> anyhow::Result<ExitCode> {
+        let outbound = SetNetwork::from(self.outbound);
         let new = NewSandbox {
             template_id: self.template,
             timeout: self.timeout,
@@ -48,6 +54,8 @@ impl Start {
             auto_resume: self.auto_resume.then_some(AutoResume { enabled: true }),
             env_vars: Some(self.env.into_iter().collect()),
             metadata: Some(self.metadata.into_iter().collect()),
+            allow_internet_access: outbound.allow_internet_access,
+            network: Some(self.inbound.with(outbound)),
             ..NewSandbox::default()
         };
         self.format.changed(client, &client.create(&new).await?.sandbox.sandbox_id).await
