@@ -133,15 +133,14 @@ def test_stored_bytes_count_shared_data_once_and_never_stop_a_deadlines_pause(no
     assert b"maximum number of concurrent builds" in snapshot("three").stderr
 
     node.cli("tenant", "set", ann.name, "--stored", "1MiB")
-    wait_for(lambda: ann.usage()["storedBytes"] > MIB)
     with pytest.raises(RateLimitException, match="and its quota is 1048576"):
         ann.create(retries=0)
-    assert ann.usage()["storedBytes"] < 72 * MIB
 
     box.set_timeout(0)
     wait_for(lambda: ann.http("GET", f"/sandboxes/{box.sandbox_id}").json().get("durability") == "committed")
     wait_for(lambda: ann.usage()["storedBytes"] > 72 * MIB)
     assert box.connect().commands.run("cksum data").stdout == digest
+    wait_for(lambda: 48 * MIB <= ann.usage()["storedBytes"] < 72 * MIB)
 
     assert ann.cli("snapshot", "rm", "one", "two").returncode == 0
     wait_for(lambda: ann.usage()["storedBytes"] == 0)
@@ -186,3 +185,17 @@ def test_deleting_a_tenant_takes_force_and_then_leaves_nothing_on_the_node(node,
     node.cli("tenant", "rm", ann.name, "--force")
     assert not running.is_running() and not any(path.exists() for path in files)
     assert ann.name not in node.cli("tenant", "ls", "-q").stdout.decode().split()
+
+
+def test_a_tcp_tunnel_opens_only_for_the_owner(node, tenant):
+    ann, bob = tenant(), tenant()
+    box = ann.create()
+    box.commands.run("python3 -m http.server 8000", background=True)
+
+    def tunnel(key):
+        headers = {"X-API-Key": key, "Connection": "upgrade", "Upgrade": "hotbed-tcp"}
+        with node.http.stream("GET", f"/sandboxes/{box.sandbox_id}/ports/8000", headers=headers) as reply:
+            return reply.status_code
+
+    wait_for(lambda: tunnel(ann.key) == 101)
+    assert [tunnel(key) for key in (bob.key, node.api_key)] == [404, 404]
