@@ -89,11 +89,11 @@ def transfer(address: str, size: int) -> float | str:
     """Has this many bytes echoed, and returns the seconds that it took."""
     data, began = os.urandom(size), time.monotonic()
     with connect(address, 7) as stream, concurrent.futures.ThreadPoolExecutor() as pool:
-        back = pool.submit(stream.makefile("rb").read)
         stream.settimeout(None)
+        back = pool.submit(stream.makefile("rb").read)
         stream.sendall(data)
         stream.shutdown(socket.SHUT_WR)
-        return time.monotonic() - began if back.result() == data else "changed"
+        return time.monotonic() - began if back.result() == data else f"changed: {len(back.result())} bytes"
 
 
 def site(address: str, port: int, sni: str | None, *hosts: str) -> list[object]:

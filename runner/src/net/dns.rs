@@ -31,6 +31,7 @@ use super::{
 
 const HOST_RESOLVERS: &str = "/etc/resolv.conf";
 const MAX_QUERY: usize = 1024;
+const MAX_ANSWER: usize = 16 << 10;
 /// The largest datagram that is asked for or sent. It needs no fragments on any usual path.
 const MAX_DATAGRAM: u16 = 1232;
 const MAX_ADDRESSES: usize = 32;
@@ -176,7 +177,10 @@ async fn exchange(server: SocketAddr, query: &Message) -> io::Result<Message> {
             let is_about_it = it.queries == query.queries || it.metadata.response_code == ResponseCode::FormErr;
             (it.metadata.id, it.metadata.message_type) == (query.metadata.id, MessageType::Response) && is_about_it
         };
-        Message::from_vec(&bytes).ok().filter(answers).ok_or(io::Error::other("it sent something else"))
+        Message::from_vec(bytes.get(..MAX_ANSWER).unwrap_or(&bytes))
+            .ok()
+            .filter(answers)
+            .ok_or(io::Error::other("it sent something else"))
     };
     let (peer, bytes) = (Peer::udp(server)?, query.to_vec().map_err(io::Error::other)?);
     peer.send(&bytes).await?;
@@ -188,7 +192,7 @@ async fn exchange(server: SocketAddr, query: &Message) -> io::Result<Message> {
     drop(peer);
     let mut stream = TcpStream::connect(server).await?;
     write_frame(&mut stream, &bytes).await?;
-    read(read_frame(&mut stream, u16::MAX.into()).await?)
+    read(read_frame(&mut stream, MAX_ANSWER).await?)
 }
 
 fn edns() -> Edns {

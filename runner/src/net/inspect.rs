@@ -2,6 +2,8 @@
 //!
 //! One address can serve many sites, so being that of an allowed name is not enough.
 
+use std::ops::RangeInclusive;
+
 use hotbed_protocol::network::Destination;
 use rustls::server::Acceptor;
 
@@ -9,7 +11,9 @@ use super::policy::{HTTP_PORT, HTTPS_PORT};
 
 const MAX_HEAD: usize = 64 << 10;
 const MAX_HEADERS: usize = 128;
-const TLS_HANDSHAKE: u8 = 0x16;
+/// The first two bytes of a TLS record. A server may skip other records before the hello, so all kinds count.
+const TLS_KINDS: RangeInclusive<u8> = 0x14..=0x18;
+const TLS_VERSION: u8 = 3;
 const H2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
 
 /// What to do with the bytes that were just read.
@@ -36,6 +40,8 @@ pub(super) struct Inspector {
 
 enum State {
     Start,
+    /// After a first byte that may be that of TLS.
+    Record(u8),
     Hello(Box<Acceptor>, usize),
     Method,
     RequestLine,
@@ -73,7 +79,7 @@ impl Inspector {
         }
         match self.state {
             State::Lost => Finding::Forbidden,
-            State::Hello(..) => Finding::Undecided,
+            State::Record(_) | State::Hello(..) => Finding::Undecided,
             _ => Finding::Clear,
         }
     }
@@ -92,8 +98,14 @@ impl Inspector {
             State::Body(left) => State::Body(skip(left)),
             State::Chunk(0) => State::ChunkEnd,
             State::Chunk(left) => State::Chunk(skip(left)),
-            State::Start if bytes[0] == TLS_HANDSHAKE => State::Hello(Box::default(), 0),
+            State::Start if TLS_KINDS.contains(&bytes[0]) => State::Record(*bytes.split_off_first()?),
             State::Start => State::Method,
+            State::Record(kind) if bytes[0] == TLS_VERSION => {
+                let mut acceptor = Box::<Acceptor>::default();
+                let seen = acceptor.read_tls(&mut &[kind][..]).ok()?;
+                State::Hello(acceptor, seen)
+            }
+            State::Record(_) => self.other()?,
             State::Hello(mut acceptor, before) => {
                 let seen = before + acceptor.read_tls(bytes).ok().filter(|&read| read > 0)?;
                 match acceptor.accept() {
@@ -229,6 +241,7 @@ mod tests {
         for port in [443, 8443] {
             assert!(passes(port, [hello("good.test"), EVIL.into()].concat()));
             assert!(!passes(port, hello("evil.test")) && !passes(port, hello("203.0.113.1")));
+            assert!(!passes(port, [b"\x15\x03\x01\0\x02\x01\x5a".to_vec(), hello("evil.test")].concat()));
         }
         let bytes = hello("good.test");
         assert_eq!(Inspector::new(443).read(&bytes[..bytes.len() - 1], |_| true), Finding::Undecided);
@@ -272,7 +285,7 @@ mod tests {
 
     #[test]
     fn other_protocols_pass_at_once_except_on_the_webs_ports() {
-        for greeting in [&b"SSH-2.0-OpenSSH_10.0 Debian\r\n"[..], b"\0\0\0\x08", b"EHLO a.test\r\n", H2_PREFACE] {
+        for greeting in [&b"SSH-2.0-OpenSSH_10.0 Debian\r\n"[..], b"\x16\0\0\0", b"EHLO a.test\r\n", H2_PREFACE] {
             assert!(passes(2222, greeting) && !passes(80, greeting));
             assert_eq!(passes(443, greeting), greeting.starts_with(b"SSH"));
         }
