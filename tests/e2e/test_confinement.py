@@ -110,10 +110,14 @@ def test_a_warm_vm_gets_its_whole_share_of_the_cpu_before_it_is_claimed(small):
 
 
 FILL = """
-import hashlib, mmap, os, sys
+import mmap, os
 
+# Commands cannot have the last of the guest's memory, but root can lift that limit.
+print("max", file=open("/sys/fs/cgroup/users/memory.max", "w"), flush=True)
+print(3, file=open("/proc/sys/vm/drop_caches", "w"), flush=True)
+available_kib = int(open("/proc/meminfo").read().split("MemAvailable:")[1].split()[0])
+pages = (available_kib - 4096) // 4
 # Each page differs from every other, so that a misplaced one shows.
-pages = int(sys.argv[1]) << 8
 memory, noise = mmap.mmap(-1, pages << 12, mmap.MAP_PRIVATE), os.urandom(4088)
 for page in range(pages):
     memory.write(page.to_bytes(8) + noise)
@@ -123,22 +127,18 @@ while True:
 """
 
 
-@pytest.mark.core
 @pytest.mark.timeout(600 * SLOWDOWN)
-@pytest.mark.parametrize("staging_mib", [512, 0], ids=["staged-in-memory", "no-staging-budget"])
+@pytest.mark.parametrize("staging_mib", [pytest.param(512, marks=pytest.mark.core), 0])
 def test_a_guest_with_nine_tenths_of_its_ram_dirty_is_forked_and_paused_on_a_full_node(small, restart, staging_mib):
     if staging_mib == 0:
         restart(signal.SIGTERM, runner_staging_mib=0)
     with create(small) as source:
         vmm = Vmm.of(small, source)
         limit = vmm.memory_limit_mib
-        # Commands cannot have the last of the guest's memory, but root can lift that limit.
         source.files.write("/fill.py", FILL)
-        script = f"echo max > /sys/fs/cgroup/users/memory.max; exec python3 -S /fill.py {RAM_MIB * 2 // 3}"
-        holder = source.commands.run(script, user="root", background=True, stdin=True, timeout=0)
+        holder = source.commands.run("exec python3 -S /fill.py", user="root", background=True, stdin=True, timeout=0)
         assert next(iter(holder))[0].startswith("True")
         holder.disconnect()
-        print(source.files.read("/proc/meminfo"), vmm.anonymous_mib, vmm.file("memory.stat").read_text())
 
         def check(sandbox):
             again = sandbox.commands.connect(holder.pid, timeout=PATIENCE)
@@ -147,7 +147,10 @@ def test_a_guest_with_nine_tenths_of_its_ram_dirty_is_forked_and_paused_on_a_ful
             again.disconnect()
             assert Vmm.of(small, sandbox).oom_kills == 0
 
-        assert vmm.anonymous_mib >= RAM_MIB * 0.9
+        # The rest is the kernel's own code and tables, which the guest cannot write again.
+        usable_mib = source.get_metrics()[-1].mem_total >> 20
+        print(vmm.dirty_guest_mib, usable_mib)
+        assert vmm.dirty_guest_mib >= usable_mib * 0.9
         (child,) = source.fork(count=1, timeout=3600)
         with child:
             assert small.http.post("/sandboxes", json={"templateID": "base"}).status_code == 429

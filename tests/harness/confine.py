@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,6 +62,12 @@ class Vmm:
         """What its cgroup is charged for that cannot be evicted."""
         counts = counters(self.file("memory.stat").read_text())
         return counts.get("anon", counts.get("rss", 0)) >> 20
+
+    @property
+    def dirty_guest_mib(self) -> int:
+        """How much of its RAM a restored guest has written."""
+        maps = Path(f"/proc/{self.pid}/smaps").read_text()
+        return sum(map(int, re.findall(r"(?s) /memory\n.*?\nAnonymous: +(\d+) kB", maps))) >> 10
 
     @property
     def oom_kills(self) -> int:
