@@ -14,11 +14,11 @@ from e2b import CommandExitException, Sandbox
 from harness import SLOWDOWN, Node, Witness, host, wait_for
 from harness.confine import Vmm, counters
 
-RAM_MIB = 256
+RAM_MIB = 384
 CONFIG = f"[guest]\nmemory_mib = {RAM_MIB}\n[pool_manager]\npool_size = 0\n[runner]\nmax_sandboxes = 2\n"
 PATIENCE = 240 * SLOWDOWN
 # Its own pages and the tables for them, and under QEMU its translated code.
-OVERHEAD_MIB = {"firecracker": 96 + 2, "qemu": 96 + 2 + 1216}
+OVERHEAD_MIB = {"firecracker": 96 + 3, "qemu": 96 + 3 + 1216}
 
 
 @pytest.fixture(scope="module")
