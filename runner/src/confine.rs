@@ -18,6 +18,7 @@ use hotbed_protocol::node::Resources;
 pub use self::settings::{CgroupChoice, LimitSettings};
 pub(crate) use self::{
     group::{Allowance, Group},
+    hierarchy::MemoryLimit,
     settings::DiskRate,
     users::User,
 };
@@ -90,10 +91,18 @@ impl Confinement {
         self.home.close();
     }
 
-    /// How much more the VMs can take before the host, or a cgroup above them, runs out.
+    /// The limits of the cgroups that hold the VMs or the runner.
+    pub(crate) fn memory_limits(&self) -> Vec<MemoryLimit> {
+        let above_vms = hierarchy::with_memory(self.home.groups()).into_iter().flat_map(Cgroup::memory_limits);
+        let mut limits: Vec<_> = above_vms.chain(own_memory_limits()).collect();
+        limits.sort_by(|a, b| a.path.cmp(&b.path));
+        limits.dedup_by(|a, b| a.path == b.path);
+        limits
+    }
+
+    /// How much more the VMs can take before the host, or one of those cgroups, runs out.
     pub(crate) fn available_memory_mib(&self) -> Option<u64> {
-        let headroom = hierarchy::with_memory(self.home.groups()).and_then(Cgroup::memory_headroom_mib);
-        host::available_memory_mib().into_iter().chain(headroom).min()
+        host::available_memory_within(self.memory_limits())
     }
 }
 
@@ -112,10 +121,10 @@ pub(crate) fn check(settings: &LimitSettings) -> Result<String, Error> {
     Ok(hierarchy::describe(&places.into_iter().map(|place| place.parent).collect::<Vec<_>>()))
 }
 
-/// What the limits of this process's own cgroup, and of those above it, leave. `None` if there are none.
-pub(crate) fn own_memory_headroom_mib() -> Option<u64> {
+/// The limits of this process's own cgroup, and of those above it.
+pub(crate) fn own_memory_limits() -> impl Iterator<Item = MemoryLimit> {
     static OWN: LazyLock<Vec<Cgroup>> = LazyLock::new(|| hierarchy::own().unwrap_or_default());
-    hierarchy::with_memory(&OWN)?.memory_headroom_mib()
+    hierarchy::with_memory(&OWN).into_iter().flat_map(Cgroup::memory_limits)
 }
 
 fn required(error: Error) -> Error {

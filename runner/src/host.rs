@@ -73,13 +73,17 @@ impl Host {
 /// Fails unless this process may run VMs.
 pub fn require_root() -> Result<(), Error> {
     const CAP_NET_ADMIN: u64 = 1 << 12;
+    const CAP_SYS_PTRACE: u64 = 1 << 19;
     const CAP_SYS_ADMIN: u64 = 1 << 21;
     let capabilities = field("/proc/self/status", "CapEff").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
-    let needed = CAP_NET_ADMIN | CAP_SYS_ADMIN;
+    let needed = CAP_NET_ADMIN | CAP_SYS_PTRACE | CAP_SYS_ADMIN;
     if !rustix::process::geteuid().is_root() {
         Err(lacks("a node needs root, to make network namespaces and mounts", "run it with sudo"))
     } else if capabilities.is_some_and(|mask| mask & needed != needed) {
-        Err(lacks("this root lacks CAP_SYS_ADMIN or CAP_NET_ADMIN", "run it on the host, or in a privileged container"))
+        Err(lacks(
+            "this root lacks CAP_SYS_ADMIN, CAP_NET_ADMIN or CAP_SYS_PTRACE",
+            "run it on the host, or in a privileged container",
+        ))
     } else {
         Ok(())
     }
@@ -110,8 +114,12 @@ pub(crate) fn cpu_model() -> String {
 
 /// What the host has left, or less if the limit of this process's cgroup leaves less.
 pub(crate) fn available_memory_mib() -> Option<u64> {
+    available_memory_within(confine::own_memory_limits())
+}
+
+pub(crate) fn available_memory_within(limits: impl IntoIterator<Item = confine::MemoryLimit>) -> Option<u64> {
     let of_the_host = kib_field("/proc/meminfo", "MemAvailable").map(|kib| kib >> 10);
-    of_the_host.into_iter().chain(confine::own_memory_headroom_mib()).min()
+    limits.into_iter().map(|limit| limit.left_mib.max(0).unsigned_abs()).chain(of_the_host).min()
 }
 
 /// A size in one of the kernel's files of `key: value` lines.

@@ -74,6 +74,7 @@ def test_a_vmm_has_no_privileges_and_cannot_reach_another_or_the_node(small, pai
         assert len({os.readlink(f"/proc/{pid}/ns/{kind}") for pid in (vmm.pid, other.pid, small.pid)}) == 3, kind
     assert b"a-secret" in Path(f"/proc/{small.pid}/environ").read_bytes()
     assert Path(f"/proc/{vmm.pid}/environ").read_bytes() == b""
+    assert Path(f"/proc/{vmm.pid}/oom_score_adj").read_text() == "500\n"
 
     # Even with the host's view of processes and files, which it does not have.
     assert vmm.can(f"os.kill({vmm.pid}, 0)") and not vmm.can(f"os.kill({other.pid}, 0)")
@@ -81,7 +82,7 @@ def test_a_vmm_has_no_privileges_and_cannot_reach_another_or_the_node(small, pai
     assert vmm.can(f"open('{small.config_path}')") and not vmm.can(f"open('{small.data_dir}/api-key')")
 
     assert vmm.can("open('/disk', 'r+b')", jailed=True) and vmm.can("open('/memory', 'rb')", jailed=True)
-    for path in (small.home, "/proc", "/sys", "/run/hotbed", "/etc/passwd", "/usr/bin/sh", "/dev/fuse"):
+    for path in (small.home, "/proc/1", "/sys", "/run/hotbed", "/etc/passwd", "/usr/bin/sh", "/dev/fuse"):
         assert not vmm.can(f"os.stat('{path}')", jailed=True), path
     for folder in ("/", "/staging", "/dev", "/dev/net"):
         assert vmm.can(f"os.listdir('{folder}')", jailed=True)
@@ -149,7 +150,6 @@ def test_a_guest_with_nine_tenths_of_its_ram_dirty_is_forked_and_paused_on_a_ful
 
         # The rest is the kernel's own code and tables, which the guest cannot write again.
         usable_mib = source.get_metrics()[-1].mem_total >> 20
-        print(vmm.dirty_guest_mib, usable_mib)
         assert vmm.dirty_guest_mib >= usable_mib * 0.9
         (child,) = source.fork(count=1, timeout=3600)
         with child:
@@ -240,6 +240,47 @@ def test_after_a_killed_node_vms_keep_their_cgroups_under_the_new_limits_and_the
     assert small.stop() == 0
     assert not {group.parent for group in groups} & set(host.cgroups())
     small.start()
+
+
+def test_a_guest_that_spins_is_held_to_its_share_of_the_cpu(small, restart):
+    with create(small) as sandbox:
+        sandbox.commands.run("timeout 600 sh -c 'while :; do :; done'", background=True, timeout=0).disconnect()
+        statistics = Vmm.of(small, sandbox).file("cpu.max", "cpu.cfs_quota_us").with_name("cpu.stat")
+        wait_for(lambda: counters(statistics.read_text())["nr_periods"] > 10)
+        assert counters(statistics.read_text())["nr_throttled"] == 0
+        restart(signal.SIGKILL, limits_vcpu_percent=2, limits_vmm_cpu_percent=0)
+        wait_for(lambda: counters(statistics.read_text())["nr_throttled"] > 10)
+
+
+def test_a_memory_limit_on_the_node_holds_for_its_vms_and_for_admission(small, restart):
+    with create(small) as earlier:
+        limit = Vmm.of(small, earlier).memory_limit
+    home = limit.parent.parent
+    ours = next(it.parent for it in home.parent.glob("**/cgroup.procs") if str(os.getpid()) in it.read_text().split())
+    operators = home.with_name("operators")
+    operators.mkdir()
+    (operators / limit.name).write_text(str(1000 << 20))
+
+    def restart_in(group, **variables):
+        (group / "cgroup.procs").write_text("0")
+        try:
+            restart(signal.SIGTERM, **variables)
+        finally:
+            (ours / "cgroup.procs").write_text("0")
+
+    try:
+        restart_in(operators)
+        with create(small) as sandbox:
+            above = [folder / limit.name for folder in Vmm.of(small, sandbox).memory_limit.parents[1:]]
+            assert f"{1000 << 20}\n" in [file.read_text() for file in above if file.exists()]
+        for group, status in ((operators, 429), (ours, 201)):
+            restart_in(group, runner_min_free_memory_mib=1001)
+            reply = small.http.post("/sandboxes", json={"templateID": "base"})
+            assert reply.status_code == status, reply.text
+        assert Sandbox.kill(reply.json()["sandboxID"], **small.sdk)
+    finally:
+        restart(signal.SIGTERM)
+        operators.rmdir()
 
 
 def test_the_disk_limits_of_the_present_settings_hold_for_adopted_vms_and_for_older_snapshots(small, restart):

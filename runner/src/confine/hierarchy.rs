@@ -36,6 +36,15 @@ pub(super) struct Place {
     pub(super) passed: Vec<Cgroup>,
 }
 
+/// The memory limit of one cgroup.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct MemoryLimit {
+    pub(crate) path: PathBuf,
+    pub(crate) limit_mib: i64,
+    /// Cached files count as free.
+    pub(crate) left_mib: i64,
+}
+
 impl Cgroup {
     pub(super) fn child(&self, name: impl AsRef<Path>) -> Self {
         Self { path: self.path.join(name), ..self.clone() }
@@ -69,18 +78,19 @@ impl Cgroup {
         Ok(self.try_write(file, value).context("write", self.path.join(file))?)
     }
 
-    /// The least that the memory limit of this group, or of one above it, leaves. Cached files count as free.
-    pub(super) fn memory_headroom_mib(&self) -> Option<u64> {
-        let (limit, usage, cached) = if self.v2 {
-            ("memory.max", "memory.current", ["active_file", "inactive_file"])
+    /// The memory limit of this group, and of each above it, where they have one.
+    pub(super) fn memory_limits(&self) -> impl Iterator<Item = MemoryLimit> {
+        let (limits, usage, cached): (&[_], _, _) = if self.v2 {
+            (&["memory.max", "memory.high"], "memory.current", ["active_file", "inactive_file"])
         } else {
-            ("memory.limit_in_bytes", "memory.usage_in_bytes", ["total_active_file", "total_inactive_file"])
+            (&["memory.limit_in_bytes"], "memory.usage_in_bytes", ["total_active_file", "total_inactive_file"])
         };
-        let headroom = |group: Self| {
-            let limit = group.number(limit).filter(|&limit| limit < UNLIMITED)?;
-            Some(limit.saturating_sub(group.number(usage)?.saturating_sub(group.sum("memory.stat", &cached))) >> 20)
-        };
-        self.upwards().filter_map(headroom).min()
+        self.upwards().filter_map(move |group| {
+            let limit = limits.iter().filter_map(|file| group.number(file)).min().filter(|&limit| limit < UNLIMITED)?;
+            let used = group.number(usage)?.saturating_sub(group.sum("memory.stat", &cached));
+            let [limit_mib, used_mib] = [limit, used].map(|bytes| (bytes >> 20) as i64);
+            Some(MemoryLimit { path: group.path, limit_mib, left_mib: limit_mib - used_mib })
+        })
     }
 
     /// Itself, and then each group above it.
@@ -241,19 +251,21 @@ mod tests {
     }
 
     #[test]
-    fn the_tightest_limit_above_a_group_decides_its_headroom() {
+    fn every_memory_limit_above_a_group_is_found_with_what_it_leaves() {
         let mib = |count: u64| (count << 20).to_string();
         let (root, own) = service(&[("slice/service/memory.max", "max\n"), ("slice/service/memory.current", "1")]);
-        assert_eq!(own.memory_headroom_mib(), None);
+        assert_eq!(own.memory_limits().count(), 0);
         for (name, text) in [
             ("slice/service/node/memory.max", mib(900)),
             ("slice/service/node/memory.current", mib(100)),
-            ("slice/memory.max", mib(1000)),
+            ("slice/memory.max", mib(2000)),
+            ("slice/memory.high", mib(1000)),
             ("slice/memory.current", mib(700)),
             ("slice/memory.stat", format!("anon 1\ninactive_file {}\nactive_file {}\n", mib(50), mib(25))),
         ] {
             fs::write(root.path().join(name), text).unwrap();
         }
-        assert_eq!(own.memory_headroom_mib(), Some(375));
+        let found: Vec<_> = own.memory_limits().map(|limit| (limit.limit_mib, limit.left_mib)).collect();
+        assert_eq!(found, [(900, 800), (1000, 375)]);
     }
 }

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     fs::{self, File},
-    os::unix::fs::chown,
+    os::unix::fs::{chown, symlink},
     path::{Path, PathBuf},
 };
 
@@ -24,7 +24,12 @@ pub(super) fn lay_out(program: &Path, spec: &Spec) -> Result<PathBuf, Error> {
     let jail = Jail { root: spec.dir.join("root"), uid: spec.uid };
     jail.enter_mount_namespace()?;
     jail.mount_memory("", MAX_STATE)?;
-    fs::create_dir(jail.root.join(STAGING)).context("write in", &jail.root)?;
+    // A QEMU that is not the system's finds its libraries and its firmware through this link.
+    let own = jail.root.join("proc/self");
+    fs::create_dir_all(&own)
+        .and_then(|()| symlink(program, own.join("exe")))
+        .and_then(|()| fs::create_dir(jail.root.join(STAGING)))
+        .context("write in", &jail.root)?;
 
     let prefixes = [Path::new("/"), Path::new("/usr")].into_iter().chain(program.ancestors().nth(2));
     let mut shared: BTreeSet<_> = prefixes.flat_map(|prefix| FOLDERS.map(|folder| prefix.join(folder))).collect();
