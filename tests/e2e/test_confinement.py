@@ -284,7 +284,7 @@ def test_a_memory_limit_on_the_node_holds_for_its_vms_and_for_admission(small, r
 
 
 def test_the_disk_limits_of_the_present_settings_hold_for_adopted_vms_and_for_older_snapshots(small, restart):
-    mib_per_s, ops_per_s = 4, 50
+    mib_per_s, ops_per_s = 2, 25
 
     def rate(sandbox, size, count):
         """Requests a second, after a second's worth that may come at once. A busy host can only lower it."""
