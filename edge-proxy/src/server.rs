@@ -3,7 +3,7 @@
 
 use std::{future::pending, io, net::TcpListener, num::NonZero, os::fd::AsFd, sync::Arc, time::Duration};
 
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 use hotbed_protocol::Secret;
 use tokio::{io::unix::AsyncFd, runtime::Handle, sync::Semaphore};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -53,7 +53,17 @@ impl Worker {
 }
 
 /// Serves on threads of its own until `stop` is cancelled, or until another edge has taken over and this one has drained.
-pub async fn serve(settings: Settings, door: Door, cluster_token: Secret, stop: CancellationToken) -> io::Result<()> {
+pub fn serve(
+    settings: Settings,
+    door: Door,
+    cluster_token: Secret,
+    stop: CancellationToken,
+) -> BoxFuture<'static, io::Result<()>> {
+    // Boxed, or the whole edge would be compiled again with each crate that awaits it.
+    Box::pin(run(settings, door, cluster_token, stop))
+}
+
+async fn run(settings: Settings, door: Door, cluster_token: Secret, stop: CancellationToken) -> io::Result<()> {
     let ended = CancellationToken::new();
     let _end_threads = ended.drop_guard_ref();
     let threads = NonZero::new(settings.threads).map_or_else(std::thread::available_parallelism, Ok)?.get();

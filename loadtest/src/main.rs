@@ -7,6 +7,7 @@ mod density;
 mod fork;
 mod host;
 mod pause;
+mod proxy;
 mod runner;
 mod stats;
 
@@ -53,6 +54,8 @@ enum Benchmark {
     Pause(pause::Options),
     /// Time how long a fork or a snapshot stops its source, and sum the children's memory
     Fork(fork::Options),
+    /// Measure the edge's throughput and latency beside nginx's, on the same upstream
+    Proxy(proxy::Options),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -75,6 +78,9 @@ impl Cli {
             }
             Benchmark::Pause(options) => self.report(async |bench| pause::run(bench, options).await).await,
             Benchmark::Fork(options) => self.report(async |bench| fork::run(bench, options).await).await,
+            Benchmark::Proxy(options) => {
+                self.report(async |bench| proxy::run(bench, options, &self.data_dir).await).await
+            }
         }
     }
 

@@ -5,12 +5,13 @@ import contextlib
 import json
 import socket
 import struct
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
-from harness import SLOWDOWN, wait_for
+from harness import SLOWDOWN, TARGET, host, wait_for
 
 ENVD, PORT = 49983, 8000
 NOT_FOUND = "The sandbox was not found"
@@ -250,3 +251,17 @@ def test_a_stream_whose_sandbox_dies_ends_in_whole_frames_with_the_reason(node, 
     assert {flag for flag, _ in frames[:-1]} == {0}
     message = f"{NOT_FOUND}: the sandbox was killed or reached its end of life"
     assert frames[-1] == (2, {"error": {"code": "unavailable", "message": message}})
+
+
+def test_the_benchmark_compares_the_edge_with_nginx_and_leaves_nothing_behind(node):
+    command = [TARGET / "release/hotbed-loadtest", "--data-dir", node.data_dir, "--json", "proxy", "--seconds", "1"]
+    command += ["--rounds", "1", "--loads", "small,large", "--nginx", TARGET / "nginx/nginx"]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert [(load["load"], load["reply_bytes"]) for load in report["loads"]] == [("small", 128), ("large", 1 << 20)]
+    for load, rate, p99 in zip(report["loads"], report["aims"][::2], report["aims"][1::2], strict=True):
+        edge, nginx = load["edge"], load["nginx"]
+        assert all(0 < it["p50_ms"] <= it["p99_ms"] and it["cpu_us_per_request"] > 0 for it in (edge, nginx))
+        assert rate["measured"] == pytest.approx(edge["requests_per_s"] / nginx["requests_per_s"])
+        assert (rate["met"], p99["met"]) == (rate["measured"] >= 1, edge["p99_ms"] <= nginx["p99_ms"])
+    assert not [process for process in host.processes() if process.name in ("nginx", "wrk")]
+    assert "hotbed-loadtest" not in node.http.get("/v2/sandboxes").text
