@@ -25,8 +25,6 @@ const AIM_MIB: f64 = 10.0;
 const AIM_TIMES: f64 = 10.0;
 /// How long the node may go without one more guest coming to rest.
 const PATIENCE: Duration = Duration::from_secs(900);
-/// A guest reports what it has freed in rounds, two seconds apart.
-const REST: Duration = Duration::from_secs(5);
 const FIRST_COMMAND: &str = "bash -l -c 'echo ready'";
 const BUNDLE: &str = "/tmp/repository.bundle";
 const SCRIPT: &str = "python3 -c \"
@@ -48,6 +46,17 @@ pub(crate) struct Options {
     /// How many files of Python's library the repository has
     #[arg(long, value_name = "COUNT", default_value_t = 500, value_parser = value_parser!(u32).range(1..=10_000))]
     files: u32,
+    /// For how long the guests' memory must have stopped falling before it is measured. They report it every 2 s
+    #[arg(long, value_name = "SECONDS", default_value_t = 5, value_parser = value_parser!(u64).range(1..=600))]
+    rest: u64,
+}
+
+/// What every measurement needs.
+#[derive(Clone, Copy)]
+struct Meter<'a> {
+    bench: &'a Bench,
+    data_dir: &'a Path,
+    rest: Duration,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -84,26 +93,28 @@ pub(crate) async fn run(bench: &Bench, options: &Options, data_dir: &Path) -> an
     let mut counts: Vec<_> = options.idle.iter().copied().filter(|&count| count > 0).collect();
     counts.sort_unstable();
     counts.dedup();
-    let idle = if counts.is_empty() { Vec::new() } else { idle(bench, &counts, data_dir).await? };
-    let overcommit = if options.workers == 0 { None } else { Some(overcommit(bench, options, data_dir).await?) };
+    let meter = Meter { bench, data_dir, rest: Duration::from_secs(options.rest) };
+    let idle = if counts.is_empty() { Vec::new() } else { idle(meter, &counts).await? };
+    let overcommit = if options.workers == 0 { None } else { Some(overcommit(meter, options).await?) };
     let aims = aims(bench.conditions.emulated, &idle, overcommit.as_ref());
     Ok(Report { conditions: bench.conditions.clone(), idle, overcommit, aims })
 }
 
-async fn idle(bench: &Bench, counts: &[u32], data_dir: &Path) -> anyhow::Result<Vec<Idle>> {
+async fn idle(meter: Meter<'_>, counts: &[u32]) -> anyhow::Result<Vec<Idle>> {
+    let bench = meter.bench;
     // The first brings the snapshot into the page cache, for all of them.
     add_idle(bench, 1).await?;
-    let (first, mut each, mut made) = (at_rest(bench, data_dir).await?, Vec::new(), 0);
+    let (first, mut each, mut made) = (at_rest(meter).await?, Vec::new(), 0);
     for &count in counts {
         say(format_args!("making {count} idle sandboxes"));
         add_idle(bench, count - std::mem::replace(&mut made, count)).await?;
-        each.push(at_rest(bench, data_dir).await?.each_since(first, count));
+        each.push(at_rest(meter).await?.each_since(first, count));
     }
     bench.kill_all().await?;
 
     say(format_args!("starting {made} bare VMMs"));
     let (pids, _held) = bench.unless_stopped(bench.runner.bare_vms(&bench.base, made)).await??;
-    bench.unless_stopped(sleep(2 * REST)).await?;
+    bench.unless_stopped(sleep(2 * meter.rest)).await?;
     let figures = counts.iter().zip(each).map(|(&count, each_mib)| {
         let bare_vmm_mib = anonymous_mib(&pids[..count as usize])? / f64::from(count);
         Ok(Idle { count, each_mib, total_mib: each_mib.total(), bare_vmm_mib })
@@ -120,12 +131,12 @@ async fn add_idle(bench: &Bench, count: u32) -> anyhow::Result<()> {
     bench.settle_pool(0).await
 }
 
-async fn overcommit(bench: &Bench, options: &Options, data_dir: &Path) -> anyhow::Result<Overcommit> {
-    let Options { workers: count, files, .. } = *options;
+async fn overcommit(meter: Meter<'_>, options: &Options) -> anyhow::Result<Overcommit> {
+    let (bench, &Options { workers: count, files, .. }) = (meter.bench, options);
     say(format_args!("making a repository of {files} files"));
     let (bundle, checkout_mib) = repository(bench, files).await?;
     bench.kill_all().await?;
-    let before = Census { runner: 0.0, store: 0.0, ..at_rest(bench, data_dir).await? };
+    let before = Census { runner: 0.0, store: 0.0, ..at_rest(meter).await? };
 
     say(format_args!("running a Python script and a `git clone` in {count} guests"));
     let (mut working, mut outcome) = (JoinSet::new(), Ok(()));
@@ -140,7 +151,7 @@ async fn overcommit(bench: &Bench, options: &Options, data_dir: &Path) -> anyhow
     }
     working.join_all().await.into_iter().fold(outcome, Result::and)?;
 
-    let used_mib = at_rest(bench, data_dir).await?.each_since(before, 1);
+    let used_mib = at_rest(meter).await?.each_since(before, 1);
     let promised_mib = f64::from(count) * f64::from(bench.conditions.guest.memory_mib);
     Ok(Overcommit { count, files, checkout_mib, promised_mib, used_mib, total_mib: used_mib.total() })
 }
@@ -168,10 +179,10 @@ async fn work(bench: &Bench, sandbox: &Sandbox, bundle: Vec<u8>) -> anyhow::Resu
 }
 
 /// Waits until every guest is idle and has given back what it will, and takes a census.
-async fn at_rest(bench: &Bench, data_dir: &Path) -> anyhow::Result<Census> {
+async fn at_rest(Meter { bench, data_dir, rest }: Meter<'_>) -> anyhow::Result<Census> {
     let (mut fewest, mut since, mut last_mib) = (usize::MAX, Instant::now(), f64::MAX);
     loop {
-        bench.unless_stopped(sleep(REST)).await?;
+        bench.unless_stopped(sleep(rest)).await?;
         let node = bench.runner.memory().await?;
         if node.unsettled < fewest {
             (fewest, since) = (node.unsettled, Instant::now());

@@ -99,9 +99,6 @@ impl Watch {
                 }
             }
         }
-        if accounts.is_empty() {
-            return LONGEST_WAIT;
-        }
         // Were every core to fault pages in, half of what is left would be gone by then.
         let left = room.available.max(room.headroom / 4).unsigned_abs();
         Duration::from_millis(left * 500 / (self.cores * GROWTH_MIB_PER_S)).clamp(SHORTEST_WAIT, LONGEST_WAIT)

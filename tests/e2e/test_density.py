@@ -1,6 +1,7 @@
 """What a guest no longer needs goes back to the host, and what sandboxes share is held once."""
 
 import contextlib
+import json
 import os
 import random
 import signal
@@ -8,7 +9,7 @@ import signal
 import pytest
 from e2b import Sandbox
 
-from harness import SLOWDOWN, Node, Witness, memory, wait_for
+from harness import SLOWDOWN, TARGET, Node, Witness, host, memory, wait_for
 from harness.confine import Vmm
 from harness.memory import LIFETIME, ballooned_pages, cached_mib, own_mib, run
 
@@ -207,3 +208,18 @@ def test_a_guest_that_ignores_its_balloon_and_lies_about_it_harms_only_itself(ea
     liar.pause()
     witness.check(Sandbox.connect(liar.sandbox_id, timeout=60 * SLOWDOWN, **eager_node.sdk))
     assert liar.kill()
+
+
+def test_the_density_report_adds_up_beside_the_bare_vmm(eager_node):
+    node, sizes = eager_node, ["--idle", "1", "--workers", "1", "--files", "5", "--rest", "1"]
+    done = node.run(TARGET / "release/hotbed-loadtest", "--data-dir", node.data_dir, "density", *sizes, "--json")
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    ([idle], worked) = report["idle"], report["overcommit"]
+    assert idle["count"] == 1 and 1 < idle["bare_vmm_mib"] < 2 * idle["each_mib"]["vmms"] <= 2 * idle["total_mib"]
+    above = idle["bare_vmm_mib"] if report["emulated"] else 0
+    assert report["aims"][0]["measured"] == pytest.approx(idle["total_mib"] - above)
+    assert (worked["promised_mib"], worked["files"]) == (1024, 5)
+    assert all(worked["used_mib"][part] > 0 for part in ("vmms", "runner", "store", "vm_cache"))
+    assert worked["total_mib"] == pytest.approx(sum(max(0, mib) for mib in worked["used_mib"].values()))
+    wait_for(lambda: not host.vmms(node.pid))

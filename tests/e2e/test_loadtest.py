@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from harness import TARGET, host, wait_for
+from harness import TARGET, wait_for
 
 POOL = "/templates/base/pool"
 
@@ -87,19 +87,3 @@ def test_an_interrupted_run_leaves_the_node_as_it_was(node, benchmark, args):
         stdout, stderr = run.communicate()
     assert (run.returncode, stdout) == (1, b"")
     assert b"interrupted" in stderr
-
-
-def test_the_density_report_adds_up_beside_the_bare_vmm(new_node):
-    node = new_node("[memory]\nidle_s = 1\n[pool_manager]\npool_size = 0")
-    sizes = ["--idle", "1", "--workers", "1", "--files", "5"]
-    done = node.run(TARGET / "release/hotbed-loadtest", "--data-dir", node.data_dir, "density", *sizes, "--json")
-    assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
-    ([idle], worked) = report["idle"], report["overcommit"]
-    assert idle["count"] == 1 and 1 < idle["bare_vmm_mib"] < 2 * idle["each_mib"]["vmms"] <= 2 * idle["total_mib"]
-    above = idle["bare_vmm_mib"] if report["emulated"] else 0
-    assert report["aims"][0]["measured"] == pytest.approx(idle["total_mib"] - above)
-    assert (worked["promised_mib"], worked["files"]) == (1024, 5)
-    assert all(worked["used_mib"][part] > 0 for part in ("vmms", "runner", "store", "vm_cache"))
-    assert worked["total_mib"] == pytest.approx(sum(max(0, mib) for mib in worked["used_mib"].values()))
-    wait_for(lambda: not host.vmms(node.pid))

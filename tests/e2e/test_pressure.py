@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import random
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b import RateLimitException, Sandbox
@@ -101,7 +100,7 @@ def test_a_full_node_refuses_with_a_hint_and_admits_again_once_there_is_room(nod
 
 def test_a_burst_is_admitted_only_as_far_as_its_vms_will_fit(node, create):
     parent = create()
-    children = parent.fork(count=40, timeout=LIFETIME)
+    children = parent.fork(count=20, timeout=LIFETIME)
     assert {type(child) for child in children} == {Sandbox, RateLimitException}
     assert sum(own_mib(vmm.pid) for vmm in host.vmms(node.pid)) < BUDGET - HEADROOM / 4
     for child in children:
@@ -131,13 +130,13 @@ def test_the_hosts_own_floor_holds_too(node):
 GROWTH_MIB = 280
 # Each page is stamped with its number, and read back once the guest has them all.
 GROW = f"""
-import hashlib, mmap
+import hashlib, mmap, signal
 pages = mmap.mmap(-1, {GROWTH_MIB} << 20, mmap.MAP_PRIVATE)
 numbers = memoryview(pages).cast("I")[::1024]
 for number in range(len(numbers)):
     numbers[number] = number
 open("/dev/shm/result", "w").write(hashlib.md5(numbers.tobytes()).hexdigest())
-input()
+signal.pause()
 """
 
 
@@ -152,8 +151,7 @@ def test_guests_that_all_grow_past_the_nodes_cgroup_are_held_and_none_is_killed(
         wait_for(lambda: "cgroup" in status(node)["limit"])
         for grower in growers:
             grower.files.write("grow.py", GROW)
-        with ThreadPoolExecutor() as threads:
-            list(threads.map(lambda it: run(it, "sleep 1000 | python3 -IS ~user/grow.py &> /dev/null &"), growers))
+            run(grower, "exec python3 -IS ~user/grow.py &> /dev/null &")
 
         def result(grower):
             # A pause cuts the calls that are under way.

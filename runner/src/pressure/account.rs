@@ -33,8 +33,6 @@ pub(crate) struct Account {
 
 struct Entry {
     standing: Standing,
-    /// What a VM of its size takes to start.
-    start_mib: i64,
     vm: Option<Watched>,
 }
 
@@ -56,12 +54,12 @@ impl Account {
             phase_since: now,
             may_doze: false,
             own: 0,
-            floor: 0,
+            start: start_mib,
             before_holding: 0,
             worked_at: now,
             reclaimed_at: None,
         };
-        Self { entry: Mutex::new(Entry { standing, start_mib, vm: None }), changed: Notify::new(), settings }
+        Self { entry: Mutex::new(Entry { standing, vm: None }), changed: Notify::new(), settings }
     }
 
     /// Says which VMM the sandbox has now. `device` is its disk, if that is a block device.
@@ -71,8 +69,7 @@ impl Account {
         if entry.vm.as_ref().is_none_or(|vm| vm.probe.pid() != vmm) {
             let probe = Arc::new(Probe::new(vmm));
             let own = probe.own_mib();
-            let floor = own.min(entry.start_mib);
-            entry.standing = Standing { own, floor, before_holding: own, reclaimed_at: None, ..entry.standing };
+            entry.standing = Standing { own, before_holding: own, reclaimed_at: None, ..entry.standing };
             entry.vm = Some(Watched { probe, since: Instant::now(), activity: None, device, flush: None });
         }
     }
@@ -99,7 +96,7 @@ impl Account {
 
     /// What the guest did for a reclaim is no work of its own.
     pub(crate) fn reclaimed(&self) {
-        let Entry { standing, vm, .. } = &mut *self.entry.lock();
+        let Entry { standing, vm } = &mut *self.entry.lock();
         if let Some(vm) = vm {
             vm.activity = Some(Activity::since(vm.probe.counters()));
         }
@@ -153,18 +150,19 @@ impl Account {
 
     /// What it holds, and what more it has been promised. Unless that must be `exact`, an old figure may do.
     pub(super) fn weigh(&self, exact: bool) -> (i64, i64) {
-        let Entry { standing, start_mib, vm } = &mut *self.entry.lock();
-        let Some(vm) = vm else { return (0, *start_mib) };
+        let Entry { standing, vm } = &mut *self.entry.lock();
+        let Some(vm) = vm else { return (0, standing.start) };
         let is_new = vm.since.elapsed() < PROMISE_TIME;
-        if exact || is_new {
+        // A VMM that has been killed reads as empty before its memory is free.
+        if (exact || is_new) && standing.phase != Phase::Leaving {
             standing.own = vm.probe.own_mib();
         }
-        (standing.own, if is_new { (*start_mib - standing.own).max(0) } else { 0 })
+        (standing.own, if is_new { (standing.start - standing.own).max(0) } else { 0 })
     }
 
     /// Samples a running guest if that is due, and drops its disk's own cache.
     pub(super) fn look(&self, holding: bool, now: Instant) {
-        let Entry { standing, vm: Some(vm), .. } = &mut *self.entry.lock() else { return };
+        let Entry { standing, vm: Some(vm) } = &mut *self.entry.lock() else { return };
         let is_idle = (now - standing.worked_at).as_secs() >= self.settings.idle_s.into();
         let interval = if is_idle && now - vm.since > IDLE_SAMPLING { IDLE_SAMPLING } else { BUSY_SAMPLING };
         if standing.phase == Phase::Running && vm.activity.as_ref().is_none_or(|it| now - it.sampled_at() >= interval) {

@@ -9,8 +9,6 @@ use hotbed_protocol::node::Pressure;
 
 /// How long the node must have had room to spare before its pools grow again.
 const POOLS_WAIT: Duration = Duration::from_secs(3);
-/// Below this much growth a guest has nothing worth taking back.
-const WORTH_RECLAIMING: i64 = 8;
 /// How long a reclaim keeps others waiting. A guest can drag its own out, and must not stall anybody else's.
 const RECLAIM_TURN: Duration = Duration::from_secs(3);
 /// Long enough for a sample of a guest's activity, and for it to report what it has freed.
@@ -88,8 +86,8 @@ pub(super) struct Standing {
     /// Whether a request wakes it.
     pub(super) may_doze: bool,
     pub(super) own: i64,
-    /// What its VM had to begin with.
-    pub(super) floor: i64,
+    /// What a VM of its size takes to start. Below that, a reclaim would dirty more than it frees.
+    pub(super) start: i64,
     /// What it had when the node last held nobody.
     pub(super) before_holding: i64,
     pub(super) worked_at: Instant,
@@ -116,7 +114,7 @@ impl Standing {
             Pressure::Refusing | Pressure::Holding => (true, [10, 60]),
         };
         let its_turn = |at: Instant| (now - at).as_secs() >= again_s[usize::from(self.worked_at <= at)];
-        quiet_enough && self.own - self.floor >= WORTH_RECLAIMING && self.reclaimed_at.is_none_or(its_turn)
+        quiet_enough && self.own > self.start && self.reclaimed_at.is_none_or(its_turn)
     }
 
     /// Whether it runs, and will give back more if it is left alone.

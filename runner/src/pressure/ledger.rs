@@ -18,6 +18,8 @@ use crate::{Error, node::Node};
 
 /// How long a refusal counts as a demand for room. A client that was told to retry is back by then.
 const DEMAND_TIME: Duration = Duration::from_secs(5);
+/// A reading that is no older than this is not repeated for a refusal.
+const FRESH: Duration = Duration::from_millis(10);
 
 /// What a VM is expected to take as it starts: the VMM's own needs, and the guest kernel's table of its pages.
 pub(crate) fn start_mib(resources: Resources, emulated: bool) -> i64 {
@@ -40,6 +42,7 @@ struct Book {
     /// As last read, with the promises since.
     room: Room,
     limit: String,
+    read_at: Option<Instant>,
     /// The sum of all promises ever made.
     promised_ever: i64,
     refused: Option<(Instant, i64)>,
@@ -54,7 +57,7 @@ impl Ledger {
     /// Promises a VM what it takes to start. The watch's last reading is enough to say yes, but not to say no.
     pub(crate) fn promise(&self, start_mib: i64, resumes: bool, node: &Node) -> Result<Arc<Account>, Error> {
         let mut book = self.book.lock();
-        if book.room.spare(resumes) < start_mib {
+        if book.room.spare(resumes) < start_mib && book.read_at.is_none_or(|at| at.elapsed() > FRESH) {
             drop(book);
             self.read(node);
             book = self.book.lock();
@@ -94,14 +97,14 @@ impl Ledger {
     /// Measures what is left. Returns it with the limit that binds, and the accounts.
     pub(super) fn read(&self, node: &Node) -> (Room, String, Vec<Arc<Account>>) {
         let _reading = self.reading.lock();
-        let (accounts, promised_before, was_calm) = {
+        let (accounts, promised_before, was_roomy) = {
             let mut book = self.book.lock();
             book.accounts.retain(|account| account.strong_count() > 0);
             let accounts: Vec<_> = book.accounts.iter().filter_map(Weak::upgrade).collect();
-            (accounts, book.promised_ever, book.room.pressure() == Pressure::None)
+            (accounts, book.promised_ever, book.room.pressure() < Pressure::Refusing)
         };
         // The VMs come first. What one takes in between then counts twice, and not never.
-        let exact = !was_calm || self.settings.budget_mib.is_some();
+        let exact = !was_roomy || self.settings.budget_mib.is_some();
         let (warm, mut promised) = node.pool.memory();
         let mut own = 0;
         for (held, more) in accounts.iter().map(|account| account.weigh(exact)) {
@@ -127,7 +130,7 @@ impl Ledger {
             wanted: book.refused.filter(|(at, _)| at.elapsed() < DEMAND_TIME).map_or(0, |(_, mib)| mib),
             headroom: self.settings.headroom_in(capacity),
         };
-        book.limit.clone_from(&name);
+        (book.limit, book.read_at) = (name.clone(), Some(Instant::now()));
         (book.room, name, accounts)
     }
 }

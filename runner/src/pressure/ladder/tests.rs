@@ -15,7 +15,7 @@ struct Scene {
 }
 
 impl Scene {
-    /// Each guest has grown to this size, and has 8 MiB that it cannot give back.
+    /// Each guest has grown to this size, from 32 MiB.
     fn new(sizes: &[i64]) -> Self {
         let now = Instant::now();
         let guest = |&own: &i64| Standing {
@@ -23,7 +23,7 @@ impl Scene {
             phase_since: now,
             may_doze: false,
             own,
-            floor: 8,
+            start: 32,
             before_holding: own,
             worked_at: now,
             reclaimed_at: None,
@@ -34,7 +34,7 @@ impl Scene {
     /// The same, with nothing to reclaim.
     fn lean(sizes: &[i64]) -> Self {
         let mut scene = Self::new(sizes);
-        scene.guests.iter_mut().for_each(|guest| guest.floor = i64::MAX / 2);
+        scene.guests.iter_mut().for_each(|guest| guest.start = i64::MAX);
         scene
     }
 
@@ -99,7 +99,7 @@ fn a_guest_that_drags_its_reclaim_out_loses_its_turn() {
 #[test]
 fn idle_sandboxes_pause_only_after_reclaiming_and_no_more_than_is_needed() {
     let mut scene = Scene::lean(&[100; 4]);
-    scene.guests[0].floor = 8;
+    scene.guests[0].start = 32;
     scene.guests[1..].iter_mut().for_each(|guest| guest.may_doze = true);
     scene.guests[1].worked_at += Duration::from_secs(25);
     assert_eq!(scene.after(30, 550), [Reclaiming, Running, Running, Running]);
