@@ -148,7 +148,7 @@ def test_guests_that_all_grow_past_the_nodes_cgroup_are_held_and_none_is_killed(
     events = next(it for name in ("memory.events", "memory.oom_control") if (it := limit.with_name(name)).exists())
     limit.write_text(str(2 * GROWTH_MIB << 20))
     try:
-        wait_for(lambda: "cgroup" in status(node)["limit"])
+        wait_for(lambda: str(limit.parent) in status(node)["limit"])
         for grower in growers:
             grower.files.write("grow.py", GROW)
             run(grower, "exec python3 -IS ~user/grow.py &> /dev/null &")

@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use super::{
     Account, MemorySettings,
     ladder::Room,
-    limits::{Allowance, Limits},
+    limits::Limit,
 };
 use crate::{Error, node::Node};
 
@@ -28,7 +28,7 @@ pub(crate) fn start_mib(resources: Resources, emulated: bool) -> i64 {
 
 pub(crate) struct Ledger {
     pub(super) settings: MemorySettings,
-    limits: Limits,
+    min_free_mib: u32,
     book: Mutex<Book>,
     /// One reading at a time, so that an older one never replaces a newer.
     reading: Mutex<()>,
@@ -51,7 +51,7 @@ struct Book {
 impl Ledger {
     pub(crate) fn new(settings: MemorySettings, min_free_mib: u32) -> Self {
         let (book, reading, alarm) = Default::default();
-        Self { settings, limits: Limits::find(min_free_mib), book, reading, alarm }
+        Self { settings, min_free_mib, book, reading, alarm }
     }
 
     /// Promises a VM what it takes to start. The watch's last reading is enough to say yes, but not to say no.
@@ -110,18 +110,13 @@ impl Ledger {
         for (held, more) in accounts.iter().map(|account| account.weigh(exact)) {
             (own, promised) = (own + held, promised + more);
         }
-        let budget = self.settings.budget_mib.map(|budget| Allowance {
+        let budget = self.settings.budget_mib.map(|budget| Limit {
             name: "of memory.budget_mib".into(),
             capacity: budget.into(),
             available: i64::from(budget) - own - warm.iter().map(|vmm| vmm.own_mib()).sum::<i64>(),
         });
-        let of_vms = node.launcher.confinement.available_memory_mib().map(|available| Allowance {
-            name: "in the cgroups of its VMs".into(),
-            capacity: i64::MAX,
-            available: available.cast_signed(),
-        });
-        let Allowance { name, capacity, available } =
-            budget.into_iter().chain(of_vms).fold(self.limits.read(), Allowance::and);
+        let outer = Limit::read(&node.launcher.confinement, self.min_free_mib);
+        let Limit { name, capacity, available } = budget.into_iter().fold(outer, Limit::and);
 
         let mut book = self.book.lock();
         book.room = Room {
