@@ -140,7 +140,7 @@ signal.pause()
 """
 
 
-@pytest.mark.parametrize("node", [{"memory_budget_mib": 1 << 20}], indirect=True)
+@pytest.mark.parametrize("node", [{"memory_budget_mib": 1 << 20, "runner_min_free_memory_mib": 0}], indirect=True)
 def test_guests_that_all_grow_past_the_nodes_cgroup_are_held_and_none_is_killed(node, create):
     growers = [create(autoPause=False) for _ in range(2)]
     files = [Vmm.of(node, grower).memory_limit for grower in growers]

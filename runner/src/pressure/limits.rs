@@ -16,16 +16,18 @@ impl Limit {
     pub(super) fn read(confinement: &Confinement, min_free_mib: u32) -> Self {
         let mib = |key| kib_field("/proc/meminfo", key).map_or(u32::MAX.into(), |kib| (kib >> 10).cast_signed());
         let host = Self {
-            name: "on the host, above runner.min_free_memory_mib".into(),
+            name: "on the host".into(),
             capacity: mib("MemTotal"),
-            available: mib("MemAvailable") - i64::from(min_free_mib),
+            available: mib("MemAvailable"),
         };
         let cgroups = confinement.memory_limits().into_iter().map(|group| Self {
             name: format!("in the cgroup {}", group.path.display()),
             capacity: group.limit_mib,
             available: group.left_mib,
         });
-        cgroups.fold(host, Self::and)
+        let Self { name, capacity, available } = cgroups.fold(host, Self::and);
+        let name = format!("{name}, above runner.min_free_memory_mib");
+        Self { name, capacity, available: available - i64::from(min_free_mib) }
     }
 
     /// The one that leaves less, with the smaller capacity of the two.
