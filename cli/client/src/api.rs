@@ -8,6 +8,7 @@ use hotbed_protocol::{
         API_KEY_HEADER, NEXT_TOKEN_HEADER, NewSandbox, POOL_HEADER, Pool, Sandbox, SandboxDetail, SetNetwork, SetPool,
         SetTimeout,
     },
+    route::FORWARD_PROTOCOL,
 };
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Method, RequestBuilder, StatusCode, Upgraded, header::HeaderValue};
@@ -15,7 +16,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Envd, Error,
-    http::{CALL_TIMEOUT, Server, json, refusal, secret_header, send},
+    http::{CALL_TIMEOUT, Server, json, secret_header, send, send_expecting},
 };
 
 /// A node, and the key to it. Clones share their connections.
@@ -134,10 +135,8 @@ impl Client {
     /// A plain TCP connection to a port of a sandbox.
     pub async fn open_port(&self, id: &SandboxId, port: u16) -> Result<Upgraded, Error> {
         let request = self.call(Method::GET, &["sandboxes", id.as_str(), "ports", &port.to_string()]);
-        let response = request.header("connection", "upgrade").header("upgrade", "hotbed-tcp").send().await?;
-        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            return Err(refusal(response).await);
-        }
+        let request = request.header("connection", "upgrade").header("upgrade", FORWARD_PROTOCOL);
+        let response = send_expecting(request, |&status| status == StatusCode::SWITCHING_PROTOCOLS).await?;
         Ok(response.upgrade().await?)
     }
 

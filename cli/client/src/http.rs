@@ -9,7 +9,7 @@ use hotbed_protocol::{
     api::{ErrorBody, RATE_LIMITED},
     envd::RpcError,
 };
-use reqwest::{Method, RequestBuilder, Response, Url, header::HeaderValue, redirect};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url, header::HeaderValue, redirect};
 use serde::de::DeserializeOwned;
 
 use crate::Error;
@@ -79,9 +79,17 @@ pub(crate) fn secret_header(what: &str, secret: &str) -> Result<HeaderValue, Err
 
 /// Sends a request, and turns any status but success into the error that its body describes.
 pub(crate) async fn send(request: RequestBuilder) -> Result<Response, Error> {
+    send_expecting(request, StatusCode::is_success).await
+}
+
+/// The same for another kind of good status. Both wait for the tenant's rate, unless the body is a stream.
+pub(crate) async fn send_expecting(
+    request: RequestBuilder,
+    is_good: fn(&StatusCode) -> bool,
+) -> Result<Response, Error> {
     let once = async |request: RequestBuilder| {
         let response = request.send().await?;
-        if response.status().is_success() { Ok(response) } else { Err(refusal(response).await) }
+        if is_good(&response.status()) { Ok(response) } else { Err(refusal(response).await) }
     };
     for _ in 0..RATE_WAITS {
         let Some(copy) = request.try_clone() else { break };
@@ -93,7 +101,7 @@ pub(crate) async fn send(request: RequestBuilder) -> Result<Response, Error> {
     once(request).await
 }
 
-pub(crate) async fn refusal(response: Response) -> Error {
+async fn refusal(response: Response) -> Error {
     let (status, origin) = (response.status(), response.url().origin().ascii_serialization());
     let body = body(response).await.unwrap_or_default();
     if let Ok(ErrorBody { message, error_code, .. }) = serde_json::from_slice(&body) {
