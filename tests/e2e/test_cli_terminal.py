@@ -116,3 +116,17 @@ def test_a_terminal_gets_a_table_that_labels_cannot_steer_unless_json_is_asked_f
         with Terminal("ls", "-m", "suite=table", "--json") as terminal:
             assert terminal.wait() == 0
             assert [entry["metadata"] for entry in json.loads(terminal.read())] == [labels]
+
+
+def test_tenants_keys_and_network_settings_read_as_text_on_a_terminal(node, shared_sandbox):
+    def shown(*args):
+        with Terminal(*args) as terminal:
+            assert terminal.wait() == 0, terminal.read()
+            return terminal.read()
+
+    made = shown("tenant", "create", "tabled", "--sandboxes", "3", "--stored", "2GiB", "--rate", "5")
+    assert re.search(r"tabled +0 of 3 +0 +0 +0 +0 B of 2.00 GiB +5/s", made)
+    [key] = re.findall(r"e2b_[0-9a-f]{40}", shown("key", "create", "--tenant", "tabled", "for ci"))
+    assert re.search(rf"tabled +e2b_…{key[-4:]} .* for ci", shown("key", "ls"))
+    assert "removed tabled" in shown("tenant", "rm", "tabled")
+    assert re.search(r"deny +nothing.*ports +public", shown("network", shared_sandbox.sandbox_id), re.DOTALL)

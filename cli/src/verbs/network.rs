@@ -27,7 +27,7 @@ pub(super) struct Outbound {
     /// Keep it from this address or range, except where --allow says otherwise (repeatable)
     #[arg(long, value_name = "RANGE", value_delimiter = ',')]
     deny: Vec<String>,
-    /// Send its DNS queries to this server, and not to the node's (repeatable)
+    /// With a domain in --allow, let it reach this resolver besides the node's (repeatable)
     #[arg(long, value_name = "IP", value_delimiter = ',')]
     dns: Vec<Ipv4Addr>,
 }
@@ -130,7 +130,7 @@ impl Network {
             let rows = [
                 ("deny", if internet { joined(&network.deny_out, "nothing") } else { "everything".to_owned() }),
                 ("allow", joined(&network.allow_out, "-")),
-                ("dns", joined(&network.dns_servers, "the node's")),
+                ("dns servers", joined(&network.dns_servers, "-")),
                 ("ports", either(network.allow_public_traffic, "public", "private")),
                 ("localhost", either(network.expose_localhost_ports, "reachable", "hidden")),
                 ("mask host", joined(network.mask_request_host.as_slice(), "-")),

@@ -15,7 +15,7 @@ pub struct NewNetwork {
     /// Addresses and ranges that it may not reach.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deny_out: Option<Vec<String>>,
-    /// The IPv4 addresses that answer its DNS queries, in place of the node's resolvers.
+    /// The IPv4 addresses of resolvers that it may reach when `allow_out` has a domain.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dns_servers: Option<Vec<String>>,
     /// Headers to add to its outbound requests.
@@ -72,7 +72,7 @@ pub struct Network {
     /// As it was written.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub deny_out: Vec<String>,
-    /// Empty for the node's resolvers.
+    /// Resolvers that it may reach besides the node's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub dns_servers: Vec<Ipv4Addr>,
     /// Whether its ports answer without the traffic token.
