@@ -83,6 +83,14 @@ class Vmm:
         file = self.file("cpu.weight", "cpu.shares")
         return int(file.read_text()) * 100 // (100 if file.name == "cpu.weight" else 1024)
 
+    def squeeze(self, spare_mib: int) -> None:
+        """Brings the memory limit down to just above what it holds, which no guest can do by growing."""
+        limit, size = self.memory_limit, str((self.anonymous_mib + spare_mib) << 20)
+        limit.write_text(size)
+        for swap, value in (("memory.swap.max", "0"), ("memory.memsw.limit_in_bytes", size)):
+            if limit.with_name(swap).exists():
+                limit.with_name(swap).write_text(value)
+
     def can(self, attempt: str, jailed: bool = False) -> bool:
         """Whether a line of Python succeeds as this VMM's user, on the host or in its jail, with no seccomp filter."""
         uid, code = self.uid, compile(attempt, "attempt", "exec")
