@@ -8,7 +8,8 @@ import subprocess
 import pytest
 from e2b import Sandbox
 
-from harness import SLOWDOWN, host, wait_for
+from harness import SLOWDOWN, wait_for
+from harness.confine import Vmm
 from harness.internet import (
     DNS,
     EXACT,
@@ -145,19 +146,15 @@ def test_a_packet_with_another_source_address_goes_nowhere(internet, guest):
     wait_for(lambda: len(visits_to(internet, SECOND_DNS)) == before + 3)
 
 
-def test_every_namespace_drops_spoofed_packets_and_refuses_metadata_before_anything_is_let_out(node, guest):
-    def rules(vmm):
-        listing = ["nsenter", f"--net=/proc/{vmm.pid}/ns/net", "nft", "list", "chain", "ip", "hotbed", "from_guest"]
-        lines = subprocess.run(listing, capture_output=True, text=True).stdout.splitlines()
-        return [line.partition(" comment")[0].strip() for line in lines[2:-2]]
-
-    for vmm in host.vmms(node.pid):
-        listed = wait_for(lambda vmm=vmm: rules(vmm))
-        assert "policy drop" in listed[0]
-        assert listed[1] == "ip saddr != 198.18.0.2 drop"
-        for closed in ("169.254.0.0/16", "100.100.100.200", "168.63.129.16", "192.0.0.0/24", "224.0.0.0/3"):
-            assert f"ip daddr {closed} goto refuse" in listed
-        assert [line for line in listed[:-1] if "relay" in line] == [f"ip daddr {GATEWAY} th dport 53 goto relay"]
+def test_the_ruleset_drops_spoofed_packets_and_refuses_metadata_before_anything_is_let_out(node, guest):
+    inside = ["nsenter", f"--net=/proc/{Vmm.of(node, guest.sandbox).pid}/ns/net"]
+    listing = subprocess.check_output([*inside, "nft", "list", "chain", "ip", "hotbed", "from_guest"], text=True)
+    rules = [line.partition(" comment")[0].strip() for line in listing.splitlines()[2:-2]]
+    assert "policy drop" in rules[0]
+    assert rules[1] == "ip saddr != 198.18.0.2 drop"
+    for closed in ("169.254.0.0/16", "100.100.100.200", "168.63.129.16", "192.0.0.0/24", "224.0.0.0/3"):
+        assert f"ip daddr {closed} goto refuse" in rules
+    assert [rule for rule in rules[:-1] if "relay" in rule] == [f"ip daddr {GATEWAY} th dport 53 goto relay"]
 
 
 def test_without_internet_access_nothing_leaves_not_even_a_dns_query(internet, guest):
