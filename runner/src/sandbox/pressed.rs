@@ -21,7 +21,7 @@ use crate::{
 /// What is left to do afterwards.
 pub(super) enum Then {
     GoOn,
-    Serve(Command),
+    Serve(Box<Command>),
     Pause(PauseCause),
 }
 
@@ -83,7 +83,7 @@ impl Task {
                 }
             };
             tokio::select! {
-                Some(command) = command => return Then::Serve(command),
+                Some(command) = command => return Then::Serve(Box::new(command)),
                 () = stop.cancelled() => {}
                 _ = ended => {}
                 _ = account.other_than(Phase::Reclaiming) => {}

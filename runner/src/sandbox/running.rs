@@ -58,7 +58,7 @@ impl Task {
                 },
                 _ = account.other_than(Phase::Running) => match self.give_way(&mut vm, &guest, &account, left).await {
                     Then::GoOn => continue,
-                    Then::Serve(command) => command,
+                    Then::Serve(command) => *command,
                     Then::Pause(cause) => {
                         let why = if cause == PauseCause::MemoryPressure { "is idle" } else { "has to make room" };
                         tracing::info!(sandbox = %self.id, "paused, since memory is short and it {why}");
