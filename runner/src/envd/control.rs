@@ -48,11 +48,11 @@ pub(super) async fn exchange(
         (Request::Ping, pong @ Reply::Pong { .. }) => Ok(pong),
         (Request::Metrics, Reply::Metrics(all)) => Ok(Reply::Metrics(newest(all, MAX_SAMPLES).map(sample).collect())),
         (Request::Logs, Reply::Logs(all)) => Ok(Reply::Logs(newest(all, MAX_ENTRIES).map(entry).collect())),
-        (Request::Ping | Request::Metrics | Request::Logs, _)
-        | (_, Reply::Pong { .. } | Reply::Metrics(_) | Reply::Logs(_)) => {
-            Err(io::Error::other("its answer is to another request"))
+        (Request::Reclaim | Request::Memory, state @ Reply::Memory(_)) => Ok(state),
+        (Request::Freeze | Request::Sync | Request::Thaw { .. } | Request::Adopt { .. }, Reply::Done) => {
+            Ok(Reply::Done)
         }
-        (_, reply) => Ok(reply),
+        _ => Err(io::Error::other("its answer is to another request")),
     }
 }
 

@@ -53,7 +53,7 @@ async fn an_endless_answer_is_read_only_up_to_its_requests_limit() {
 #[tokio::test]
 async fn only_the_answer_that_fits_the_request_is_taken() {
     assert_eq!(ask(&Request::Freeze, r#""done""#).await, Ok(Reply::Done));
-    for (request, answer) in [(Request::Freeze, r#"{"logs":[]}"#), (Request::Logs, r#""done""#)] {
+    for (request, answer) in [(Request::Freeze, r#"{"logs":[]}"#), (Request::Memory, r#""done""#)] {
         assert_eq!(ask(&request, answer).await.unwrap_err(), "its answer is to another request");
     }
     for answer in ["", "[".repeat(10_000).as_str(), &json!({FORGERY: 1}).to_string()] {
