@@ -15,6 +15,16 @@ use crate::{
 };
 
 pub(crate) const FILES_PATH: &str = "/files";
+/// What never reaches a guest.
+pub(crate) const HOTBEDS_HEADERS: [&str; 7] = [
+    TOKEN_HEADER,
+    API_KEY_HEADER,
+    TRAFFIC_TOKEN_HEADER,
+    SANDBOX_HEADERS[0],
+    SANDBOX_HEADERS[1],
+    PORT_HEADERS[0],
+    PORT_HEADERS[1],
+];
 const TOKEN_HEADER: &str = "x-access-token";
 const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";
 /// Where E2B's envd takes its identity. Hotbed's takes it on the control port.
@@ -105,8 +115,7 @@ pub(crate) fn signed_url(request: &RequestHeader) -> Result<Option<SignedUrl>, F
 /// Takes Hotbed's credentials and routing out of a request to a guest. `pass` is set for envd only, so the query of a
 /// request to a user's port stays as it is.
 pub(crate) fn strip(request: &mut RequestHeader, pass: Option<&Pass>) -> pingora_core::Result<()> {
-    let ours = [&[TOKEN_HEADER, API_KEY_HEADER, TRAFFIC_TOKEN_HEADER][..], &SANDBOX_HEADERS, &PORT_HEADERS];
-    let is_ours = |name: &&HeaderName| ours.iter().any(|names| names.contains(&name.as_str()));
+    let is_ours = |name: &&HeaderName| HOTBEDS_HEADERS.contains(&name.as_str());
     while let Some(name) = request.headers.keys().find(is_ours).cloned() {
         request.remove_header(&name);
     }

@@ -28,6 +28,12 @@ pub(crate) struct Peer {
     pub(crate) tls: bool,
 }
 
+impl Peer {
+    pub(crate) fn scheme(&self) -> &'static str {
+        if self.tls { "https" } else { "http" }
+    }
+}
+
 pub(crate) enum Session {
     H1(Box<v1::server::HttpSession>),
     H2(Box<v2::server::HttpSession>),

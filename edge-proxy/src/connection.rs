@@ -14,18 +14,18 @@ use pingora_core::{
         },
     },
 };
-use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::AsyncReadExt,
     net::TcpStream,
     task::JoinSet,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    client::{self, Client, Peer},
+    client::{self, Client, DRAIN_TIMEOUT, Peer},
+    express::{self, Outcome},
     failure::Failure,
     proxy::Edge,
     wire::{Direct, MAX_HEAD, Transport, Wire},
@@ -35,14 +35,13 @@ use crate::{
 pub(crate) const IDLE: Duration = Duration::from_secs(620);
 /// How long a new connection has for its handshake, and then for its first request's head.
 const OPENING: Duration = Duration::from_secs(60);
-/// Streams may be silent for ever, so only the kernel's probes find a client that has vanished.
-const PROBES: TcpKeepalive =
-    TcpKeepalive::new().with_time(Duration::from_secs(120)).with_interval(Duration::from_secs(30)).with_retries(4);
 /// Each running command holds a stream.
 const MAX_STREAMS: u32 = 1024;
 /// Uploads that their guests do not read use up the connection's window, so it is that of many streams.
 const STREAM_WINDOW: u32 = 512 << 10;
 const CONNECTION_WINDOW: u32 = 16 << 20;
+/// Room for most heads.
+const FIRST_READ: usize = 2048;
 const H2_PREFACE: &[u8] = b"PRI * HTTP/2.0";
 const TLS_HANDSHAKE: u8 = 0x16;
 
@@ -64,20 +63,21 @@ enum Opened {
     Unencrypted(TcpStream),
 }
 
+/// `socket` must not block.
 pub(crate) async fn serve(socket: std::net::TcpStream, address: IpAddr, shared: Arc<Shared>) -> io::Result<()> {
-    socket.set_nonblocking(true)?;
-    socket.set_nodelay(true)?;
-    SockRef::from(&socket).set_tcp_keepalive(&PROBES)?;
     let address = HeaderValue::try_from(address.to_canonical().to_string()).map_err(io::Error::other)?;
     let peer = Arc::new(Peer { address, tls: shared.tls.is_some() });
-    let opening = timeout(OPENING, Box::pin(open(TcpStream::from_std(socket)?, shared.tls.as_ref())));
+    let opening = timeout(OPENING, open(TcpStream::from_std(socket)?, shared.tls.as_ref()));
     let Some(opened) = shared.stopping.run_until_cancelled(opening).await else { return Ok(()) };
     match opened?? {
         Opened::H1(transport, start) => serve_h1(Wire::new(transport), start, peer, &shared).await,
         Opened::H2(transport) => Box::pin(serve_h2(transport, peer, shared)).await,
         Opened::Unencrypted(socket) => {
-            client::turn_away(Wire::new(Box::new(socket)), &Failure::new(400, "this port speaks TLS; use https://"))
-                .await
+            Box::pin(client::turn_away(
+                Wire::new(Box::new(socket)),
+                &Failure::new(400, "this port speaks TLS; use https://"),
+            ))
+            .await
         }
     }
 }
@@ -89,11 +89,11 @@ async fn open(mut socket: TcpStream, tls: Option<&TlsAcceptor>) -> io::Result<Op
         if first != [TLS_HANDSHAKE] {
             return Ok(Opened::Unencrypted(socket));
         }
-        let stream = Box::new(tls.accept(socket).await?);
+        let stream = Box::new(Box::pin(tls.accept(socket)).await?);
         let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
         return Ok(if is_h2 { Opened::H2(stream) } else { Opened::H1(stream, BytesMut::new()) });
     }
-    let mut start = BytesMut::with_capacity(4096);
+    let mut start = BytesMut::with_capacity(FIRST_READ);
     while start.len() < H2_PREFACE.len() && H2_PREFACE.starts_with(&start) {
         if socket.read_buf(&mut start).await? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
@@ -110,44 +110,73 @@ async fn open(mut socket: TcpStream, tls: Option<&TlsAcceptor>) -> io::Result<Op
 }
 
 /// While the edge drains, an idle connection stays open. Closing it could cross a request, which would be lost.
-async fn serve_h1(wire: Wire, mut start: BytesMut, peer: Arc<Peer>, shared: &Shared) -> io::Result<()> {
+async fn serve_h1(mut wire: Wire, mut pending: BytesMut, peer: Arc<Peer>, shared: &Shared) -> io::Result<()> {
     // Tokens of its own, since asking one takes its lock.
     let (draining, stopping) = (shared.draining.child_token(), shared.stopping.child_token());
-    let (mut patience, mut stopping) = (pin!(sleep(OPENING)), pin!(stopping.cancelled_owned()));
+    let (mut timer, mut stopped) = (pin!(sleep(OPENING)), pin!(stopping.cancelled()));
     loop {
-        let mut session = Box::new(v1::server::HttpSession::new(Box::new(wire.clone())));
-        // A terminal's input or a WebSocket may be silent for as long as it likes.
-        session.set_read_timeout(None);
-        session.set_pipelining_enabled(true);
-        wire.limit_reads(Some(MAX_HEAD.saturating_sub(start.len())));
-        session.set_pipelined_prefix(start);
-        let read = tokio::select! {
-            biased;
-            read = session.read_request() => read,
-            () = &mut patience => return Ok(()),
-            () = &mut stopping => return Ok(()),
+        if pending.is_empty() {
+            pending.reserve(FIRST_READ);
+            tokio::select! {
+                biased;
+                read = wire.read_buf(&mut pending) => if read? == 0 {
+                    return Ok(());
+                },
+                () = &mut timer => return Ok(()),
+                () = &mut stopped => return Ok(()),
+            }
+        }
+        let (is_last, due) = (draining.is_cancelled(), timer.deadline());
+        let sent = match express::answer(&shared.edge, &mut wire, &peer, &mut pending, is_last, timer.as_mut()).await? {
+            Outcome::Answered(true) => {
+                timer.as_mut().reset(Instant::now() + IDLE);
+                continue;
+            }
+            Outcome::Answered(false) => {
+                wire.close();
+                return timeout(DRAIN_TIMEOUT, wire.send()).await?;
+            }
+            Outcome::Sent(sent) => Some(sent),
+            Outcome::Declined => None,
         };
-        let refusal = match read {
-            Ok(Some(_)) => None,
-            Err(_) if wire.is_at_limit() => Some((431, format!("a request's head is limited to {MAX_HEAD} bytes"))),
-            Err(error) if error.etype() == &ErrorType::InvalidHTTPHeader => Some((400, MALFORMED.into())),
-            Ok(None) | Err(_) => return Ok(()),
-        };
-        wire.limit_reads(None);
-        if let Some((status, message)) = refusal {
-            return client::turn_away(wire, &Failure::new(status, message)).await;
-        }
-        if draining.is_cancelled() {
-            session.set_server_keepalive(None);
-        }
-        let mut client = Client::h1(session, wire.clone(), peer.clone());
-        shared.edge.answer(&mut client).await?;
-        match client.finish().await? {
-            Some(next) => start = next,
-            None => return Ok(()),
-        }
-        patience.as_mut().reset(Instant::now() + IDLE);
+        let usual = Box::pin(async {
+            let reading = stopping.run_until_cancelled(timeout_at(due, read_head(&wire, pending)));
+            let Some(Ok(read)) = reading.await else { return Ok(None) };
+            let Some(mut session) = read? else { return Ok(None) };
+            if is_last {
+                session.set_server_keepalive(None);
+            }
+            let mut client = Client::h1(session, wire.clone(), peer.clone());
+            match sent {
+                Some(sent) => shared.edge.answer_sent(&mut client, *sent).await?,
+                None => shared.edge.answer(&mut client).await?,
+            }
+            client.finish().await
+        });
+        let Some(next) = usual.await? else { return Ok(()) };
+        pending = next;
+        timer.as_mut().reset(Instant::now() + IDLE);
     }
+}
+
+/// Reads a request that begins with `start`. `None` if there is none, or if it has been refused.
+async fn read_head(wire: &Wire, start: BytesMut) -> io::Result<Option<Box<v1::server::HttpSession>>> {
+    let mut session = Box::new(v1::server::HttpSession::new(Box::new(wire.clone())));
+    // A terminal's input or a WebSocket may be silent for as long as it likes.
+    session.set_read_timeout(None);
+    session.set_pipelining_enabled(true);
+    wire.limit_reads(Some(MAX_HEAD.saturating_sub(start.len())));
+    session.set_pipelined_prefix(start);
+    let read = session.read_request().await;
+    let is_too_long = wire.is_at_limit();
+    wire.limit_reads(None);
+    let refusal = match read {
+        Ok(Some(_)) => return Ok(Some(session)),
+        Err(_) if is_too_long => Failure::new(431, format!("a request's head is limited to {MAX_HEAD} bytes")),
+        Err(error) if error.etype() == &ErrorType::InvalidHTTPHeader => Failure::new(400, MALFORMED),
+        Ok(None) | Err(_) => return Ok(None),
+    };
+    client::turn_away(wire.clone(), &refusal).await.map(|()| None)
 }
 
 const MALFORMED: &str = "the request's head is malformed, has over 256 fields, or its URL needs percent-encoding";

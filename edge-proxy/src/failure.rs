@@ -37,6 +37,11 @@ impl Failure {
         Self { status, body: json!({ "code": status, "message": message.into() }), retry_after: 1 }
     }
 
+    /// The API's own refusal.
+    pub(crate) fn from_api(status: u16, body: Value, retry_after: Option<u32>) -> Self {
+        Self { status, body, retry_after: retry_after.unwrap_or(1) }
+    }
+
     pub(crate) fn rpc(error: &RpcError) -> Self {
         Self { status: error.code.status(), body: json!(error), retry_after: 1 }
     }

@@ -4,8 +4,8 @@ use hotbed_protocol::envd::STREAM_CONTENT_TYPE;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, Version,
     header::{
-        ALT_SVC, CONNECTION, CONTENT_LENGTH, CONTENT_SECURITY_POLICY, CONTENT_TYPE, COOKIE, HOST, PROXY_AUTHENTICATE,
-        PROXY_AUTHORIZATION, TE, TRAILER, TRANSFER_ENCODING, UPGRADE, VARY, X_CONTENT_TYPE_OPTIONS,
+        ALT_SVC, CONNECTION, CONTENT_LENGTH, CONTENT_SECURITY_POLICY, CONTENT_TYPE, COOKIE, HOST, TRANSFER_ENCODING,
+        UPGRADE, VARY, X_CONTENT_TYPE_OPTIONS,
     },
 };
 use pingora_core::Result;
@@ -13,6 +13,19 @@ use pingora_http::{RequestHeader, ResponseHeader};
 
 use crate::{client::Peer, target::Address};
 
+/// The fields that are always for one connection.
+pub(crate) const HOP_BY_HOP: [&str; 10] = [
+    "connection",
+    "http2-settings",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 const ROUTING_HEADERS: &str = "e2b-sandbox-id, e2b-sandbox-port, x-agentenv-sandbox-id, x-agentenv-target-port";
@@ -81,7 +94,7 @@ pub(crate) fn introduce(head: &mut RequestHeader, peer: &Peer, mask: Option<&str
     }
     // Without TLS here, a balancer in front may have ended it.
     if peer.tls || !head.headers.contains_key(FORWARDED_PROTO) {
-        head.insert_header("X-Forwarded-Proto", HeaderValue::from_static(if peer.tls { "https" } else { "http" }))?;
+        head.insert_header("X-Forwarded-Proto", HeaderValue::from_static(peer.scheme()))?;
     }
     if let Some((mask, host)) = mask.and_then(|mask| Some((mask, head.headers.get(HOST)?.clone()))) {
         head.insert_header("X-Forwarded-Host", host)?;
@@ -127,13 +140,11 @@ pub(crate) fn is_connect_stream(head: &ResponseHeader) -> bool {
 /// that frame or address a message.
 fn hop_by_hop(headers: &HeaderMap) -> impl Iterator<Item = &HeaderName> {
     let names_any = headers.contains_key(CONNECTION);
-    headers.keys().filter(move |&name| match *name {
-        CONNECTION | TRANSFER_ENCODING | UPGRADE | TE | TRAILER | PROXY_AUTHENTICATE | PROXY_AUTHORIZATION => true,
-        CONTENT_LENGTH | HOST => false,
-        _ => {
-            matches!(name.as_str(), "keep-alive" | "proxy-connection" | "http2-settings")
-                || names_any && tokens(headers, CONNECTION).any(|named| named.eq_ignore_ascii_case(name.as_ref()))
-        }
+    let is_named = move |name: &HeaderName| {
+        names_any && tokens(headers, CONNECTION).any(|named| named.eq_ignore_ascii_case(name.as_ref()))
+    };
+    headers.keys().filter(move |&name| {
+        HOP_BY_HOP.contains(&name.as_str()) || name != CONTENT_LENGTH && name != HOST && is_named(name)
     })
 }
 

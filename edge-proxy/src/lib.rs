@@ -9,6 +9,7 @@ mod client;
 mod connection;
 mod descriptors;
 mod exchange;
+mod express;
 mod failure;
 mod frames;
 mod handover;

@@ -10,9 +10,10 @@ use std::{
 
 use bytes::Bytes;
 use hotbed_protocol::{
-    Error, ErrorKind, Secret,
+    Error, ErrorKind, SandboxId, Secret,
     api::API_KEY_HEADER,
     guest::ENVD_PORT,
+    network::Ingress,
     route::{Route, is_envds},
 };
 use http::Method;
@@ -35,6 +36,7 @@ use crate::{
     tls::GuestTls,
     tunnel::Tunnels,
     upstream::{self, Dialect, Upstream},
+    wire::Wire,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -65,6 +67,14 @@ struct Guest {
     address: Address,
     /// Set for envd.
     pass: Option<Pass>,
+}
+
+/// A connection that the short cut uses for one request.
+pub(crate) struct Sent {
+    pub(crate) socket: Socket,
+    wire: Wire,
+    guest: Guest,
+    key: u64,
 }
 
 enum Admitted {
@@ -105,6 +115,36 @@ impl Edge {
             Err(failure) => Err(failure),
         };
         match outcome {
+            Ok(sent) => sent,
+            Err(failure) => client.send(failure.reply()).await,
+        }
+    }
+
+    /// An idle connection to a user's port for which a request needs no check and no rewrite.
+    pub(crate) fn idle_public_port(&self, sandbox: &SandboxId, port: u16) -> Option<Sent> {
+        let route = self.routes.fresh(sandbox)?;
+        let Ingress { traffic_token: None, mask_host: None, https_ports, hide_localhost: _ } = &route.ingress else {
+            return None;
+        };
+        if is_envds(port) || https_ports.contains(&port) {
+            return None;
+        }
+        let guest = Guest { route, port, address: Address::Host, pass: None };
+        let key = self.pool_key(Some(&guest), Dialect::H1);
+        let Upstream::H1(wire, socket) = self.pool.take(key)? else { return None };
+        Some(Sent { socket, wire, guest, key })
+    }
+
+    pub(crate) fn keep(&self, sent: Sent) {
+        self.pool.put(sent.key, Upstream::H1(sent.wire, sent.socket), USER_IDLE);
+    }
+
+    /// Like [`Self::answer`], for a request that the short cut has sent.
+    pub(crate) async fn answer_sent(&self, client: &mut Client, sent: Sent) -> io::Result<()> {
+        let Sent { socket, wire, guest, key } = sent;
+        let way = Way { address: Some(guest.address), ..Way::default() };
+        let exchange = Exchange::new(upstream::awaiting(wire.clone()), false, way, Some(self.reply_timeout));
+        match self.carry(client, exchange, Upstream::H1(wire, socket), key, Some(&guest)).await {
             Ok(sent) => sent,
             Err(failure) => client.send(failure.reply()).await,
         }
@@ -191,12 +231,12 @@ impl Edge {
         if let Some(guest) = &guest {
             access::strip(&mut head, guest.pass.as_ref())?;
         }
-        let (dialect, keep) = match user {
+        let dialect = match user {
             Some(Guest { route, port, .. }) => {
                 headers::introduce(&mut head, &client.peer, route.ingress.mask_host.as_deref(), *port)?;
-                (Dialect::choose(request, route.ingress.https_ports.contains(port)), USER_IDLE)
+                Dialect::choose(request, route.ingress.https_ports.contains(port))
             }
-            None => (Dialect::H1, IDLE),
+            None => Dialect::H1,
         };
 
         let mut key = self.pool_key(guest.as_ref(), dialect);
@@ -212,13 +252,26 @@ impl Edge {
             Ok(ends) => ends,
             Err(fault) => return Err(Box::pin(self.explain(fault, guest.as_ref())).await),
         };
-        let mut exchange = Exchange::new(ends, has_body, way, guest.is_some().then_some(self.reply_timeout));
+        let exchange = Exchange::new(ends, has_body, way, guest.is_some().then_some(self.reply_timeout));
+        self.carry(client, exchange, upstream, key, guest.as_ref()).await
+    }
+
+    /// Runs an exchange, and keeps its connection under `key` if that can take another.
+    async fn carry(
+        &self,
+        client: &mut Client,
+        mut exchange: Exchange,
+        upstream: Upstream,
+        key: u64,
+        guest: Option<&Guest>,
+    ) -> Result<io::Result<()>, Failure> {
+        let keep = if guest.is_some_and(|guest| guest.port != ENVD_PORT) { USER_IDLE } else { IDLE };
         match exchange.run(client).await {
             Ok(()) if exchange.leaves_connection_usable() => self.pool.put(key, upstream, keep),
             Ok(()) => {}
             Err(fault) => {
                 drop(upstream);
-                return Box::pin(self.recover(client, exchange, fault, guest.as_ref())).await;
+                return Box::pin(self.recover(client, exchange, fault, guest)).await;
             }
         }
         Ok(Ok(()))

@@ -9,10 +9,10 @@ use std::{
 
 use hotbed_protocol::{
     Error, ErrorKind, SandboxId, Secret,
-    api::{API_KEY_HEADER, ErrorBody},
+    api::API_KEY_HEADER,
     route::{Route, SignedUrl},
 };
-use http::HeaderValue;
+use http::{HeaderValue, header::RETRY_AFTER};
 use parking_lot::RwLock;
 use reqwest::{Client, RequestBuilder};
 
@@ -54,6 +54,11 @@ impl Routes {
         })
     }
 
+    /// What [`Self::find`] would give without asking.
+    pub(crate) fn fresh(&self, id: &SandboxId) -> Option<Arc<Route>> {
+        self.known.read().get(id).filter(|(_, since)| since.elapsed() < FRESH).map(|(route, _)| route.clone())
+    }
+
     pub(crate) async fn find(&self, id: &SandboxId) -> Result<Arc<Route>, Error> {
         let known = self.known.read().get(id).cloned();
         match known {
@@ -76,9 +81,10 @@ impl Routes {
         let no_answer = |_| Failure::new(503, "the pool manager cannot be reached");
         let request = key.into_iter().fold(request, |request, key| request.header(API_KEY_HEADER, key));
         let response = request.send().await.map_err(no_answer)?;
+        let retry_after = response.headers().get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
         match response.status().as_u16() {
             200 => Ok(()),
-            status => Err(Failure::new(status, response.json::<ErrorBody>().await.map_err(no_answer)?.message)),
+            status => Err(Failure::from_api(status, response.json().await.map_err(no_answer)?, retry_after)),
         }
     }
 

@@ -1,10 +1,20 @@
 //! Accepts connections, and shares them out among threads. Pingora's own server is not used, because it binds the port
 //! itself, takes over signals and ends the process.
 
-use std::{future::pending, io, net::TcpListener, num::NonZero, os::fd::AsFd, sync::Arc, time::Duration};
+use std::{
+    future::pending,
+    io,
+    net::{IpAddr, SocketAddr, TcpListener, TcpStream},
+    num::NonZero,
+    os::fd::AsFd,
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::future::{BoxFuture, join_all};
 use hotbed_protocol::Secret;
+use rustix::net::SocketFlags;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::{io::unix::AsyncFd, runtime::Handle, sync::Semaphore};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -18,6 +28,9 @@ use crate::{
 const STOP_GRACE: Duration = Duration::from_secs(2);
 /// The pause after a failed accept, which is most often a lack of descriptors.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+/// Streams may be silent for ever, so only the kernel's probes find a client that has vanished.
+const PROBES: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(120)).with_interval(Duration::from_secs(30)).with_retries(4);
 
 /// Where clients come in.
 #[derive(Debug)]
@@ -112,19 +125,22 @@ async fn attend(
     limit: usize,
 ) -> io::Result<()> {
     listener.set_nonblocking(true)?;
+    // Accepted sockets inherit these.
+    SockRef::from(&listener).set_tcp_nodelay(true)?;
+    SockRef::from(&listener).set_tcp_keepalive(&PROBES)?;
     // SAFETY: a listener owns its descriptor, and never changes it.
     let listener = unsafe { AsyncFd::register(listener) }?;
     let places = Arc::new(Semaphore::new(limit));
-    let accept = async {
+    let accepting = async {
         while let Ok(place) = places.clone().acquire_owned().await {
-            match listener.async_io(tokio::io::Interest::READABLE, TcpListener::accept).await {
+            match listener.async_io(tokio::io::Interest::READABLE, accept).await {
                 Ok((socket, peer)) => {
                     let worker = workers.iter().min_by_key(|worker| worker.connections.len()).unwrap_or(&workers[0]);
                     let shared = shared.clone();
                     let serve = async move {
                         let _place = place;
                         // A connection that fails has nobody left to tell.
-                        let _ = connection::serve(socket, peer.ip(), shared).await;
+                        let _ = connection::serve(socket, peer, shared).await;
                     };
                     worker.connections.spawn_on(serve, &worker.runtime);
                 }
@@ -142,8 +158,14 @@ async fn attend(
         }
     };
     tokio::select! {
-        () = accept => Ok(()),
+        () = accepting => Ok(()),
         () = shared.stopping.cancelled() => Ok(()),
         outcome = succeeded => outcome,
     }
+}
+
+fn accept(listener: &TcpListener) -> io::Result<(TcpStream, IpAddr)> {
+    let (socket, peer) = rustix::net::acceptfrom_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
+    let peer = SocketAddr::try_from(peer.ok_or(io::ErrorKind::NotConnected)?)?;
+    Ok((socket.into(), peer.ip()))
 }

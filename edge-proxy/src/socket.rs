@@ -18,8 +18,8 @@ use tokio::{
     task::AbortHandle,
 };
 
-/// More than a runner lets a socket hold.
-const MAX_UNREAD: u64 = 2 << 20;
+/// The most that is kept at a cut. It is more than a runner lets a socket to envd hold.
+const MAX_UNREAD: u64 = 768 << 10;
 
 thread_local! {
     static THIS_THREAD: ThreadId = thread::current().id();
@@ -66,6 +66,12 @@ impl Socket {
         socket
     }
 
+    /// Gives back what has been read, for the next reader.
+    pub(crate) fn unread(&self, bytes: &[u8]) {
+        let mut state = self.0.lock();
+        state.unread = [bytes, &state.unread].concat().into();
+    }
+
     /// Whether it is open and has nothing to read, as far as its runtime has heard. Otherwise it must be dropped.
     pub(crate) fn is_quiet(&self) -> bool {
         let state = self.0.lock();
@@ -104,7 +110,7 @@ pub(crate) fn this_thread() -> ThreadId {
     THIS_THREAD.with(|id| *id)
 }
 
-/// Lets go of the socket as soon as the runner cuts it, however slow the client is. The guest takes whatever the host
+/// Lets go of the socket as soon as the runner cuts it, however slow the client is. envd takes whatever the host
 /// has acknowledged as delivered, so that is kept for the reader.
 async fn watch(channel: Arc<UnixStream>, socket: Weak<Mutex<State>>) {
     while channel.readable().await.is_ok() && channel.try_read(&mut [0]).is_err_and(|error| would_block(&error)) {}

@@ -128,6 +128,11 @@ pub(crate) fn is_preflight(request: &RequestHeader) -> bool {
     request.method == Method::OPTIONS && request.headers.contains_key(ACCESS_CONTROL_REQUEST_METHOD)
 }
 
+/// The sandbox and the port that a host names, if it is a good name of that form.
+pub(crate) fn by_host(host: &str) -> Option<(SandboxId, u16)> {
+    split_host(host).and_then(|(port, id)| Some((id, parse_port(port).ok()?)))
+}
+
 fn split_host(host: &str) -> Option<(&str, SandboxId)> {
     let (port, id) = host.split(['.', ':']).next()?.split_once('-')?;
     let is_number = !port.is_empty() && port.bytes().all(|byte| byte.is_ascii_digit());

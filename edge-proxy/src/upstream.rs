@@ -164,6 +164,12 @@ impl Upstream {
     }
 }
 
+/// Both ends of a connection on which a whole GET has been sent.
+pub(crate) fn awaiting(wire: Wire) -> (Inlet, Outlet) {
+    wire.limit_reads(Some(MAX_HEAD));
+    (Inlet::H1(Box::new(HttpSession::new(Box::new(wire.clone()))), wire), Outlet::Shut)
+}
+
 /// Both ends of a connection that carries plain TCP.
 pub(crate) fn raw(socket: Socket) -> pingora_core::Result<(Inlet, Outlet)> {
     let (wire, mut head) = (Wire::new(Box::new(socket)), ResponseHeader::build(StatusCode::SWITCHING_PROTOCOLS, None)?);

@@ -122,6 +122,21 @@ impl Wire {
         Poll::Ready(Ok(()))
     }
 
+    /// Sends bytes without copying them. The queue must be empty.
+    pub(crate) async fn send_directly(&self, mut bytes: &[u8]) -> io::Result<()> {
+        std::future::poll_fn(|cx| {
+            let mut state = self.0.lock();
+            while !bytes.is_empty() {
+                match ready!(Pin::new(&mut state.transport).poll_write(cx, bytes))? {
+                    0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                    sent => bytes.advance(sent),
+                }
+            }
+            Pin::new(&mut state.transport).poll_flush(cx)
+        })
+        .await
+    }
+
     pub(crate) async fn send(&self) -> io::Result<()> {
         std::future::poll_fn(|cx| self.poll_send(cx)).await
     }

@@ -4,6 +4,7 @@
 //! sandbox's address in that sandbox's network namespace. The edge reaches it as it reaches any guest. nginx runs in
 //! the namespace too, and listens on a socket of the host's, so that both proxies have the same two hops.
 
+mod cores;
 mod nginx;
 mod stage;
 mod wrk;
@@ -16,6 +17,7 @@ use hotbed_protocol::guest::GUEST_ADDR;
 use serde::Serialize;
 
 use self::{
+    cores::Cores,
     nginx::{Nginx, UPSTREAM_PORT},
     stage::{Stage, cpu_seconds},
     wrk::Figures,
@@ -35,7 +37,7 @@ pub(crate) struct Options {
     #[arg(long, default_value = "5")]
     rounds: NonZero<u32>,
     /// Which loads to run
-    #[arg(long, value_delimiter = ',', default_value = "small,serial,fresh,large")]
+    #[arg(long, value_delimiter = ',', default_value = "small,serial,fresh,large,routed")]
     loads: Vec<Load>,
     /// The nginx binary [default: nginx/nginx in this program's target folder, else nginx in PATH]
     #[arg(long, value_name = "FILE")]
@@ -53,6 +55,8 @@ enum Load {
     Fresh,
     /// 1 MiB on 8 kept connections
     Large,
+    /// As small, but by E2B's headers, which take the edge's longer way
+    Routed,
 }
 
 impl Load {
@@ -62,7 +66,7 @@ impl Load {
 
     fn connections(self) -> u32 {
         match self {
-            Self::Small | Self::Fresh => 64,
+            Self::Small | Self::Fresh | Self::Routed => 64,
             Self::Serial => 1,
             Self::Large => 8,
         }
@@ -76,6 +80,7 @@ pub(crate) struct Report {
     nginx_version: String,
     /// Of the edge, and as many workers of nginx.
     threads: usize,
+    proxy_cores: usize,
     seconds: u32,
     rounds: u32,
     loads: Vec<Compared>,
@@ -98,9 +103,9 @@ pub(crate) async fn run(bench: &Bench, options: &Options, data_dir: &std::path::
     let edge: SocketAddr = (endpoint.trim().strip_prefix("http://").and_then(|address| address.parse().ok()))
         .context("this benchmark needs a node that serves plain HTTP")?;
     let node = stage::node_pid(data_dir).await?;
-    let threads = stage::edge_threads(node)?;
     let sandbox = bench.create().await?.sandbox.sandbox_id;
-    let stage = Stage::set(data_dir, &sandbox, &bench.name).await?;
+    let stage = Stage::set(data_dir, &sandbox, &bench.name, Cores::share_out(node)?).await?;
+    let threads = stage.cores.edge_threads();
 
     let program = options.nginx.clone().unwrap_or_else(nginx::default_program);
     let nginx_version = nginx::version(&program).await?;
@@ -124,7 +129,7 @@ pub(crate) async fn run(bench: &Bench, options: &Options, data_dir: &std::path::
                 let (address, pid) = targets[which];
                 let (is_nginx, inside) = (pid != node, which == 0);
                 let before = cpu_seconds(pid, is_nginx)?;
-                let run = wrk::run(&stage, inside, address, &host, load, options.seconds.get());
+                let run = wrk::run(&stage, inside, address, &sandbox, load, options.seconds.get());
                 let run = bench.unless_stopped(run).await??;
                 runs[which].push(run.figures(cpu_seconds(pid, is_nginx)? - before));
             }
@@ -148,7 +153,8 @@ pub(crate) async fn run(bench: &Bench, options: &Options, data_dir: &std::path::
         ]
     });
     let (conditions, seconds, rounds) = (bench.conditions.clone(), options.seconds.get(), options.rounds.get());
-    Ok(Report { conditions, nginx_version, threads, seconds, rounds, aims: aims.collect(), loads })
+    let proxy_cores = stage.cores.proxy.split(',').count();
+    Ok(Report { conditions, nginx_version, threads, proxy_cores, seconds, rounds, aims: aims.collect(), loads })
 }
 
 /// wrk does not look at bodies.
@@ -163,7 +169,11 @@ async fn check_reply(address: SocketAddr, host: &str, len: usize) -> anyhow::Res
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { conditions: Conditions { host, .. }, nginx_version, threads, seconds, rounds, .. } = self;
-        writeln!(f, "Host:  {}, {} cores, shared by wrk, the proxy and the upstream", host.cpu_model, host.cores)?;
+        writeln!(
+            f,
+            "Host:  {}, {} cores; the proxy has {}, and wrk and the upstream the rest",
+            host.cpu_model, host.cores, self.proxy_cores
+        )?;
         writeln!(f, "Proxy: {threads} threads or workers; {nginx_version}; medians of {rounds} runs of {seconds} s")?;
         for Compared { load, reply_bytes, connections, upstream, nginx, edge } in &self.loads {
             let title = format!("{load:?}: {reply_bytes} bytes, {connections} at a time");

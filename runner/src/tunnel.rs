@@ -2,7 +2,12 @@
 
 pub(crate) mod lend;
 
-use std::{io, os::fd::AsFd, pin::pin, time::Duration};
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd},
+    pin::pin,
+    time::Duration,
+};
 
 use axum::{
     extract::Request,
@@ -35,8 +40,8 @@ use crate::{
 };
 
 const BUFFER: usize = 64 << 10;
-/// Bounds what a guest can make the host hold for a connection whose client does not read. The kernel doubles it.
-const RECEIVE_BUFFER: usize = 256 << 10;
+/// The most of envd's output that the host acknowledges ahead of its reader. An edge keeps all of it at a cut.
+const ENVD_WINDOW: libc::c_int = 512 << 10;
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 /// How long the edge gets, once the tunnel is cut, to take what the guest had sent by then.
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
@@ -126,12 +131,21 @@ async fn connect(slot: &NetSlot, port: u16, localhost: bool) -> io::Result<TcpSt
         };
         match (outcome, pauses.next()) {
             (Err(error), Some(pause)) if is_refused(&error) => tokio::time::sleep(pause).await,
-            (outcome, _) => {
-                let inside = outcome?;
-                set_socket_recv_buffer_size(&inside, RECEIVE_BUFFER)?;
-                return Ok(inside);
-            }
+            (Ok(envd), _) if port == ENVD_PORT => return limit_window(&envd).map(|()| envd),
+            (outcome, _) => return outcome,
         }
+    }
+}
+
+fn limit_window(socket: &TcpStream) -> io::Result<()> {
+    // The kernel doubles it, and no longer widens the window by itself.
+    set_socket_recv_buffer_size(socket, ENVD_WINDOW as usize / 2)?;
+    let window = ENVD_WINDOW;
+    let (pointer, len) = ((&raw const window).cast(), size_of_val(&window) as libc::socklen_t);
+    // SAFETY: the pointer and the length describe `window`, which outlives the call.
+    match unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_WINDOW_CLAMP, pointer, len) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
     }
 }
 

@@ -195,6 +195,16 @@ def test_an_upload_arrives_whole_with_or_without_a_length(either, guest):
         assert either.put("/", content=content, headers=at(guest)).json()["sha256"] == hashlib.sha256(body).hexdigest()
 
 
+def test_a_reply_on_a_kept_connection_arrives_whole_or_visibly_cut(web, guest):
+    for size in (0, 1, 3 << 20):
+        web.get("/", headers=at(guest))
+        is_whole = web.get(f"/sized?{size}", headers=at(guest)).content == (b"0123456" * size)[:size]
+        assert is_whole
+    web.get("/", headers=at(guest))
+    with pytest.raises(httpx.RemoteProtocolError):
+        web.get("/cut-short", headers=at(guest))
+
+
 def test_an_http2_request_is_answered_piece_by_piece_while_it_is_open(node, guest):
     with contextlib.closing(H2(node, guest, WEB, "/echo")) as stream:
         for piece in (b"one", b"two"):

@@ -26,6 +26,7 @@ RAW = {
     "/not-http": b"SSH-2.0-OpenSSH\r\n\r\n",
     "/switch": b"HTTP/1.1 101 Switching\r\nUpgrade: h2c\r\nConnection: Upgrade\r\n\r\n",
     "/two-replies": b"HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\noneHTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\ntwo",
+    "/cut-short": b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf",
     "/until-close": b'HTTP/1.0 200 OK\r\nAlt-Svc: h3=":1"\r\n\r\nall of it',
 }
 
@@ -70,6 +71,8 @@ class Web(BaseHTTPRequestHandler):
         elif url.path in ("/silent", "/unfinished"):
             self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\nbegun" if url.path == "/unfinished" else b"")
             self.rfile.read()
+        elif url.path == "/sized":
+            self.reply((b"0123456" * (int(url.query) // 7 + 1))[: int(url.query)])
         elif url.path == "/page":
             with open("page.html", "rb") as page:
                 self.reply(page.read(), "text/html", "Set-Cookie: a=1\r\nSet-Cookie: b=2\r\n")

@@ -90,11 +90,13 @@ impl Nginx {
         );
         let file = format!("{name}.conf");
         fs::write(stage.dir.join(&file), config)?;
-        let (mut command, mut stop) = (stage.inside(program).into_std(), std::process::Command::new(program));
+        let (mut command, mut stop) = (stage.inside("taskset").into_std(), std::process::Command::new(program));
+        let cores = if listener.is_some() { &stage.cores.proxy } else { &stage.cores.load };
+        command.args(["--cpu-list", cores]).arg(program);
         for command in [&mut command, &mut stop] {
             command.arg("-p").arg(&stage.dir).args(["-e", "stderr", "-c", &file]).stdout(Stdio::null());
         }
-        stop.args(["-s", "stop"]);
+        stop.args(["-s", "stop"]).stderr(Stdio::null());
         if let Some(listener) = listener {
             // That is how nginx is told of a socket that it inherits.
             command.stdin(OwnedFd::from(listener)).env("NGINX", "0;");

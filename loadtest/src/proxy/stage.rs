@@ -15,23 +15,26 @@ use anyhow::{Context, ensure};
 use hotbed_protocol::{SandboxId, guest::GUEST_ADDR, route::lender_name};
 use tokio::{net::UnixStream, process::Command};
 
+use super::cores::Cores;
+
 /// The unit of the times in `/proc/PID/stat`.
 const TICKS_PER_SECOND: f64 = 100.0;
 
 pub(super) struct Stage {
     namespace: File,
     pub(super) dir: PathBuf,
+    pub(super) cores: Cores,
 }
 
 impl Stage {
     /// Gives the guest's address to the loopback of its namespace. The sandbox is good only for killing afterwards.
-    pub(super) async fn set(data_dir: &Path, sandbox: &SandboxId, name: &str) -> anyhow::Result<Self> {
+    pub(super) async fn set(data_dir: &Path, sandbox: &SandboxId, name: &str, cores: Cores) -> anyhow::Result<Self> {
         let namespace = File::open(format!("/proc/{}/ns/net", vmm_pid(data_dir, sandbox)?))?;
         let is_own = namespace.metadata()?.ino() == fs::metadata("/proc/self/ns/net")?.ino();
         ensure!(!is_own, "the sandbox's VMM has no network namespace of its own");
         let dir = std::env::temp_dir().join(name);
         DirBuilder::new().mode(0o700).create(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
-        let stage = Self { namespace, dir };
+        let stage = Self { namespace, dir, cores };
         // The runner's rules and routes would refuse the proxies' packets, or send them to the guest.
         output(stage.inside("ip").args(["route", "flush", "table", "local", "proto", "static"])).await?;
         output(stage.inside("nft").args(["flush", "ruleset"])).await?;
@@ -77,11 +80,6 @@ pub(super) async fn node_pid(data_dir: &Path) -> anyhow::Result<u32> {
     let runner = fs::read_to_string(data_dir.join("runner-address"))?.trim().parse()?;
     let lender = UnixStream::connect(format!("\0{}", lender_name(runner))).await;
     Ok(lender?.peer_cred()?.pid().context("cannot find the node's process")?.unsigned_abs())
-}
-
-pub(super) fn edge_threads(node: u32) -> anyhow::Result<usize> {
-    let names = fs::read_dir(format!("/proc/{node}/task"))?.flatten().map(|task| fs::read(task.path().join("comm")));
-    Ok(names.flatten().filter(|name| name == b"edge\n").count().max(1))
 }
 
 /// The CPU time, in user and kernel mode, that a process has used, or else that its children have.

@@ -3,11 +3,13 @@
 use std::{fs, net::SocketAddr};
 
 use anyhow::{Context, ensure};
+use hotbed_protocol::SandboxId;
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
 use super::{
     Load,
+    nginx::UPSTREAM_PORT,
     stage::{Stage, output},
 };
 
@@ -43,15 +45,22 @@ pub(super) async fn run(
     stage: &Stage,
     inside: bool,
     address: SocketAddr,
-    host: &str,
+    sandbox: &SandboxId,
     load: Load,
     seconds: u32,
 ) -> anyhow::Result<Run> {
     let script = stage.dir.join("report.lua");
     fs::write(&script, SCRIPT)?;
-    let mut wrk = if inside { stage.inside("wrk") } else { Command::new("wrk") };
+    let mut wrk = if inside { stage.inside("taskset") } else { Command::new("taskset") };
+    wrk.args(["--cpu-list", &stage.cores.load, "wrk"]);
     wrk.args(["--threads", "1", "--timeout", "30s", "--duration", &format!("{seconds}s")]);
-    wrk.args(["--connections", &load.connections().to_string(), "--header", &format!("Host: {host}")]);
+    wrk.args(["--connections", &load.connections().to_string()]);
+    if load == Load::Routed {
+        wrk.args(["--header", &format!("E2b-Sandbox-Id: {sandbox}")]);
+        wrk.args(["--header", &format!("E2b-Sandbox-Port: {UPSTREAM_PORT}")]);
+    } else {
+        wrk.args(["--header", &format!("Host: {UPSTREAM_PORT}-{sandbox}.localhost")]);
+    }
     if load == Load::Fresh {
         wrk.args(["--header", "Connection: close"]);
     }
