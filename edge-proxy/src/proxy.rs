@@ -42,7 +42,7 @@ use crate::{
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a broken request waits to learn whether its sandbox is gone.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a connection to a user's server is kept idle. A request that crosses the server's own close is lost, and
+/// How long a connection to a user's server is kept idle. A POST that crosses the server's own close is lost, and
 /// common servers close after as little as 2 s.
 const USER_IDLE: Duration = Duration::from_millis(1500);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -108,8 +108,8 @@ impl Edge {
     /// Sends a whole reply, or fails. The client's connection or stream must then be dropped.
     pub(crate) async fn answer(&self, client: &mut Client) -> io::Result<()> {
         let outcome = match self.admit(client.session.request_mut()).await {
-            Ok(Admitted::Api) => self.pass_on(client, None).await,
-            Ok(Admitted::Guest(guest)) => self.pass_on(client, Some(guest)).await,
+            Ok(Admitted::Api) => self.pass_on(client, None, true).await,
+            Ok(Admitted::Guest(guest)) => self.pass_on(client, Some(guest), true).await,
             Ok(Admitted::Forward(guest)) => Box::pin(self.forward(client, guest)).await,
             Ok(Admitted::Preflight) => return client.send(failure::allow_preflight(client.session.request())).await,
             Err(failure) => Err(failure),
@@ -144,7 +144,11 @@ impl Edge {
         let Sent { socket, wire, guest, key } = sent;
         let way = Way { address: Some(guest.address), ..Way::default() };
         let exchange = Exchange::new(upstream::awaiting(wire.clone()), false, way, Some(self.reply_timeout));
-        match self.carry(client, exchange, Upstream::H1(wire, socket), key, Some(&guest)).await {
+        let outcome = match self.carry(client, exchange, Upstream::H1(wire, socket), key, Some(&guest), true).await {
+            Some(outcome) => outcome,
+            None => Box::pin(self.pass_on(client, Some(guest), false)).await,
+        };
+        match outcome {
             Ok(sent) => sent,
             Err(failure) => client.send(failure.reply()).await,
         }
@@ -217,9 +221,29 @@ impl Edge {
         })
     }
 
-    /// Sends the request to a guest, or else to the pool manager. It is never sent twice, since it may have run. A
-    /// [`Failure`] is for a client that has had no reply yet.
-    async fn pass_on(&self, client: &mut Client, mut guest: Option<Guest>) -> Result<io::Result<()>, Failure> {
+    /// Sends the request to a guest, or else to the pool manager. `reuse` says whether an idle connection may carry it.
+    /// A [`Failure`] is for a client that has had no reply yet.
+    async fn pass_on(
+        &self,
+        client: &mut Client,
+        mut guest: Option<Guest>,
+        mut reuse: bool,
+    ) -> Result<io::Result<()>, Failure> {
+        loop {
+            if let Some(outcome) = self.attempt(client, &mut guest, reuse).await? {
+                return Ok(outcome);
+            }
+            reuse = false;
+        }
+    }
+
+    /// `None` if the request is to be sent again, which only follows a reuse.
+    async fn attempt(
+        &self,
+        client: &mut Client,
+        guest: &mut Option<Guest>,
+        reuse: bool,
+    ) -> Result<Option<io::Result<()>>, Failure> {
         let has_body = !client.session.is_body_done();
         let (request, user) = (client.session.request(), guest.as_ref().filter(|guest| guest.port != ENVD_PORT));
         let way = Way {
@@ -240,7 +264,11 @@ impl Edge {
         };
 
         let mut key = self.pool_key(guest.as_ref(), dialect);
-        let mut upstream = match self.pool.take(key) {
+        let idle = reuse.then(|| self.pool.take(key)).flatten();
+        // A user's server may close a connection just as it is reused. As a browser would, the edge then repeats a
+        // request that changes nothing. No other is ever sent twice, since it may have run.
+        let may_repeat = idle.is_some() && user.is_some() && !has_body && request.method.is_safe();
+        let mut upstream = match idle {
             Some(idle) => idle,
             None => {
                 let opened = Box::pin(self.connect(guest.as_mut(), dialect)).await?;
@@ -253,10 +281,11 @@ impl Edge {
             Err(fault) => return Err(Box::pin(self.explain(fault, guest.as_ref())).await),
         };
         let exchange = Exchange::new(ends, has_body, way, guest.is_some().then_some(self.reply_timeout));
-        self.carry(client, exchange, upstream, key, guest.as_ref()).await
+        self.carry(client, exchange, upstream, key, guest.as_ref(), may_repeat).await.transpose()
     }
 
-    /// Runs an exchange, and keeps its connection under `key` if that can take another.
+    /// Runs an exchange, and keeps its connection under `key` if that can take another. `None` if the
+    /// connection broke and the request may be repeated.
     async fn carry(
         &self,
         client: &mut Client,
@@ -264,17 +293,19 @@ impl Edge {
         upstream: Upstream,
         key: u64,
         guest: Option<&Guest>,
-    ) -> Result<io::Result<()>, Failure> {
+        may_repeat: bool,
+    ) -> Option<Result<io::Result<()>, Failure>> {
         let keep = if guest.is_some_and(|guest| guest.port != ENVD_PORT) { USER_IDLE } else { IDLE };
         match exchange.run(client).await {
             Ok(()) if exchange.leaves_connection_usable() => self.pool.put(key, upstream, keep),
             Ok(()) => {}
+            Err(Fault::Broke(_)) if may_repeat && !client.replied => return None,
             Err(fault) => {
                 drop(upstream);
-                return Box::pin(self.recover(client, exchange, fault, guest)).await;
+                return Some(Box::pin(self.recover(client, exchange, fault, guest)).await);
             }
         }
-        Ok(Ok(()))
+        Some(Ok(Ok(())))
     }
 
     async fn forward(&self, client: &mut Client, mut guest: Guest) -> Result<io::Result<()>, Failure> {

@@ -148,6 +148,19 @@ async fn a_request_that_may_have_run_is_not_repeated() {
 }
 
 #[tokio::test]
+async fn only_a_safe_request_to_a_users_port_is_repeated_when_a_kept_connection_breaks() {
+    let rig = Rig::new().await;
+    // The first takes the short cut.
+    for (method, sent) in [(Method::GET, 2), (Method::OPTIONS, 2), (Method::POST, 1), (Method::DELETE, 1)] {
+        let status = async |path| {
+            rig.request(method.clone(), path).header("host", "80-abc.localhost").send().await.unwrap().status()
+        };
+        assert_eq!([status("/ok").await, status("/crash").await], [200, 502]);
+        assert_eq!(std::mem::take(&mut rig.world.lock().seen).len(), 1 + sent, "{method}");
+    }
+}
+
+#[tokio::test]
 async fn a_route_is_looked_up_once_and_again_when_its_epoch_is_refused() {
     let rig = Rig::new().await;
     for epoch in [1, 1, 2, 2] {

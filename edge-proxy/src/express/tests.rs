@@ -102,7 +102,7 @@ async fn a_reply_is_declined_or_rewritten_as_the_usual_way_would() {
 
         let (near, mut far) = tokio::io::duplex(4096);
         far.write_all(GET.as_bytes()).await.unwrap();
-        let (wire, mut sent) = (Wire::new(Box::new(near)), Vec::new());
+        let (wire, mut sent) = (Wire::new(Box::new(near)), Vec::with_capacity(4096));
         let mut session = Box::new(v1::server::HttpSession::new(Box::new(wire.clone())));
         session.read_request().await.unwrap();
         Client::h1(session, wire.clone(), Arc::new(peer())).reply(head, reply.body_len > 0).await.unwrap();

@@ -9,11 +9,7 @@ use hotbed_protocol::node::{Pressure, Resources};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{
-    Account, MemorySettings,
-    ladder::Room,
-    limits::Limit,
-};
+use super::{Account, MemorySettings, ladder::Room, limits::Limit};
 use crate::{Error, node::Node};
 
 /// How long a refusal counts as a demand for room. A client that was told to retry is back by then.

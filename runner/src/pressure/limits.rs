@@ -15,11 +15,7 @@ impl Limit {
     /// The tightest of all. They are read anew each time, since an operator can change them.
     pub(super) fn read(confinement: &Confinement, min_free_mib: u32) -> Self {
         let mib = |key| kib_field("/proc/meminfo", key).map_or(u32::MAX.into(), |kib| (kib >> 10).cast_signed());
-        let host = Self {
-            name: "on the host".into(),
-            capacity: mib("MemTotal"),
-            available: mib("MemAvailable"),
-        };
+        let host = Self { name: "on the host".into(), capacity: mib("MemTotal"), available: mib("MemAvailable") };
         let cgroups = confinement.memory_limits().into_iter().map(|group| Self {
             name: format!("in the cgroup {}", group.path.display()),
             capacity: group.limit_mib,
