@@ -9,7 +9,10 @@ mod server;
 mod ublk;
 mod wire;
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
 
 pub use client::{Client, Export, ExportName};
 pub use server::serve;
@@ -49,6 +52,18 @@ impl Layout {
         let hash = blake3::hash(self.run.as_os_str().as_encoded_bytes());
         hash.as_bytes()[..8].iter().fold(0, |tag, &byte| tag << 8 | u64::from(byte))
     }
+}
+
+/// Logs a request's failure and gives its error number. A guest can repeat a request without end, so at most one a
+/// second is logged.
+fn report(error: &Error) -> i32 {
+    static LOGGED: parking_lot::Mutex<Option<Instant>> = parking_lot::Mutex::new(None);
+    let mut logged = LOGGED.lock();
+    if logged.is_none_or(|at| at.elapsed() >= Duration::from_secs(1)) {
+        *logged = Some(Instant::now());
+        tracing::error!("a guest's request failed: {}", error.describe());
+    }
+    error.errno()
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 
 import pytest
-from e2b import Sandbox, SandboxException
+from e2b import CommandExitException, Sandbox, SandboxException
 
 from harness import SLOWDOWN, Node, Witness, host, wait_for
 from harness.witness import ON_DISK
@@ -47,11 +47,11 @@ def planted(small_node):
 
 
 @contextlib.contextmanager
-def full_disk(node):
-    """Leaves room for the catalog's next writes, and not for a guest's memory."""
+def full_disk(node, left_mib=1):
+    """By default, leaves room for the catalog's next writes, and not for a guest's memory."""
     ballast = node.data_dir / "ballast"
     with ballast.open("wb") as file:
-        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(node.data_dir).free - (1 << 20))
+        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(node.data_dir).free - (left_mib << 20))
     try:
         yield
     finally:
@@ -94,6 +94,19 @@ def offsets_of(path, part):
             found += [start + match.start() for match in re.finditer(re.escape(part), data)]
     assert found, f"{path} does not hold the bytes"
     return found
+
+
+def test_a_guest_that_would_fill_the_hosts_disk_is_refused_first_and_leaves_room_for_its_neighbour(small_node, planted):
+    neighbour, witness = planted
+    write = "dd if=/dev/zero of=big bs=1M count={} oflag=direct"
+    with Sandbox.create(timeout=3600, **small_node.sdk) as greedy, full_disk(small_node, left_mib=80):
+        greedy.commands.run(write.format(40), timeout=120 * SLOWDOWN)
+        with pytest.raises(CommandExitException, match="Input/output error"):
+            greedy.commands.run(write.format(200), timeout=120 * SLOWDOWN)
+        neighbour.commands.run(write.format(4), timeout=120 * SLOWDOWN)
+        witness.change(neighbour, random.Random(6)).check(neighbour)
+        neighbour.set_timeout(3000)
+        assert greedy.kill()
 
 
 def test_on_a_full_disk_a_snapshot_fails_and_its_source_goes_on(small_node, planted):

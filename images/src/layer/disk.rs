@@ -14,6 +14,12 @@ use super::{
 };
 use crate::{Context, Error};
 
+/// A disk grows only while the host has a quarter of what the disk has taken still free, or this much. So the guest that
+/// fills the host is the first whose writes fail, and it leaves room for the others and for the node.
+const MOST_SPARED: u64 = 1 << 30;
+/// A disk that has taken less than this is not worth asking about.
+const LEAST_WATCHED: u64 = 16 << 20;
+
 /// One sandbox's disk. Opening it copies nothing, and what was written since the last seal goes when it drops.
 ///
 /// It has no flush: the writable layer means nothing without its VM, which a crash of the host ends as well.
@@ -32,6 +38,8 @@ struct State {
     /// Writable layers that were cut off and are not sealed yet, the lowest first.
     cut: Vec<Arc<Open>>,
     top: Open,
+    /// How many bytes of the host's disk its writable layers have taken, with those that are sealed by now.
+    taken: u64,
 }
 
 /// A layer that has no id and no index file.
@@ -45,13 +53,20 @@ impl Open {
     fn new(dir: &LayerDir) -> Result<Self, Error> {
         Ok(Self { file: dir.scratch_file()?, written: Extents::default() })
     }
+
+    /// How many bytes of `range` take space in this layer.
+    fn data_in(&self, range: Range<u64>) -> u64 {
+        let data = self.written.pieces(range).filter(|(_, kind)| *kind == Some(Kind::Data));
+        data.map(|(piece, _)| piece.end - piece.start).sum()
+    }
 }
 
 impl Disk {
     /// A disk that starts as `below`, and keeps its writes in `dir`.
     pub fn open(dir: Arc<LayerDir>, below: Arc<Stack>) -> Result<Self, Error> {
         let (size, top) = (below.size(), Open::new(&dir)?);
-        Ok(Self { dir, size, state: RwLock::new(State { below, cut: Vec::new(), top }), restacking: Mutex::default() })
+        let state = RwLock::new(State { below, cut: Vec::new(), top, taken: 0 });
+        Ok(Self { dir, size, state, restacking: Mutex::default() })
     }
 
     /// The size in bytes.
@@ -84,6 +99,7 @@ impl Disk {
         for edge in [head, tail] {
             state.patch_block(&[0; BLOCK as usize][..(edge.end - edge.start) as usize], edge.start)?;
         }
+        state.taken -= state.top.data_in(whole.clone());
         release_space(state.top.file.as_file(), whole.clone());
         state.top.written.set(whole, Kind::Zeros);
         Ok(())
@@ -143,9 +159,18 @@ impl State {
     }
 
     fn write_blocks(&mut self, bytes: &[u8], offset: u64) -> Result<(), Error> {
+        let growth = bytes.len() as u64 - self.top.data_in(offset..offset + bytes.len() as u64);
         let Open { file, written } = &mut self.top;
+        if growth > 0 && self.taken >= LEAST_WATCHED {
+            let host = rustix::fs::fstatvfs(file.as_file()).context("write", &*file)?;
+            // A filesystem with no size, such as a tmpfs without a limit, reports no blocks.
+            if host.f_blocks > 0 && host.f_bavail * host.f_frsize < (self.taken / 4).min(MOST_SPARED) {
+                return Err(rustix::io::Errno::NOSPC).context("spare more space for", &*file);
+            }
+        }
         file.as_file().write_all_at(bytes, offset).context("write", file)?;
         written.set(offset..offset + bytes.len() as u64, Kind::Data);
+        self.taken += growth;
         Ok(())
     }
 

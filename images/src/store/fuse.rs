@@ -139,8 +139,7 @@ impl Files {
 }
 
 fn report(error: &Error) -> Errno {
-    tracing::error!("a guest's request failed: {}", error.describe());
-    Errno::from_i32(error.errno())
+    Errno::from_i32(super::report(error))
 }
 
 impl Filesystem for Files {

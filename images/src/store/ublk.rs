@@ -112,10 +112,7 @@ fn serve_queue(disk: &Disk, queue: u16, device: &UblkDev) -> Result<(), UblkErro
     let queue = UblkQueue::new(queue, device)?.submit_fetch_commands_unified(BufDescList::Slices(Some(&buffers)))?;
     queue.wait_and_handle_io(|queue: &UblkQueue, tag: u16, _: &UblkIOCtx| {
         let buffer = buffers[usize::from(tag)].as_mut_slice();
-        let result = carry_out(disk, queue.get_iod(tag), buffer).unwrap_or_else(|error| {
-            tracing::error!("a guest's request failed: {}", error.describe());
-            -error.errno()
-        });
+        let result = carry_out(disk, queue.get_iod(tag), buffer).unwrap_or_else(|error| -super::report(&error));
         if let Err(error) = queue.complete_io_cmd_unified(tag, BufDesc::Slice(buffer), Ok(UblkIORes::Result(result))) {
             tracing::error!("cannot answer a ublk request: {error}");
         }
