@@ -126,7 +126,6 @@ def test_each_way_of_naming_a_port_gives_it_the_path_and_query_as_sent(either, g
     assert either.get("/proxy/", headers={"x-agentenv-sandbox-id": guest.sandbox_id}).status_code == 400
 
 
-@pytest.mark.core
 def test_servers_on_the_guests_loopback_are_reached_unless_it_is_hidden(web, guest, another):
     hidden = another(network={"expose_localhost_ports": False})
     assert web.get("/", headers=at(hidden)).json()["sandbox"] == hidden.sandbox_id
@@ -298,7 +297,6 @@ def test_a_websocket_carries_text_and_large_messages_and_closes_in_order(node, g
     assert opened.close_code == 1000
 
 
-@pytest.mark.core
 def test_a_relayed_connection_lives_through_a_fork_and_ends_at_a_pause(node, web, another):
     sandbox = another()
     relayed = f"ss -Htn state established 'sport = {WEBSOCKET}' | wc -l"
