@@ -36,6 +36,15 @@ for turn in range(1, 100000):
         print("Output counts as work, and earns another reclaim.", file=sys.stderr)
     time.sleep(0.01)
 """
+# Locks two files in the guest's cache until it reads a line, so that no reclaim comes before they are measured.
+PIN = """
+import mmap, os
+MAP_LOCKED = 0x2000
+files = [os.open(name, os.O_RDONLY) for name in ("/uploaded", "/written")]
+held = [mmap.mmap(file, 0, mmap.MAP_SHARED | MAP_LOCKED, mmap.PROT_READ) for file in files]
+print()
+input()
+"""
 
 
 def python(sandbox, code):
@@ -118,16 +127,17 @@ def holds_data(layer, ram):
 def test_an_idle_guest_gives_up_the_cache_that_it_filled_and_keeps_the_snapshots(eager_node, create):
     sandbox = create()
     vmm = Vmm.of(eager_node, sandbox).pid
-    # The command keeps talking, so the guest is not idle until it ends.
-    fill = "head -c 64M /dev/zero > /written; cat /uploaded > /dev/null; echo full; sleep 1"
     sandbox.files.write("/uploaded", bytes(32 << 20), user="root")
-    filling = sandbox.commands.run(
-        f"while echo; do sleep 0.2; done & {fill}; kill $!", user="root", background=True, timeout=0
-    )
-    next(out for out, _, _ in filling if "full" in out)
+    run(sandbox, "head -c 64M /dev/zero > /written")
+    sandbox.files.write("/pin.py", PIN, user="root")
+    pin = sandbox.commands.run("exec python3 -ISu /pin.py", user="root", background=True, stdin=True, timeout=0)
+    next(iter(pin))
     full = own_mib(vmm)
-    filling.wait()
-    wait_for(lambda: full - own_mib(vmm) >= 0.7 * 96)
+    # What a guest does in mid-reclaim does not earn it another.
+    wait_for(lambda: not memory.status(eager_node)["unsettled"], 120)
+    sandbox.commands.send_stdin(pin.pid, "\n")
+    pin.wait()
+    wait_for(lambda: full - own_mib(vmm) >= 0.7 * 96, 120)
 
     cached = run(sandbox, "sed -n 's/^file //p' /sys/fs/cgroup/{users,rehearsal}/memory.stat").split()
     assert int(cached[0]) < 8 << 20 < int(cached[1])
