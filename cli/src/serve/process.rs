@@ -10,7 +10,7 @@ use tracing::Level;
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
 /// Libraries that log every connection and request that does not go as planned. Hotbed says what matters of that.
-const NOISY: [&str; 5] = ["pingora_core", "pingora_proxy", "fuser", "libublk", "sqlx"];
+const NOISY: [&str; 4] = ["pingora_core", "fuser", "libublk", "sqlx"];
 
 /// Starts the log, filtered by `log`, and lifts the limit on open files.
 pub(super) fn set_up(log: &str) -> anyhow::Result<()> {
