@@ -19,7 +19,8 @@ run: install-run build ## Build, serve, and print how to connect. Takes DATA_DIR
 build: install-build ## Build target/release/hotbed
 	cargo build $(CARGO_FLAGS)
 
-test: lint unit e2e lab ## Run the four below
+test: lint unit guest ## Run the four below, the last two side by side
+	scripts/suites
 
 lint: install-test ## Check formats, lints and types
 	cargo fmt --all --check
