@@ -12,7 +12,7 @@ use crate::{output, serve, settings::Settings};
 /// Prints every finding. Fails if a node could not start.
 pub(crate) fn run(settings: Settings) -> anyhow::Result<ExitCode> {
     let mut checks = host::checks(&settings.runner, &settings.guest, &settings.data_dir);
-    checks.push(host::cgroups(&settings.limits));
+    checks.extend([host::cgroups(&settings.limits), host::netfilter(&settings.network)]);
     let port =
         serve::bind(settings.edge.listen).map(|_| format!("{} is free", settings.edge.listen)).map_err(|error| {
             let fix = "if that is not this host's node, choose another address with --listen".into();

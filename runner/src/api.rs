@@ -21,9 +21,7 @@ use serde::Deserialize;
 
 use crate::{baseline, error::blocking, node::Node, process, sandbox::Guest, tunnel};
 
-/// Also begins to lend sockets, which is the one call that HTTP cannot carry.
 pub(crate) fn router(node: Arc<Node>, token: Secret) -> Router {
-    tunnel::lend::start(node.clone(), token.clone());
     Router::new()
         .route("/v1/sandboxes/{id}", put(start).get(status).delete(kill))
         .route("/v1/sandboxes/{id}/deadline", put(set_deadline))

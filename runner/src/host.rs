@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-pub use checks::{Check, cgroups, checks};
+pub use checks::{Check, cgroups, checks, netfilter};
 use hotbed_images::{
     Context,
     guest::Progress,

@@ -34,6 +34,7 @@ use crate::{
     pressure, recovery,
     report::Reporter,
     store::{self, CurrentStore},
+    tunnel,
     vm::{self, Launcher},
 };
 
@@ -141,6 +142,7 @@ impl Runner {
             let serve = async {
                 let _base = base::prepare(&node, &setup.guest, &*setup.progress).await?;
                 recovery::resume(interrupted).await;
+                tunnel::lend::start(node.clone(), cluster_token.clone());
                 let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
                 tokio::select! {
                     served = axum::serve(listener, api::router(node.clone(), cluster_token)) => served.doing("serve")?,

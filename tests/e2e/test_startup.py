@@ -90,6 +90,12 @@ def test_doctor_names_a_missing_privilege(hotbed):
     assert any("sudo" in text for text in failed_checks(done))
 
 
+def test_doctor_names_a_host_that_cannot_give_guests_a_network(hotbed):
+    done = hotbed("doctor", wrapper=["setpriv", "--bounding-set=-net_admin"])
+    assert done.returncode == 1
+    assert any(text.startswith("netfilter: ") for text in failed_checks(done))
+
+
 def test_doctor_names_a_busy_port(hotbed, busy_address):
     done = hotbed("doctor", listen=busy_address)
     assert done.returncode == 1

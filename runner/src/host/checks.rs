@@ -1,4 +1,4 @@
-//! The findings of `hotbed doctor`. Nothing here changes the host.
+//! The findings of `hotbed doctor`. Nothing here changes the host, except that its kernel may load modules.
 
 use std::path::Path;
 
@@ -14,9 +14,10 @@ use super::{
     kvm, lacks, require_device, require_root,
 };
 use crate::{
-    Error, GuestSettings, LimitSettings, Settings, base,
+    Error, GuestSettings, LimitSettings, NetworkSettings, Settings, base,
     confine::{self, CgroupChoice},
     error::describe,
+    net::Uplink,
 };
 
 const DISK_NEEDED_GIB: u64 = 3;
@@ -90,6 +91,12 @@ pub fn checks(settings: &Settings, guest: &GuestSettings, data_dir: &Path) -> Ve
 pub fn cgroups(limits: &LimitSettings) -> Check {
     let outcome = limits.check().map_err(Error::Setting).and_then(|()| confine::check(limits));
     Check { needed: limits.cgroups == CgroupChoice::Required, ..Check::needed("cgroups", outcome) }
+}
+
+/// Tries the guests' ruleset in a network namespace that is made for this.
+pub fn netfilter(network: &NetworkSettings) -> Check {
+    let outcome = require_root().and_then(|()| Uplink::new(network));
+    Check::needed("netfilter", outcome.map(|_| "takes the guests' rules".into()))
 }
 
 fn vmm(settings: &Settings, cache: &Path, data_dir: &Path) -> Result<String, Error> {
