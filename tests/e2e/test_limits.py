@@ -155,7 +155,8 @@ def test_a_memory_hog_a_full_disk_and_a_fork_bomb_leave_the_neighbour_and_the_no
     all_is_well()
 
     at_the_limit = events("memory")["max"]
-    hostile.commands.run(BOMB, background=True, timeout=0).disconnect()
+    # Any other user's bomb would end at that user's own process limit, short of the cgroup's limits.
+    hostile.commands.run(BOMB, user="root", background=True, timeout=0).disconnect()
     wait_for(lambda: int(hostile.files.read("/sys/fs/cgroup/users/pids.current")) > 100, 240)
     wait_for(lambda: events("pids")["max"] or events("memory")["max"] > at_the_limit, 240)
     all_is_well()
