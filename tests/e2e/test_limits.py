@@ -69,12 +69,13 @@ import mmap, os
 # Commands cannot have the last of the guest's memory, but root can lift that limit.
 print("max", file=open("/sys/fs/cgroup/users/memory.max", "w"), flush=True)
 print(3, file=open("/proc/sys/vm/drop_caches", "w"), flush=True)
-available_kib = int(open("/proc/meminfo").read().split("MemAvailable:")[1].split()[0])
-pages = (available_kib - 4096) // 4
+kib = lambda name: int(open("/proc/meminfo").read().split(name + ":")[1].split()[0])
 # Each page differs from every other, so that a misplaced one shows.
-memory, noise = mmap.mmap(-1, pages << 12, mmap.MAP_PRIVATE), os.urandom(4088)
-for page in range(pages):
-    memory.write(page.to_bytes(8) + noise)
+memory, noise, pages = mmap.mmap(-1, kib("MemTotal") << 10, mmap.MAP_PRIVATE), os.urandom(4088), 0
+# The figure leaves out the free pages that each CPU holds, so it is read again and again.
+while pages % 256 or kib("MemAvailable") > 4096:
+    memory.write(pages.to_bytes(8) + noise)
+    pages += 1
 while True:
     print(all(memory[page << 12 : (page + 1) << 12] == page.to_bytes(8) + noise for page in range(pages)), flush=True)
     input()
@@ -104,7 +105,8 @@ def test_a_guest_with_nine_tenths_of_its_ram_dirty_is_forked_and_paused_on_a_ful
         assert vmm.dirty_guest_mib >= usable_mib * 0.9
         if full_of == "memory":
             # There is room for a child, and none to stage the capture.
-            budget = {"memory_budget_mib": vmm.anonymous_mib + 240, "memory_headroom_mib": 256}
+            room = 240 if small.vmm == "qemu" else 165
+            budget = {"memory_budget_mib": vmm.anonymous_mib + room, "memory_headroom_mib": 256}
             restart(signal.SIGKILL, runner_max_sandboxes=100, **budget)
         child = others.enter_context(source.fork(count=1, timeout=3600)[0])
         for _ in range(50):

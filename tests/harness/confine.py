@@ -67,7 +67,9 @@ class Vmm:
     def dirty_guest_mib(self) -> int:
         """How much of its RAM a restored guest has written."""
         maps = Path(f"/proc/{self.pid}/smaps").read_text()
-        return sum(map(int, re.findall(r"(?s) /memory\n.*?\nAnonymous: +(\d+) kB", maps))) >> 10
+        # Firecracker maps nameless memory over what the balloon has taken, so the pieces between the named ones count.
+        ram = maps[maps.index(" /memory\n") : maps.index("\nVmFlags:", maps.rindex(" /memory\n"))]
+        return sum(map(int, re.findall(r"\nAnonymous: +(\d+) kB", ram))) >> 10
 
     @property
     def oom_kills(self) -> int:
