@@ -2,8 +2,10 @@
 # What the scripts share. Everything that they download or build goes under target/.
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
-mkdir -p "$ROOT/target"
+mkdir -p "$ROOT/target/fixtures"
 TARGET=$(cd "$ROOT/target" && pwd -P)
+# shellcheck disable=SC2034
+FIXTURES=$(cd "$TARGET/fixtures" && pwd -P)
 # shellcheck disable=SC2034
 GUEST=${HOTBED_GUEST_ASSETS_DIR:-$TARGET/guest}
 

@@ -36,7 +36,8 @@ pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<Exit
         let display = Display::new(stop.clone());
         let Some(runner) = open_runner(&settings, OnStop::Pause, &display, &stop).await? else { return Ok(()) };
         let (data_dir, token) = (&settings.data_dir, cluster_token(&settings)?);
-        let manager = PoolManager::open(settings.pool_manager.clone(), data_dir, token.clone()).await?;
+        let manager =
+            PoolManager::open(settings.pool_manager.clone(), settings.builds.clone(), data_dir, token.clone()).await?;
 
         let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
         let (manager_listener, runner_listener) = (bind_async(any_port)?, bind_async(any_port)?);
@@ -78,7 +79,7 @@ pub(crate) fn edge(settings: Settings, take_over: bool) -> anyhow::Result<ExitCo
 pub(crate) fn pool_manager(settings: Settings) -> anyhow::Result<ExitCode> {
     until_signal(&settings.log.clone(), async |stop| {
         let (listener, token) = (bind_async(settings.pool_manager.listen)?, cluster_token(&settings)?);
-        let manager = PoolManager::open(settings.pool_manager, &settings.data_dir, token).await?;
+        let manager = PoolManager::open(settings.pool_manager, settings.builds, &settings.data_dir, token).await?;
         tracing::info!("the pool manager listens on {}", listener.local_addr()?);
         Ok(manager.serve(listener, stop).await?)
     })
@@ -143,6 +144,7 @@ async fn open_runner(
         network: settings.network.clone(),
         limits: settings.limits.clone(),
         memory: settings.memory.clone(),
+        registries: settings.registries.clone(),
         data_dir: settings.data_dir.clone(),
         envd: ENVD,
         store_command,

@@ -40,6 +40,9 @@ pub(crate) struct Settings {
     pub(crate) network: hotbed_runner::NetworkSettings,
     pub(crate) limits: hotbed_runner::LimitSettings,
     pub(crate) memory: hotbed_runner::MemorySettings,
+    pub(crate) builds: hotbed_pool_manager::BuildSettings,
+    pub(crate) registries: hotbed_images::oci::RegistrySettings,
+    pub(crate) repository: hotbed_images::repository::RepositorySettings,
 }
 
 impl Default for Settings {
@@ -55,6 +58,9 @@ impl Default for Settings {
             network: Default::default(),
             limits: Default::default(),
             memory: Default::default(),
+            builds: Default::default(),
+            registries: Default::default(),
+            repository: Default::default(),
         }
     }
 }
@@ -156,6 +162,7 @@ impl Assignment {
         // The sections' own messages name the key.
         let sections = settings.pool_manager.check().and(settings.runner.check()).and(settings.guest.check());
         let sections = sections.and(settings.network.check()).and(settings.limits.check()).and(settings.memory.check());
+        let sections = sections.and(settings.builds.check()).and(settings.registries.check());
         sections.map_err(|problem| Error::invalid(origin, problem))?;
         Ok(assignment)
     }

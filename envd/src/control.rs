@@ -96,6 +96,7 @@ async fn answer(request: Request, id: ConnectionId, guest: &Guest) -> Result<Rep
         Request::Adopt { identity, now, seed, rehearsal } => {
             adopt(guest, identity, now, seed, rehearsal).map(|()| Reply::Done)
         }
+        Request::Mount { .. } => Ok(Reply::Failed("SEAM".into())),
         Request::Metrics => guest.metrics.lock().samples().map(Reply::Metrics).map_err(failed("sample the metrics")),
         Request::Logs => Ok(Reply::Logs(guest.log.entries())),
         Request::Reclaim => {

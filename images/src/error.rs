@@ -57,6 +57,9 @@ pub enum Error {
     /// The caller called the work off.
     #[error("stopped before the guest was built")]
     Cancelled,
+    /// An image cannot be had.
+    #[error(transparent)]
+    Image(#[from] crate::oci::Error),
     /// The store refused a request.
     #[error("the store: {0}")]
     Store(String),

@@ -4,6 +4,7 @@ mod initramfs;
 mod kernel;
 mod rootfs;
 mod tool;
+mod toolkit;
 
 use std::{
     fs::{self, File, TryLockError},
@@ -33,6 +34,10 @@ pub const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 /// Raise this when the same recipe should give other assets.
 const REVISION: u32 = 1;
 const ROOT_LAYER_FILE: &str = "root-layer";
+const BLANK_LAYER_FILE: &str = "blank-layer";
+const TOOLKIT_FILE: &str = "toolkit.tar";
+/// The size of the filesystem in [`Assets::blank_layer`].
+pub const BLANK_MIB: u32 = 256;
 
 /// Watches slow work, and can call it off.
 pub trait Progress: Sync {
@@ -69,14 +74,16 @@ pub struct Assets {
     dir: PathBuf,
     /// The layer that holds the root filesystem.
     pub root_layer: LayerId,
+    /// The layer that holds an empty filesystem, which images are unpacked onto.
+    pub blank_layer: LayerId,
 }
 
 impl Assets {
     /// The assets of `recipe` in `cache`, if they have been built.
     pub fn find(cache: &Path, recipe: &Recipe) -> Option<Self> {
         let dir = cache.join(recipe.key());
-        let root_layer = fs::read_to_string(dir.join(ROOT_LAYER_FILE)).ok()?.parse().ok()?;
-        Some(Self { dir, root_layer })
+        let layer = |file: &str| fs::read_to_string(dir.join(file)).ok()?.parse().ok();
+        Some(Self { root_layer: layer(ROOT_LAYER_FILE)?, blank_layer: layer(BLANK_LAYER_FILE)?, dir })
     }
 
     /// Finds the assets of `recipe` in `cache`, or builds them there. An interrupted build leaves nothing that a later
@@ -114,7 +121,12 @@ impl Assets {
         self.dir.join("boot-modules")
     }
 
-    /// The folder that holds [`Self::root_layer`].
+    /// The archive of what a guest needs and an image may lack: BusyBox, and the kernel's modules.
+    pub fn toolkit(&self) -> PathBuf {
+        self.dir.join(TOOLKIT_FILE)
+    }
+
+    /// The folder that holds [`Self::root_layer`] and [`Self::blank_layer`].
     pub fn layers(&self) -> LayerDir {
         LayerDir::new(self.dir.join("layers"))
     }
@@ -144,16 +156,22 @@ fn build(staging: &Path, recipe: &Recipe, progress: &dyn Progress) -> Result<Ass
     fs::create_dir_all(out.join("layers")).context("create", &out)?;
 
     progress.step("Installing Debian's packages for the base image");
-    rootfs::install(recipe, &tree, &package, progress)?;
+    let shell = staging.join("shell");
+    rootfs::install(recipe, &tree, &package, &shell, progress)?;
 
     progress.step("Unpacking the guest kernel");
     let modules = kernel::unpack_package(&package, &out, progress)?;
     rootfs::add_modules(&modules, &tree, progress)?;
+    toolkit::pack(&shell, &modules, &out.join(TOOLKIT_FILE), progress)?;
 
     progress.step("Writing the base image");
-    let root_layer = rootfs::to_layer(&tree, recipe.disk_size, &LayerDir::new(out.join("layers")), progress)?;
+    let layers = LayerDir::new(out.join("layers"));
+    let root_layer = rootfs::to_layer(&tree, recipe.disk_size, &layers, progress)?;
+    let blank_layer = rootfs::blank_layer(&layers, progress)?;
     files::remove(&tree)?;
-    fs::write(out.join(ROOT_LAYER_FILE), root_layer.as_str()).context("write in", &out)?;
+    for (file, layer) in [(ROOT_LAYER_FILE, &root_layer), (BLANK_LAYER_FILE, &blank_layer)] {
+        fs::write(out.join(file), layer.as_str()).context("write in", &out)?;
+    }
     rustix::fs::syncfs(File::open(&out).context("open", &out)?).context("sync", &out)?;
-    Ok(Assets { dir: out, root_layer })
+    Ok(Assets { dir: out, root_layer, blank_layer })
 }

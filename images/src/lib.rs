@@ -6,6 +6,9 @@ mod error;
 pub mod files;
 pub mod guest;
 pub mod layer;
+pub mod oci;
+pub mod overlaybd;
+pub mod repository;
 pub mod snapshot;
 pub mod store;
 

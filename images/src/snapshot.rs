@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use hotbed_protocol::{LayerId, SnapshotId, node::Resources};
+use hotbed_protocol::{LayerId, SnapshotId, guest::Mount, node::Resources};
 use serde::{Deserialize, Serialize};
 
 use crate::{Context, Error, files};
@@ -48,6 +48,22 @@ pub enum Purpose {
         /// That sandbox's variables.
         env: BTreeMap<String, String>,
     },
+    /// It is a build of a template.
+    Built {
+        /// The variables of every command in its sandboxes.
+        env: BTreeMap<String, String>,
+        /// Those of its start command, and of the steps of a build that starts from it.
+        build_env: BTreeMap<String, String>,
+        /// The command that it has running.
+        start: Option<String>,
+        /// The command that says when that is ready.
+        ready: Option<String>,
+    },
+    /// It is a disk as a step of a build left it, and can be made again. Its `disk_mib` is the size of the filesystem.
+    Step {
+        /// How many MiB are free in it.
+        free_mib: u32,
+    },
     /// It is a paused sandbox, and this is the runner's record of that.
     Pause(serde_json::Value),
 }
@@ -70,10 +86,45 @@ pub struct Platform {
 /// One disk of a snapshot.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DiskLayers {
-    /// Its size in bytes.
-    pub size: u64,
+    /// All but its bytes.
+    #[serde(flatten)]
+    pub shape: DiskShape,
     /// Its layers, the lowest first.
     pub layers: Vec<LayerId>,
+}
+
+/// What a disk is, whatever has been written to it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskShape {
+    /// Its size in bytes.
+    pub size: u64,
+    /// How many of its lowest layers came from a build. Others have them too, so they are never merged.
+    #[serde(default = "one")]
+    pub shared: usize,
+    /// Where the guest sees it, unless it is the root.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mount: Option<Mount>,
+}
+
+fn one() -> usize {
+    1
+}
+
+impl DiskShape {
+    /// A root disk on one shared layer.
+    pub fn root(mib: u32) -> Self {
+        Self { size: u64::from(mib) << 20, shared: one(), mount: None }
+    }
+}
+
+impl Purpose {
+    /// The variables that its sandboxes start with.
+    pub fn env(&self) -> BTreeMap<String, String> {
+        match self {
+            Self::Taken { env } | Self::Built { env, .. } => env.clone(),
+            Self::Builtin { .. } | Self::Step { .. } | Self::Pause(_) => BTreeMap::new(),
+        }
+    }
 }
 
 impl Manifest {
@@ -200,7 +251,10 @@ mod tests {
             control_version: 1,
             resources: Resources { vcpus: 2, memory_mib: 512, disk_mib: 1024 },
             memory: vec![LayerId::random()],
-            disks: vec![DiskLayers { size: 1 << 30, layers: vec![LayerId::random(), LayerId::random()] }],
+            disks: vec![DiskLayers {
+                shape: DiskShape::root(1024),
+                layers: vec![LayerId::random(), LayerId::random()],
+            }],
             state_blake3: hash("device state"),
             purpose: Purpose::Taken { env: BTreeMap::new() },
         };

@@ -4,6 +4,7 @@
 //! tells both, under its lock. Whatever a failure leaves half done, the next report puts right.
 
 mod admission;
+mod builds;
 mod capture;
 mod catalog;
 mod create;
@@ -34,11 +35,11 @@ use hotbed_protocol::{SandboxId, Secret, SnapshotId};
 use tokio::net::TcpListener;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
+pub use crate::{builds::BuildSettings, error::OpenError, settings::Settings};
 use crate::{
     catalog::Catalog, fleet::Fleet, keys::Keys, locks::Locks, quota::StoredBytes, runners::Runners,
     templates::Templates, tenants::Tenants,
 };
-pub use crate::{error::OpenError, settings::Settings};
 
 /// The file in the data directory that holds the owner's copy of the API key.
 pub const API_KEY_FILE: &str = "api-key";
@@ -76,8 +77,13 @@ struct Manager {
 
 impl PoolManager {
     /// Opens the catalog in `data_dir`. The first start makes it, and the API key.
-    pub async fn open(settings: Settings, data_dir: &Path, cluster_token: Secret) -> Result<Self, OpenError> {
-        settings.check().map_err(OpenError::Settings)?;
+    pub async fn open(
+        settings: Settings,
+        builds: BuildSettings,
+        data_dir: &Path,
+        cluster_token: Secret,
+    ) -> Result<Self, OpenError> {
+        settings.check().and(builds.check()).map_err(OpenError::Settings)?;
         let catalog = Catalog::open(&data_dir.join(CATALOG_FILE)).await?;
         Ok(Self(Arc::new(Manager {
             keys: Keys::open(&catalog, &data_dir.join(API_KEY_FILE)).await?,

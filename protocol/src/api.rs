@@ -4,6 +4,7 @@
 //! an older client works with a newer server. An unset optional field is left out and not sent as null, except where
 //! the clients demand the key.
 
+mod build;
 mod capture;
 mod network;
 mod sandbox;
@@ -13,6 +14,10 @@ mod tenant;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    build::{
+        AttachedDrive, BuildFailure, BuildInfo, BuildLogEntry, BuildProgress, BuildStep, DriveSource, NewColdSandbox,
+        NewTemplate, OpenedBuild, StartBuild, UploadLink,
+    },
     capture::{Fork, ForkResult, NewSnapshot, Pause, Resume, Rollback, SetRetention, Snapshot},
     network::{Network, NewNetwork, SetNetwork},
     sandbox::{

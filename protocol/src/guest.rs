@@ -42,6 +42,21 @@ pub const GUEST_MAC: [u8; 6] = [0x02, 0x48, 0x42, 0, 0, 2];
 pub const BOOT_MODULES_DIR: &str = "/boot-modules";
 /// The ext4 disk that envd mounts as the root.
 pub const ROOT_DEVICE: &str = "/dev/vda";
+/// The `PATH` of a command, unless its template, its sandbox or its request has one.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Where a template that was built from an image has `busybox` and the kernel's `modules`.
+pub const TOOLKIT_DIR: &str = "/.hotbed";
+
+/// Where a guest sees one of its drives.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    /// An absolute path, which is made if it is missing.
+    pub path: String,
+    /// The one folder of the drive to show there.
+    pub sub_path: Option<String>,
+    /// Whether writes are refused.
+    pub read_only: bool,
+}
 
 /// Who a VM is. It holds no token: those never enter a guest.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,6 +106,11 @@ pub enum Request {
         /// In a rehearsal the users' processes stay frozen, no time limit runs, and new commands run in a cgroup of
         /// their own. It takes a warm VM down every path that its first real request will need.
         rehearsal: bool,
+    },
+    /// Mounts the ext4 drives that follow the root, in their order. It is sent only to a guest that has just booted.
+    Mount {
+        /// One for each drive.
+        drives: Vec<Mount>,
     },
     /// Asks for this sandbox's samples, oldest first. Answered by [`Reply::Metrics`].
     Metrics,

@@ -7,12 +7,15 @@
 //! | [`node`] | the pool manager and runners |
 //! | [`route`] | the edge, and the pool manager and runners |
 //! | [`guest`] | a runner and envd |
+//! | [`builder`] | a runner and the envd of a build |
 
 pub mod api;
+pub mod builder;
 pub mod envd;
 mod error;
 pub mod guest;
 mod id;
+pub mod image;
 pub mod network;
 pub mod node;
 pub mod route;

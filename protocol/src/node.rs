@@ -6,6 +6,8 @@
 //! | Served by | Route | Request | Reply |
 //! |---|---|---|---|
 //! | pool manager | `POST /internal/v1/reports` | [`Report`] | [`Orders`] |
+//! | pool manager | `GET /internal/v1/uploads/{tenant}/{hash}` | | The bytes that a client uploaded |
+//! | runner | `POST /v1/builds` | [`BuildOrder`] | A [`BuildEvent`] on each line |
 //! | runner | `GET /v1/report` | | [`Report`] |
 //! | runner | `PUT /v1/sandboxes/{id}` | [`Start`] | [`Started`] |
 //! | runner | `GET /v1/sandboxes/{id}?epoch=N` | | [`Status`], at once |
@@ -21,7 +23,7 @@
 //! | runner | `GET /v1/sandboxes/{id}/metrics` | | a list of [`Metric`](crate::Metric) |
 //! | runner | `GET /v1/sandboxes/{id}/logs` | | a list of [`LogEntry`](crate::LogEntry) |
 //! | runner | `GET /v1/sandboxes/{id}/usage` | | [`Usage`] |
-//! | runner | `DELETE /v1/snapshots/{id}` | | 204. Sandboxes that came from it go on |
+//! | runner | `DELETE /v1/snapshots/{id}` | | 204, once the repository has lost it too. Sandboxes that came from it go on |
 //! | runner | `POST /v1/baselines/{snapshot}` | | [`Baseline`] |
 //! | runner | `POST /v1/baselines/{snapshot}/idle` | [`BareVms`] | Lines of text |
 //! | runner | `GET /v1/memory` | | [`NodeMemory`] |
@@ -29,12 +31,17 @@
 //! The runner decides whether a sandbox runs or is paused, and the catalog follows. A paused sandbox keeps its
 //! placement. A call that needs it running fails with `Paused`, and one with another epoch fails with `Conflict`.
 
+mod build;
 mod capture;
 mod memory;
 mod status;
 
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
+pub use build::{
+    Action, BASE_STEP, BUILD_PULSE, BUILDS_PATH, BuildEvent, BuildOrder, BuildOrigin, Built, CopyFiles, DriveOrder,
+    FINAL_STEP, ImageSource, MAX_DRIVES, Step, UPLOADS_PATH,
+};
 pub use capture::{
     Capture, Child, Fork, Forked, MAX_CHILDREN, Pause, Resume, Resumed, Rollback, SnapshotTaken, TakeSnapshot, Wait,
 };

@@ -39,6 +39,7 @@ pub(crate) fn router(node: Arc<Node>, token: Secret) -> Router {
         .route("/v1/sandboxes/{id}/ports/{port}", get(open_tunnel))
         .route("/v1/baselines/{snapshot}", post(measure_baseline))
         .route("/v1/report", get(async |State(node): Shared| Json(node.report())))
+        .merge(crate::build::routes())
         .merge(crate::pressure::routes())
         .layer(middleware::from_fn_with_state(token, authenticate))
         .with_state(node)

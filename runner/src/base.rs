@@ -7,7 +7,7 @@ use std::{
 
 use hotbed_images::{
     guest::{self, Assets, BUILD_TOOLS, KEYRING, Progress},
-    snapshot::{Purpose, hash},
+    snapshot::{DiskShape, Purpose, hash},
     store::Export,
 };
 use hotbed_protocol::{SnapshotId, guest::CONTROL_VERSION, node::Durability};
@@ -16,7 +16,7 @@ use crate::{
     GuestSettings,
     error::{Error, blocking, describe},
     host::{self, lacks},
-    library::{Image, Key, Stored, ids},
+    library::{Disk, Image, Key, Stored, ids},
     node::Node,
     pool::stand_in,
     vm::{Urgency, step},
@@ -58,7 +58,7 @@ pub(crate) fn require_build_tools() -> Result<(), Error> {
 
 /// Where the files that guests boot from are. They are large, and read only for a boot.
 pub(crate) struct BootSource {
-    assets: Assets,
+    pub(crate) assets: Assets,
     own_kernel: Option<PathBuf>,
     envd: &'static [u8],
 }
@@ -75,7 +75,7 @@ impl BootSource {
     }
 
     /// It blocks.
-    pub(crate) fn read(&self) -> Result<BootFiles, Error> {
+    pub(crate) fn read(&self, arguments: &'static str) -> Result<BootFiles, Error> {
         let (kernel, modules) = match &self.own_kernel {
             Some(kernel) => (kernel.clone(), None),
             None => (self.assets.kernel(), Some(self.assets.boot_modules())),
@@ -83,6 +83,7 @@ impl BootSource {
         Ok(BootFiles {
             kernel: guest::unpack_kernel(&kernel)?,
             initramfs: guest::initramfs(self.envd, modules.as_deref())?,
+            arguments,
         })
     }
 }
@@ -96,13 +97,14 @@ pub(crate) async fn prepare(
 ) -> Result<Arc<Export>, Error> {
     let (launcher, resources) = (node.launcher.clone(), settings.resources());
     let gather = blocking(move || {
-        let (files, assets) = (launcher.boot.read()?, &launcher.boot.assets);
+        let (files, assets) = (launcher.boot.read("")?, &launcher.boot.assets);
         let (platform, root) = (launcher.platform(&files.kernel), launcher.layers.lease(&assets.root_layer));
         launcher.layers.dir.link_from(&assets.layers(), &root.id)?;
         let recipe =
             hash(serde_json::json!((REVISION, &platform, hash(&files.initramfs), &root.id, resources)).to_string());
         let (memory, state) = Default::default();
-        let unbooted = Image { platform, control_version: CONTROL_VERSION, resources, memory, disk: vec![root], state };
+        let disks = vec![Disk { shape: DiskShape::root(resources.disk_mib), layers: vec![root] }];
+        let unbooted = Image { platform, control_version: CONTROL_VERSION, resources, memory, disks, state };
         Ok::<_, Error>((Purpose::Builtin { recipe }, unbooted))
     });
     let (purpose, unbooted) = gather.await?;
@@ -129,7 +131,7 @@ pub(crate) async fn prepare(
 
 /// Leaves out the base image, which a new snapshot would not mend.
 async fn is_whole(node: &Node, image: &Image) -> bool {
-    let own = image.memory.iter().chain(image.disk.iter().skip(1)).cloned().collect();
+    let own = image.memory.iter().chain(image.disks[0].layers.iter().skip(1)).cloned().collect();
     let damage = node.launcher.damage(own).await;
     damage.inspect(|damage| tracing::warn!("`{NAME}` is made again: {}", describe(damage))).is_none()
 }

@@ -14,6 +14,7 @@ use hotbed_protocol::{
 };
 use tokio::{io::BufReader, net::TcpStream, sync::Mutex};
 
+pub(crate) use self::command::{Command, Heard};
 use crate::{
     error::{Doing, Error, describe, within},
     net::NetSlot,
@@ -86,6 +87,11 @@ impl Envd {
     /// Runs bash to its end as an SDK would, for as long as the caller waits. It must succeed.
     pub(crate) async fn run(&self, arguments: &[&str], on_output: impl FnMut() + Send) -> Result<(), Error> {
         self.start(arguments, None, on_output).await
+    }
+
+    /// Starts a user's command in a login shell, with the identity's user, folder and variables.
+    pub(crate) async fn spawn(&self, script: &str) -> Result<Command, Error> {
+        Command::login(self.slot.connect(ENVD_PORT).await.doing("connect to envd")?, script).await
     }
 
     /// Has an interactive shell on a terminal read one command.

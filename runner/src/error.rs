@@ -2,6 +2,7 @@
 
 use std::{io, path::PathBuf, time::Duration};
 
+use hotbed_images::oci;
 use hotbed_protocol::ErrorKind;
 
 /// A failure of the runner.
@@ -74,6 +75,9 @@ pub enum Error {
     /// A capture could not be made durable.
     #[error("the capture cannot be saved: {0}")]
     Unsaved(String),
+    /// A build cannot go on, through no fault of the node.
+    #[error("{0}")]
+    Build(String),
     /// This node cannot run the guest or the snapshot.
     #[error("{0}")]
     Unsupported(String),
@@ -88,12 +92,20 @@ pub enum Error {
     StoreDown,
 }
 
+impl From<oci::Error> for Error {
+    fn from(error: oci::Error) -> Self {
+        Self::Images(error.into())
+    }
+}
+
 impl From<Error> for hotbed_protocol::Error {
     fn from(error: Error) -> Self {
         let kind = match error {
             Error::Full(_) => ErrorKind::Full,
             Error::Unresponsive(_) => ErrorKind::Unresponsive,
-            Error::Unsupported(_) => ErrorKind::Invalid,
+            Error::Unsupported(_) | Error::Build(_) => ErrorKind::Invalid,
+            Error::Images(hotbed_images::Error::Image(oci::Error::Refused(_))) => ErrorKind::Invalid,
+            Error::Images(hotbed_images::Error::Image(_)) => ErrorKind::Unavailable,
             Error::StoreDown | Error::Stopping => ErrorKind::Unavailable,
             _ => ErrorKind::Internal,
         };

@@ -5,6 +5,7 @@ mod api;
 mod base;
 mod baseline;
 mod branch;
+mod build;
 mod confine;
 mod envd;
 mod error;
@@ -24,6 +25,7 @@ mod store;
 mod tunnel;
 mod vm;
 mod vmm;
+mod working_set;
 
 pub use base::prepare_assets;
 pub use confine::{CgroupChoice, LimitSettings};

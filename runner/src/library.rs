@@ -25,7 +25,7 @@ use hotbed_protocol::{SandboxId, SnapshotId, node::Durability};
 use parking_lot::Mutex;
 
 pub(crate) use self::{
-    image::Image,
+    image::{Disk, Image},
     layers::{Layers, Lease, ids, shorten},
     stored::{Saved, Stored},
 };
@@ -39,13 +39,14 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) enum Key {
     Snapshot(SnapshotId),
     Pause(SandboxId),
+    /// A disk as a step of a build left it, by a hash of all that led to it.
+    Step(SnapshotId),
 }
 
 /// Everything that is stored. An entry keeps its layers, and leaves only when its manifest has been removed.
 pub(crate) struct Library {
     pub(crate) layers: Arc<Layers>,
-    snapshots: SnapshotDir,
-    pauses: SnapshotDir,
+    shelves: Shelves,
     stored: Mutex<HashMap<Key, Arc<Stored>>>,
     /// Why each manifest that could not be read at the start could not.
     unreadable: Mutex<HashMap<Key, String>>,
@@ -65,12 +66,13 @@ impl Library {
         dir.remove_scratch_files()?;
         let layers = Arc::new(Layers::new(dir, max_layers as usize));
         let present = layers.lease_all(&layers.dir.ids()?);
-        let [snapshots, pauses] = ["snapshots", "paused"].map(|name| SnapshotDir::new(data_dir.join(name)));
+        let [snapshots, pauses, steps] =
+            ["snapshots", "paused", "steps"].map(|name| SnapshotDir::new(data_dir.join(name)));
+        let shelves = Shelves { snapshots, pauses, steps };
 
         let (mut stored, mut unreadable) = (HashMap::new(), HashMap::new());
-        let pause_keys = pauses.ids()?.into_iter().filter_map(|id| id.as_str().parse().ok()).map(Key::Pause);
-        for key in snapshots.ids()?.into_iter().map(Key::Snapshot).chain(pause_keys) {
-            let (dir, id) = place(&key, &snapshots, &pauses);
+        for key in shelves.keys()? {
+            let (dir, id) = shelves.place(&key);
             match dir.manifest(&id) {
                 Ok(Some(manifest)) => drop(stored.insert(key, Stored::found(dir, id, manifest, &layers))),
                 Ok(None) => dir.remove(&id)?,
@@ -83,8 +85,7 @@ impl Library {
         let in_doubt = Mutex::new(if unreadable.is_empty() { Vec::new() } else { present });
         Ok(Self {
             layers,
-            snapshots,
-            pauses,
+            shelves,
             stored: Mutex::new(stored),
             unreadable: Mutex::new(unreadable),
             in_doubt,
@@ -95,7 +96,7 @@ impl Library {
 
     /// Keeps `image`, and starts making it durable. Nothing may be stored under `key`.
     pub(crate) fn keep(&self, key: Key, image: Image, purpose: Purpose) -> Arc<Stored> {
-        let (dir, id) = place(&key, &self.snapshots, &self.pauses);
+        let (dir, id) = self.shelves.place(&key);
         let stored = Stored::new(dir, id, image, purpose, &self.layers);
         self.stored.lock().insert(key, stored.clone());
         self.changed.store(true, Ordering::Release);
@@ -110,6 +111,11 @@ impl Library {
 
     pub(crate) fn get(&self, key: &Key) -> Option<Arc<Stored>> {
         self.stored.lock().get(key).cloned()
+    }
+
+    /// An entry of this node, or else of the repository.
+    pub(crate) async fn find(self: &Arc<Self>, key: &Key) -> Result<Option<Arc<Stored>>, Error> {
+        Ok(self.get(key)) // SEAM
     }
 
     /// Why the manifest under `key` cannot be read, if it cannot.
@@ -135,7 +141,7 @@ impl Library {
         }
         let library = self.clone();
         blocking(move || {
-            let (dir, id) = place(&key, &library.snapshots, &library.pauses);
+            let (dir, id) = library.shelves.place(&key);
             stored.inspect(|stored| stored.stop_writing());
             dir.remove(&id)?;
             library.stored.lock().remove(&key);
@@ -199,10 +205,26 @@ impl Library {
     }
 }
 
-fn place(key: &Key, snapshots: &SnapshotDir, pauses: &SnapshotDir) -> (SnapshotDir, SnapshotId) {
-    match key {
-        Key::Snapshot(id) => (snapshots.clone(), id.clone()),
-        Key::Pause(id) => (pauses.clone(), id.as_str().parse().expect("all kinds of id have one form")),
+/// The folder of each kind of entry.
+struct Shelves {
+    snapshots: SnapshotDir,
+    pauses: SnapshotDir,
+    steps: SnapshotDir,
+}
+
+impl Shelves {
+    fn keys(&self) -> Result<Vec<Key>, Error> {
+        let pauses = self.pauses.ids()?.into_iter().filter_map(|id| id.as_str().parse().ok()).map(Key::Pause);
+        let steps = self.steps.ids()?.into_iter().map(Key::Step);
+        Ok(self.snapshots.ids()?.into_iter().map(Key::Snapshot).chain(pauses).chain(steps).collect())
+    }
+
+    fn place(&self, key: &Key) -> (SnapshotDir, SnapshotId) {
+        match key {
+            Key::Snapshot(id) => (self.snapshots.clone(), id.clone()),
+            Key::Pause(id) => (self.pauses.clone(), id.as_str().parse().expect("all kinds of id have one form")),
+            Key::Step(id) => (self.steps.clone(), id.clone()),
+        }
     }
 }
 

@@ -24,6 +24,7 @@ use crate::{
     OnStop,
     admission::{Admission, Arrival, Seat},
     base,
+    build::Works,
     host::Host,
     library::{Key, Library, Stored},
     pool::Pool,
@@ -39,6 +40,7 @@ pub(crate) struct Node {
     pub(crate) launcher: Arc<Launcher>,
     pub(crate) library: Arc<Library>,
     pub(crate) pool: Pool,
+    pub(crate) works: Works,
     /// How long a pause waits before its capture.
     pub(crate) linger: Duration,
     pub(crate) on_stop: OnStop,
@@ -83,9 +85,7 @@ impl Node {
     /// Admits and starts a sandbox. It goes on starting if the caller gives up.
     pub(crate) async fn start(self: &Arc<Self>, start: Start) -> Result<Started, Error> {
         let (stored, mut identity) = (self.snapshot(&start.snapshot)?, start.identity);
-        if let Purpose::Taken { env } = &stored.purpose {
-            identity.env = env.clone().into_iter().chain(identity.env).collect();
-        }
+        identity.env = stored.purpose.env().into_iter().chain(identity.env).collect();
         let seat = self.admit(stored.resources, Arrival::New)?;
         let facts = Facts {
             epoch: start.epoch,

@@ -14,6 +14,7 @@ use axum::serve::ListenerExt;
 use hotbed_images::{
     Context, files,
     guest::Progress,
+    oci::RegistrySettings,
     store::{Client, Layout},
 };
 use hotbed_protocol::{NodeId, Secret};
@@ -25,6 +26,7 @@ use crate::{
     admission::Admission,
     api,
     base::{self, BootSource},
+    build::Works,
     confine::Confinement,
     error::{Doing, Error, blocking},
     host::{self, Host},
@@ -64,6 +66,8 @@ pub struct Setup {
     pub limits: LimitSettings,
     /// The `[memory]` settings.
     pub memory: MemorySettings,
+    /// The `[registries]` settings.
+    pub registries: RegistrySettings,
     /// Where the node keeps everything.
     pub data_dir: PathBuf,
     /// The statically linked envd that goes into the guest.
@@ -137,7 +141,8 @@ impl Runner {
         let run = async {
             let _stop_store = stop_store.drop_guard();
             let launcher = launcher(&setup, &host, confinement.0.clone(), boot, &library, store)?;
-            let node = Arc::new(assemble(&setup, host, launcher, library, address, stop.child_token())?);
+            let works = Works::new(&setup, pool_manager, cluster_token.clone())?;
+            let node = Arc::new(assemble(&setup, host, launcher, library, works, address, stop.child_token())?);
             let interrupted = recovery::recover(&node).await?;
             let serve = async {
                 let _base = base::prepare(&node, &setup.guest, &*setup.progress).await?;
@@ -210,6 +215,7 @@ fn assemble(
     host: Host,
     launcher: Launcher,
     library: Library,
+    works: Works,
     address: SocketAddr,
     stopping: CancellationToken,
 ) -> Result<Node, Error> {
@@ -223,6 +229,7 @@ fn assemble(
         launcher: Arc::new(launcher),
         library: Arc::new(library),
         pool: Default::default(),
+        works,
         linger: Duration::from_millis(settings.pause_linger_ms.into()),
         on_stop: setup.on_stop,
         stopping,

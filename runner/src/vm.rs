@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hotbed_images::store::Export;
+use hotbed_images::store::{Export, Transport};
 use hotbed_protocol::{
     guest::{Identity, Request},
     node::Resources,
@@ -29,7 +29,7 @@ use crate::{
     confine::Group,
     envd::{self, Envd},
     error::{Error, blocking, describe, within},
-    library::Lease,
+    library::{Disk, Lease},
     process::Process,
     store::Store,
     vmm::Machine,
@@ -45,10 +45,10 @@ pub(crate) struct Vm {
     pub(crate) since: Instant,
     dir: PathBuf,
     record: Record,
-    /// The process holds the disk, which must outlive it.
-    disk: Weak<Export>,
-    /// What the store reads under the disk's writable layer.
-    disk_below: Vec<Lease>,
+    /// The root first. The process holds the disks, which must outlive it.
+    disks: Vec<Weak<Export>>,
+    /// What the store reads under each disk's writable layer.
+    disks_below: Vec<Disk>,
     /// What the VMM's next dump of memory will lie on. `None` if a dump was lost, so that the next has to be whole.
     memory_below: Option<Vec<Lease>>,
     /// Repeats a message that a slow guest has not answered yet. Nothing may overtake it.
@@ -60,6 +60,11 @@ pub(crate) struct Vm {
 impl Vm {
     pub(crate) fn resources(&self) -> Resources {
         self.record.resources
+    }
+
+    /// Those of its disks that have a page cache of their own.
+    pub(crate) fn block_devices(&self) -> Vec<Weak<Export>> {
+        if self.launcher.transport == Transport::Ublk { self.disks.clone() } else { Vec::new() }
     }
 
     /// Gives a VM that was started in the background its full share of the CPU.
@@ -143,7 +148,7 @@ impl Vm {
     pub(crate) fn leave(self) {
         self.store.leave_running();
         self.process.leave();
-        std::mem::forget((self.disk_below, self.memory_below));
+        std::mem::forget((self.disks_below, self.memory_below));
     }
 
     /// Keeps `note` with the VM, for a runner that adopts it.
@@ -153,7 +158,12 @@ impl Vm {
     }
 
     fn layers(&self) -> Vec<Lease> {
-        self.memory_below.iter().flatten().chain(&self.disk_below).cloned().collect()
+        self.memory_below
+            .iter()
+            .flatten()
+            .chain(self.disks_below.iter().flat_map(|disk| &disk.layers))
+            .cloned()
+            .collect()
     }
 
     async fn continue_with(&mut self, request: impl Fn() -> Request + Send + 'static) -> Result<(), Error> {

@@ -36,6 +36,8 @@ const INITRAMFS: &str = "initramfs";
 pub(crate) struct BootFiles {
     pub(crate) kernel: Vec<u8>,
     pub(crate) initramfs: Vec<u8>,
+    /// Added to the kernel's command line.
+    pub(crate) arguments: &'static str,
 }
 
 /// Where a VM's first instruction comes from.
@@ -52,8 +54,8 @@ pub(crate) struct Spec {
     pub(crate) resources: Resources,
     /// The user and group that the VMM runs as.
     pub(crate) uid: u32,
-    /// A file or a block device.
-    pub(crate) disk: PathBuf,
+    /// Files or block devices, the root first.
+    pub(crate) disks: Vec<PathBuf>,
     pub(crate) origin: Origin,
 }
 
@@ -109,8 +111,8 @@ pub(crate) trait Machine: Send + Sync {
 
     async fn resume(&mut self) -> Result<(), Error>;
 
-    /// Replaces the limit on the guest's use of its disk, which a snapshot may have brought along.
-    async fn limit_disk(&mut self, rate: DiskRate) -> Result<(), Error>;
+    /// Replaces the limit on the guest's use of one disk, which a snapshot may have brought along.
+    async fn limit_disk(&mut self, disk: usize, rate: DiskRate) -> Result<(), Error>;
 
     /// Asks the guest to keep this many MiB in its balloon. It takes its time, and may never get there.
     async fn set_balloon(&mut self, mib: u32) -> Result<(), Error>;
@@ -152,6 +154,11 @@ impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}.{}", self.0, self.1, self.2)
     }
+}
+
+/// The name of a disk's file in the jail, and that of its drive.
+fn disk_names(disk: usize) -> (String, String) {
+    if disk == 0 { (DISK.into(), "root".into()) } else { (format!("{DISK}{disk}"), format!("drive{disk}")) }
 }
 
 fn guest_mac() -> String {

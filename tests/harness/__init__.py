@@ -2,7 +2,7 @@
 
 from .cluster import Cluster
 from .node import Node, Server
-from .setup import HOTBED, IN_LAB, ROOT, SLOWDOWN, TARGET, wait_for
+from .setup import FIXTURES, HOTBED, IN_LAB, ROOT, SLOWDOWN, TARGET, wait_for
 from .witness import Witness
 
-__all__ = ["HOTBED", "IN_LAB", "ROOT", "SLOWDOWN", "TARGET", "Cluster", "Node", "Server", "Witness", "wait_for"]
+__all__ = ["FIXTURES", "HOTBED", "IN_LAB", "ROOT", "SLOWDOWN", "TARGET", "Cluster", "Node", "Server", "Witness", "wait_for"]

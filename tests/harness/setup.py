@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 ROOT = Path(__file__).resolve().parents[2]
 TARGET = (ROOT / "target").resolve()
+# What scripts/fixture-* have downloaded or made, since the tests themselves can reach no mirror.
+FIXTURES = (TARGET / "fixtures").resolve()
 
 IN_LAB = os.environ.get("E2E_LAB") == "1"
 # The lab emulates a host that in turn runs guests. Every deadline is multiplied by this.

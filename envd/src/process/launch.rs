@@ -16,6 +16,7 @@ use hotbed_protocol::envd::{
     RpcError,
     process::{Config, Size, StartRequest},
 };
+use hotbed_protocol::guest::DEFAULT_PATH;
 use rustix::{
     fs::{OFlags, fcntl_setfl},
     pipe::{PipeFlags, pipe_with},
@@ -30,8 +31,6 @@ use crate::{
     paths::Caller,
     rpc::{exhausted, internal, invalid},
 };
-
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// envd's ends of a child's standard streams. None of them blocks.
 pub(super) enum Ends {

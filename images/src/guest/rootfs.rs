@@ -1,11 +1,11 @@
 //! The root filesystem of the `base` template.
 
-use std::{fs, path::Path};
+use std::{ffi::OsStr, fs, path::Path};
 
 use hotbed_protocol::LayerId;
 
 use super::{
-    KEYRING, Progress, Recipe,
+    BLANK_MIB, KEYRING, Progress, Recipe,
     tool::{command, run},
 };
 use crate::{Context, Error, files, layer::LayerDir};
@@ -15,9 +15,15 @@ pub(super) const PACKAGES: &str = "ca-certificates curl git iproute2 kmod less n
                                    python3-pip python3-venv sudo unzip xz-utils";
 pub(super) const SETUP: &str = include_str!("setup.sh");
 
-/// Installs the system in `tree`, and leaves the kernel's package in the folder `kernel`.
-pub(super) fn install(recipe: &Recipe, tree: &Path, kernel: &Path, progress: &dyn Progress) -> Result<(), Error> {
-    files::create_private_dir(kernel)?;
+/// Installs the system in `tree`, and leaves the kernel's package in the folder `kernel` and BusyBox's in `shell`.
+pub(super) fn install(
+    recipe: &Recipe,
+    tree: &Path,
+    kernel: &Path,
+    shell: &Path,
+    progress: &dyn Progress,
+) -> Result<(), Error> {
+    [kernel, shell].into_iter().try_for_each(files::create_private_dir)?;
     let setup = kernel.with_file_name("setup.sh");
     fs::write(&setup, SETUP).context("write", &setup)?;
     let packages = PACKAGES.split(' ').chain(recipe.packages.iter().map(String::as_str));
@@ -32,6 +38,7 @@ pub(super) fn install(recipe: &Recipe, tree: &Path, kernel: &Path, progress: &dy
         .arg(r#"--customize-hook=sh "$SETUP" "$1""#)
         .env("SETUP", &setup)
         .env("KERNEL_DIR", kernel)
+        .env("SHELL_DIR", shell)
         .args(["--", SUITE])
         .arg(tree)
         .args(&recipe.mirror);
@@ -45,12 +52,22 @@ pub(super) fn add_modules(modules: &Path, tree: &Path, progress: &dyn Progress) 
 
 /// Writes `tree` as an ext4 filesystem of `size` bytes, and commits that as a layer.
 pub(super) fn to_layer(tree: &Path, size: u64, layers: &LayerDir, progress: &dyn Progress) -> Result<LayerId, Error> {
+    format(&["-d".as_ref(), tree.as_ref()], size, layers, progress)
+}
+
+/// Commits an empty ext4 filesystem that a guest can grow to any size.
+pub(super) fn blank_layer(layers: &LayerDir, progress: &dyn Progress) -> Result<LayerId, Error> {
+    let options = ["-T", "default", "-i", "16384", "-O", "meta_bg,^resize_inode"].map(OsStr::new);
+    format(&options, u64::from(BLANK_MIB) << 20, layers, progress)
+}
+
+fn format(options: &[&OsStr], size: u64, layers: &LayerDir, progress: &dyn Progress) -> Result<LayerId, Error> {
     let image = layers.scratch_file()?;
     image.as_file().set_len(size).context("size", &image)?;
     let mut mke2fs = command("mke2fs");
     // The file is all holes, which read as zeros, so the tables and the journal need no clearing.
     mke2fs.args(["-t", "ext4", "-b", "4096", "-I", "256", "-m", "0", "-F", "-J", "size=32"]);
-    mke2fs.args(["-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard", "-d"]).arg(tree).arg(image.path());
+    mke2fs.args(["-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard"]).args(options).arg(image.path());
     run(&mut mke2fs, progress)?;
     let layer = layers.import(image.as_file())?;
     layers.commit(&layer)?;

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Turns the fresh Debian system in $1 into the base template, and downloads the kernel's package into $KERNEL_DIR.
+# Turns the fresh Debian system in $1 into the base template, and downloads the kernel's package into $KERNEL_DIR
+# and BusyBox's into $SHELL_DIR.
 set -eu
 root=$1
 umask 022
@@ -9,6 +10,8 @@ umask 022
     export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"
     image=$(apt-cache depends linux-image-cloud-amd64 | sed -n 's/^ *Depends: \(linux-image-.*\)/\1/p')
     apt-get -o APT::Sandbox::User=root download "$image"
+    cd "$SHELL_DIR"
+    apt-get -o APT::Sandbox::User=root download busybox-static
 )
 
 chroot "$root" useradd --create-home --uid 1000 --user-group --groups sudo --shell /bin/bash user

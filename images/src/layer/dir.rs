@@ -101,6 +101,11 @@ impl LayerDir {
         Ok(layer.id.clone())
     }
 
+    /// Seals a layer that reads an overlaybd image from its registry. It can only be the lowest of a stack.
+    pub fn add_overlaybd(&self, _descriptor: &crate::overlaybd::Descriptor) -> Result<LayerId, Error> {
+        Err(Error::Store("SEAM".into()))
+    }
+
     /// Seals a new layer that has the effect of all of `layers`, the lowest first.
     pub fn merge(&self, layers: &[LayerId]) -> Result<LayerId, Error> {
         let size = layers.iter().try_fold(0, |size, id| Ok::<_, Error>(self.layer(id)?.index.size.max(size)))?;

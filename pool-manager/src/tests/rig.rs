@@ -49,7 +49,8 @@ impl Rig {
     }
 
     pub(super) async fn open(dir: TempDir, settings: Settings) -> Self {
-        let opened = PoolManager::open(settings, dir.path(), Secret::from(TOKEN.to_owned())).await.unwrap();
+        let opened =
+            PoolManager::open(settings, Default::default(), dir.path(), Secret::from(TOKEN.to_owned())).await.unwrap();
         let (listener, stop) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), CancellationToken::new());
         Self {
             manager: opened.0.clone(),

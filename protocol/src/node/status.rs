@@ -11,7 +11,7 @@ pub enum Durability {
     Resident,
     /// It is on the node's disk, and survives a loss of power.
     Local,
-    /// Every chunk of it has a hash, which reads are checked against.
+    /// It is in the repository, with a hash for each chunk, and survives the loss of the node.
     Committed,
 }
 

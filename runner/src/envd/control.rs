@@ -49,9 +49,10 @@ pub(super) async fn exchange(
         (Request::Metrics, Reply::Metrics(all)) => Ok(Reply::Metrics(newest(all, MAX_SAMPLES).map(sample).collect())),
         (Request::Logs, Reply::Logs(all)) => Ok(Reply::Logs(newest(all, MAX_ENTRIES).map(entry).collect())),
         (Request::Reclaim | Request::Memory, state @ Reply::Memory(_)) => Ok(state),
-        (Request::Freeze | Request::Sync | Request::Thaw { .. } | Request::Adopt { .. }, Reply::Done) => {
-            Ok(Reply::Done)
-        }
+        (
+            Request::Freeze | Request::Sync | Request::Thaw { .. } | Request::Adopt { .. } | Request::Mount { .. },
+            Reply::Done,
+        ) => Ok(Reply::Done),
         _ => Err(io::Error::other("its answer is to another request")),
     }
 }

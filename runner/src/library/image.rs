@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use hotbed_images::snapshot::{DiskLayers, Manifest, Platform, Purpose, hash};
+use hotbed_images::snapshot::{DiskLayers, DiskShape, Manifest, Platform, Purpose, hash};
 use hotbed_protocol::node::Resources;
 
-use super::{Lease, ids};
+use super::{Layers, Lease, ids, shorten};
 
 /// A guest at one moment. Its layers stay for as long as it does.
 #[derive(Clone)]
@@ -15,19 +15,46 @@ pub(crate) struct Image {
     pub(crate) resources: Resources,
     /// Empty if the guest is to boot from its disk.
     pub(crate) memory: Vec<Lease>,
-    pub(crate) disk: Vec<Lease>,
+    /// The root first.
+    pub(crate) disks: Vec<Disk>,
     /// The state of its vCPUs and devices.
     pub(crate) state: Arc<[u8]>,
 }
 
+/// One disk at one moment.
+#[derive(Clone)]
+pub(crate) struct Disk {
+    pub(crate) shape: DiskShape,
+    pub(crate) layers: Vec<Lease>,
+}
+
+impl Disk {
+    pub(super) fn lease(listed: &DiskLayers, layers: &Layers) -> Self {
+        Self { shape: listed.shape.clone(), layers: layers.lease_all(&listed.layers) }
+    }
+
+    pub(super) fn listed(&self) -> DiskLayers {
+        DiskLayers { shape: self.shape.clone(), layers: ids(&self.layers) }
+    }
+
+    pub(crate) fn shortened(&self) -> Self {
+        Self { shape: self.shape.clone(), layers: shorten(&self.layers) }
+    }
+
+    /// Its own layers, after the topmost of those that it shares.
+    pub(crate) fn upper(&self) -> &[Lease] {
+        &self.layers[self.shape.shared.min(self.layers.len()).saturating_sub(1)..]
+    }
+}
+
 impl Image {
-    /// The same disk, to be booted from.
+    /// The same disks, to be booted from.
     pub(crate) fn without_memory(self) -> Self {
         Self { memory: Vec::new(), state: Arc::default(), ..self }
     }
 
     pub(crate) fn layers(&self) -> impl Iterator<Item = &Lease> {
-        self.memory.iter().chain(&self.disk)
+        self.memory.iter().chain(self.disks.iter().flat_map(|disk| &disk.layers))
     }
 
     pub(super) fn manifest(&self, purpose: Purpose) -> Manifest {
@@ -37,7 +64,7 @@ impl Image {
             resources: self.resources,
             state_blake3: hash(&self.state),
             memory: ids(&self.memory),
-            disks: vec![DiskLayers { size: u64::from(self.resources.disk_mib) << 20, layers: ids(&self.disk) }],
+            disks: self.disks.iter().map(Disk::listed).collect(),
             purpose,
         }
     }

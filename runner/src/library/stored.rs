@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{Image, Layers, Lease, ids, shorten};
+use super::{Disk, Image, Layers, Lease, ids, shorten};
 use crate::error::{Error, blocking, describe, longer};
 
 /// How far a capture has come.
@@ -39,7 +39,7 @@ pub(crate) struct Stored {
 struct Content {
     manifest: Manifest,
     memory: Vec<Lease>,
-    disk: Vec<Lease>,
+    disks: Vec<Disk>,
     /// The VMM's state, until it is on disk.
     unwritten: Option<Arc<[u8]>>,
 }
@@ -53,7 +53,7 @@ impl Stored {
         layers: &Arc<Layers>,
     ) -> Arc<Self> {
         let manifest = image.manifest(purpose);
-        let content = Content { manifest, memory: image.memory, disk: image.disk, unwritten: Some(image.state) };
+        let content = Content { manifest, memory: image.memory, disks: image.disks, unwritten: Some(image.state) };
         Self::with(dir, id, content, Durability::Resident, layers)
     }
 
@@ -61,8 +61,8 @@ impl Stored {
     pub(super) fn found(dir: SnapshotDir, id: SnapshotId, manifest: Manifest, layers: &Arc<Layers>) -> Arc<Self> {
         let committed = manifest.layers().all(|id| layers.dir.summary(id).is_ok_and(|layer| layer.committed));
         let memory = layers.lease_all(&manifest.memory);
-        let disk = layers.lease_all(manifest.disks.iter().flat_map(|disk| &disk.layers));
-        let content = Content { manifest, memory, disk, unwritten: None };
+        let disks = manifest.disks.iter().map(|disk| Disk::lease(disk, layers)).collect();
+        let content = Content { manifest, memory, disks, unwritten: None };
         let stored =
             Self::with(dir, id, content, if committed { Durability::Committed } else { Durability::Local }, layers);
         tokio::spawn(stored.clone().save());
@@ -105,10 +105,10 @@ impl Stored {
         self.content.lock().clone().into_image(Arc::default()).without_memory()
     }
 
-    /// The layers of its memory, and those of its disk.
-    pub(super) fn stacks(&self) -> (Vec<Lease>, Vec<Lease>) {
+    /// The layers of its memory, and its disks.
+    pub(super) fn stacks(&self) -> (Vec<Lease>, Vec<Disk>) {
         let content = self.content.lock();
-        (content.memory.clone(), content.disk.clone())
+        (content.memory.clone(), content.disks.clone())
     }
 
     pub(crate) fn saved(&self) -> watch::Receiver<Saved> {
@@ -150,8 +150,8 @@ impl Stored {
     }
 
     fn raise(&self, level: Durability) -> Result<(), Error> {
-        let Content { memory, disk, .. } = self.content.lock().clone();
-        for layer in memory.iter().chain(&disk).take_while(|_| !self.discarded.is_cancelled()) {
+        let image = self.content.lock().clone().into_image(Arc::default());
+        for layer in image.layers().take_while(|_| !self.discarded.is_cancelled()) {
             self.layers.save(layer, level)?;
         }
         // Compaction may have changed the stacks meanwhile, but it brings in only committed layers.
@@ -168,12 +168,13 @@ impl Stored {
     pub(super) fn shorten(&self) -> Result<(), Error> {
         let _writing = self.writing.lock();
         let old = self.content.lock().clone();
-        let mut new = Content { memory: shorten(&old.memory), disk: shorten(&old.disk), ..old.clone() };
-        if new.memory.len() + new.disk.len() == old.memory.len() + old.disk.len() || self.discarded.is_cancelled() {
+        let disks = old.disks.iter().map(Disk::shortened).collect();
+        let mut new = Content { memory: shorten(&old.memory), disks, ..old.clone() };
+        new.manifest.memory = ids(&new.memory);
+        new.manifest.disks = new.disks.iter().map(Disk::listed).collect();
+        if new.manifest == old.manifest || self.discarded.is_cancelled() {
             return Ok(());
         }
-        new.manifest.memory = ids(&new.memory);
-        new.manifest.disks.iter_mut().for_each(|disk| disk.layers = ids(&new.disk));
         if new.unwritten.is_none()
             && let Err(error) = self.dir.rewrite(&self.id, &new.manifest)
         {
@@ -195,6 +196,6 @@ impl Stored {
 impl Content {
     fn into_image(self, state: Arc<[u8]>) -> Image {
         let Manifest { platform, control_version, resources, .. } = self.manifest;
-        Image { platform, control_version, resources, memory: self.memory, disk: self.disk, state }
+        Image { platform, control_version, resources, memory: self.memory, disks: self.disks, state }
     }
 }

@@ -13,9 +13,9 @@ impl Library {
         let (mut shared, mut holders) = (HashSet::new(), HashMap::new());
         let entries = self.entries();
         for (key, stored) in &entries {
-            let (memory, disk) = stored.stacks();
+            let (memory, disks) = stored.stacks();
             let builtin = matches!(stored.purpose, Purpose::Builtin { .. });
-            for layer in memory.into_iter().chain(disk.into_iter().skip(1)) {
+            for layer in memory.into_iter().chain(disks.into_iter().flat_map(|disk| disk.layers.into_iter().skip(1))) {
                 if builtin {
                     shared.insert(layer.id.clone());
                 } else {

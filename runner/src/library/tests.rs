@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, fs, os::unix::fs::FileExt};
 
-use hotbed_images::{layer::BLOCK, snapshot::Platform};
+use hotbed_images::{
+    layer::BLOCK,
+    snapshot::{DiskShape, Platform},
+};
 use hotbed_protocol::node::Resources;
 
 use super::*;
@@ -34,7 +37,7 @@ async fn keep_as(library: &Library, disk: &[Lease], purpose: Purpose) -> Key {
         control_version: 1,
         resources: Resources { vcpus: 1, memory_mib: 1, disk_mib: 1 },
         memory: Vec::new(),
-        disk: disk.to_vec(),
+        disks: vec![Disk { shape: DiskShape::root(1), layers: disk.to_vec() }],
         state: Arc::default(),
     };
     let key = Key::Snapshot(SnapshotId::random());
@@ -45,7 +48,7 @@ async fn keep_as(library: &Library, disk: &[Lease], purpose: Purpose) -> Key {
 
 /// The first byte of each of the first `blocks` blocks.
 fn read(library: &Library, key: &Key, blocks: u64) -> Vec<u8> {
-    let stack = library.layers.dir.stack(&ids(&library.get(key).unwrap().disk_image().disk), SIZE).unwrap();
+    let stack = library.layers.dir.stack(&ids(&library.get(key).unwrap().disk_image().disks[0].layers), SIZE).unwrap();
     let first_byte = |block| {
         let mut byte = [0];
         stack.read_at(&mut byte, block * BLOCK).map(|()| byte[0]).unwrap()
@@ -89,7 +92,7 @@ async fn every_generation_reads_the_same_after_compaction_and_a_restart() {
     for (newest, key) in (1..).zip(&keys) {
         let expected: Vec<u8> = [newest].into_iter().chain((1..=24).map(|n| if n <= newest { n } else { 0 })).collect();
         assert_eq!(read(&library, key, 25), expected);
-        assert!(library.get(key).unwrap().disk_image().disk.len() <= 4);
+        assert!(library.get(key).unwrap().disk_image().disks[0].layers.len() <= 4);
     }
 }
 

@@ -41,8 +41,8 @@ struct Watched {
     since: Instant,
     /// `None` until the first sample, which a create need not wait for.
     activity: Option<Activity>,
-    /// A disk that has a page cache of its own.
-    device: Weak<Export>,
+    /// The disks that have a page cache of their own.
+    devices: Vec<Weak<Export>>,
     flush: Option<JoinHandle<()>>,
 }
 
@@ -62,15 +62,15 @@ impl Account {
         Self { entry: Mutex::new(Entry { standing, vm: None }), changed: Notify::new(), settings }
     }
 
-    /// Says which VMM the sandbox has now. `device` is its disk, if that is a block device.
-    pub(crate) fn attach(&self, vmm: Pid, device: Weak<Export>, may_doze: bool) {
+    /// Says which VMM the sandbox has now. `devices` are those of its disks that are block devices.
+    pub(crate) fn attach(&self, vmm: Pid, devices: Vec<Weak<Export>>, may_doze: bool) {
         let entry = &mut *self.entry.lock();
         entry.standing.may_doze = may_doze;
         if entry.vm.as_ref().is_none_or(|vm| vm.probe.pid() != vmm) {
             let probe = Arc::new(Probe::new(vmm));
             let own = probe.own_mib();
             entry.standing = Standing { own, before_holding: own, reclaimed_at: None, ..entry.standing };
-            entry.vm = Some(Watched { probe, since: Instant::now(), activity: None, device, flush: None });
+            entry.vm = Some(Watched { probe, since: Instant::now(), activity: None, devices, flush: None });
         }
     }
 
@@ -186,11 +186,10 @@ impl Watched {
 
     /// The guest has its own copy of what it has read, and the layers' files are cached once for all sandboxes.
     fn drop_device_cache(&mut self) {
-        if self.flush.as_ref().is_none_or(JoinHandle::is_finished)
-            && let Some(device) = self.device.upgrade()
-        {
+        let devices: Vec<_> = self.devices.iter().filter_map(Weak::upgrade).collect();
+        if !devices.is_empty() && self.flush.as_ref().is_none_or(JoinHandle::is_finished) {
             self.flush = Some(tokio::task::spawn_blocking(move || {
-                if let Err(error) = device.drop_cache() {
+                if let Err(error) = devices.iter().try_for_each(|device| device.drop_cache()) {
                     tracing::debug!("a disk keeps its page cache: {}", describe(&error));
                 }
             }));

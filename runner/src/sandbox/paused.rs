@@ -15,7 +15,7 @@ use super::{
 use crate::{
     admission::Arrival,
     error::{Error, blocking, describe, longer},
-    library::{Image, Key, Lease, Saved, Stored},
+    library::{Disk, Image, Key, Lease, Saved, Stored},
     pressure::Phase,
     vm::{Urgency, Vm},
 };
@@ -276,8 +276,8 @@ impl Task {
     async fn restore(&self, stored: &Arc<Stored>, unresponsive: bool) -> Result<Vm, Error> {
         let (image, layers) = (stored.image().await?, self.node.library.layers.clone());
         // Damage that is found now leaves the pause as it is. Found later, it would end the sandbox.
-        let newest: Vec<Lease> =
-            [&image.memory, &image.disk].iter().filter_map(|stack| stack.get(1..)?.last()).cloned().collect();
+        let stacks = image.disks.iter().map(Disk::upper).chain([&image.memory[..]]);
+        let newest: Vec<Lease> = stacks.filter_map(|stack| stack.get(1..)?.last()).cloned().collect();
         let check = blocking(move || {
             newest.iter().try_for_each(|layer| match layers.dir.summary(&layer.id)?.data_len {
                 ..=CHECKED_AHEAD => layers.dir.verify(&layer.id),

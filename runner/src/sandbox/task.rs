@@ -3,10 +3,9 @@
 use std::{
     collections::VecDeque,
     pin::Pin,
-    sync::{Arc, Weak, atomic::AtomicI64},
+    sync::{Arc, atomic::AtomicI64},
 };
 
-use hotbed_images::store::Transport;
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, LogLevel, SandboxId,
     node::{Durability, EndReason, Resources, State, Status, egress_digest},
@@ -272,13 +271,8 @@ impl Task {
     /// Has the end of this VM awaited, and its memory watched.
     fn follow(&mut self, vm: &Vm) {
         self.exit = Some(Box::pin(vm.process.exited()));
-        let device = vm.disk().ok().filter(|_| self.node.launcher.transport == Transport::Ublk);
         if let Some(account) = self.account() {
-            account.attach(
-                vm.process.pid(),
-                device.as_ref().map_or_else(Weak::new, Arc::downgrade),
-                self.facts.auto_resume,
-            );
+            account.attach(vm.process.pid(), vm.block_devices(), self.facts.auto_resume);
         }
     }
 

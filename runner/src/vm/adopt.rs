@@ -18,6 +18,7 @@ use crate::{
     confine::Confinement,
     envd::Envd,
     error::{Doing, Error, blocking, describe},
+    library::Disk,
     net::NetSlot,
     process::{Process, Recorded},
     store::Store,
@@ -51,7 +52,7 @@ impl Launcher {
         }
         store
             .client
-            .close_all_but(found.iter().flat_map(|(_, record, ..)| record.memory.iter().chain([&record.disk])))?;
+            .close_all_but(found.iter().flat_map(|(_, record, ..)| record.memory.iter().chain(record.disks())))?;
 
         // Sandboxes of one capture share the export of its memory.
         let (mut memories, mut adopted) = (HashMap::new(), Vec::new());
@@ -76,16 +77,16 @@ impl Launcher {
         recorded: Recorded,
         memory: Option<Arc<Export>>,
     ) -> Result<Vm, Error> {
-        let disk = Arc::new(store.client.adopt(record.disk.clone()));
+        let disks: Vec<_> = record.disks().map(|name| Arc::new(store.client.adopt(name.clone()))).collect();
         let id = dir.file_name().unwrap_or_default().to_string_lossy();
         let enclosure = self.confinement.adopt(&id, record.uid, record.resources, self.vmm.extra_memory_mib());
         let group = enclosure.group.clone();
-        let held = Held { _disk: disk.clone(), _memory: memory, _enclosure: enclosure, _dir: VmDir(dir.clone()) };
+        let held = Held { _disks: disks.clone(), _memory: memory, _enclosure: enclosure, _dir: VmDir(dir.clone()) };
         let process = Process::adopt(recorded, store.ended.child_token(), held, store.vms.token())?;
         let slot = NetSlot::of(process.pid(), &self.uplink).doing("find a VM's network namespace")?;
         let control = async {
             let mut machine = self.vmm.adopt(&dir, process.pid(), record.uid, record.resources).await?;
-            machine.limit_disk(self.confinement.disk_rate()).await.map(|()| machine)
+            self.limit_disks(&mut *machine, disks.len()).await.map(|()| machine)
         };
         let machine = step(&process, self.patience, "adopting the VM", control).await?;
         // Only now, since the VMM may have been writing a dump under a raised limit.
@@ -93,9 +94,12 @@ impl Launcher {
         if let Err(error) = blocking(move || own_group.apply()).await {
             tracing::warn!("an adopted VM keeps its old limits: {}", describe(&error));
         }
-        let weak_disk = Arc::downgrade(&disk);
+        let mut disks_below = Vec::new();
         // The store knows better than the record: the earlier runner may have died in the middle of a capture.
-        let disk_below = self.layers.lease_all(&blocking(move || disk.seal()).await?);
+        for (place, disk) in disks.iter().cloned().enumerate() {
+            let layers = self.layers.lease_all(&blocking(move || disk.seal()).await?);
+            disks_below.push(Disk { shape: record.shape(place), layers });
+        }
         Ok(Vm {
             machine,
             envd: Arc::new(Envd::new(slot)),
@@ -103,8 +107,8 @@ impl Launcher {
             group,
             since: Instant::now(),
             dir,
-            disk: weak_disk,
-            disk_below,
+            disks: disks.iter().map(Arc::downgrade).collect(),
+            disks_below,
             memory_below: record.memory_below.as_ref().map(|below| self.layers.lease_all(below)),
             record,
             owed: None,

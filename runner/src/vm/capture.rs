@@ -10,7 +10,7 @@ use super::{Record, Vm, step};
 use crate::{
     confine::Allowance,
     error::{Doing, Error, blocking, describe},
-    library::{Image, Lease, ids, shorten},
+    library::{Disk, Image, Lease, ids, shorten},
     vmm::{Dump, DumpTo, MAX_STATE},
 };
 
@@ -27,8 +27,7 @@ struct Plan {
 impl Vm {
     /// Captures a running VM, which goes on. It is stopped only while its state and its changed pages are written out.
     pub(crate) async fn capture_running(&mut self, memory: bool) -> Result<(Image, Capture), Error> {
-        let disk = self.disk()?;
-        blocking(move || disk.flush()).await?;
+        self.flush_disks().await?;
         let plan = if memory { Some(self.plan(true).await?) } else { None };
 
         let stop = Instant::now();
@@ -52,6 +51,18 @@ impl Vm {
         let plan = if memory { Some(self.plan(false).await?) } else { None };
         let taken = self.take(plan).await?;
         Ok(self.seal(taken).await?.0)
+    }
+
+    /// Captures the disks of a VM that runs, and whose guest has written out all that it has and now leaves them alone.
+    pub(crate) async fn capture_quiet_disks(&mut self) -> Result<Vec<Disk>, Error> {
+        self.flush_disks().await?;
+        self.take(None).await?;
+        self.seal_disks().await.map(|()| self.disks_below.clone())
+    }
+
+    async fn flush_disks(&mut self) -> Result<(), Error> {
+        let disks = self.exports()?;
+        blocking(move || disks.iter().try_for_each(|disk| disk.flush())).await
     }
 
     async fn plan(&mut self, guest_waits: bool) -> Result<Plan, Error> {
@@ -83,13 +94,13 @@ impl Vm {
 
     /// All that has to happen while the vCPUs are stopped.
     async fn take(&mut self, plan: Option<Plan>) -> Result<Option<(Plan, Dump)>, Error> {
-        let disk = self.disk()?;
+        let disks = self.exports()?;
         let take = async {
             let dump = match plan {
                 Some(plan) => Some((self.machine.dump(plan.to, plan.below.is_none()).await?, plan)),
                 None => None,
             };
-            blocking(move || disk.cut()).await?;
+            blocking(move || disks.iter().try_for_each(|disk| disk.cut())).await?;
             Ok(dump.map(|(dump, plan)| (plan, dump)))
         };
         step(&self.process, self.launcher.patience, "capturing the VM", take).await
@@ -117,20 +128,26 @@ impl Vm {
             self.set_memory_below(Some(next)).await?;
         }
 
-        let (disk, layers) = (self.disk()?, self.launcher.layers.clone());
-        let seal = move || {
-            let sealed = layers.lease_all(&disk.seal()?);
-            let short = shorten(&sealed);
-            let rebased = short.len() < sealed.len() && disk.rebase(&ids(&short)).is_ok();
-            Ok::<_, Error>(if rebased { short } else { sealed })
-        };
-        self.disk_below = blocking(seal).await?;
-
+        self.seal_disks().await?;
         let Record { platform, control_version, resources, .. } = self.record.clone();
-        let image = Image { platform, control_version, resources, memory, disk: self.disk_below.clone(), state };
+        let image = Image { platform, control_version, resources, memory, disks: self.disks_below.clone(), state };
         self.launcher.layers.note(&image.memory);
-        self.launcher.layers.note(&image.disk);
+        image.disks.iter().for_each(|disk| self.launcher.layers.note(disk.upper()));
         Ok((image, new_bytes))
+    }
+
+    async fn seal_disks(&mut self) -> Result<(), Error> {
+        for (place, disk) in self.exports()?.into_iter().enumerate() {
+            let layers = self.launcher.layers.clone();
+            let seal = move || {
+                let sealed = layers.lease_all(&disk.seal()?);
+                let short = shorten(&sealed);
+                let rebased = short.len() < sealed.len() && disk.rebase(&ids(&short)).is_ok();
+                Ok::<_, Error>(if rebased { short } else { sealed })
+            };
+            self.disks_below[place].layers = blocking(seal).await?;
+        }
+        Ok(())
     }
 
     async fn set_memory_below(&mut self, below: Option<Vec<Lease>>) -> Result<(), Error> {
@@ -147,7 +164,7 @@ impl Vm {
         u64::from(self.resources().memory_mib) << 20
     }
 
-    pub(crate) fn disk(&self) -> Result<Arc<Export>, Error> {
-        self.disk.upgrade().ok_or(Error::StoreDown)
+    fn exports(&self) -> Result<Vec<Arc<Export>>, Error> {
+        self.disks.iter().map(|disk| disk.upgrade().ok_or(Error::StoreDown)).collect()
     }
 }

@@ -11,7 +11,7 @@ use hotbed_images::{
     snapshot::{Platform, hash},
     store::{Export, Transport},
 };
-use hotbed_protocol::VmId;
+use hotbed_protocol::{VmId, builder, guest::Request};
 use tokio::sync::{Semaphore, oneshot};
 
 use super::{Record, Vm, step};
@@ -20,11 +20,11 @@ use crate::{
     confine::{Confinement, Enclosure, Group},
     envd::Envd,
     error::{Doing, Error, blocking, describe},
-    library::{Image, Layers, Lease, ids, shorten},
+    library::{Disk, Image, Layers, Lease, ids, shorten},
     net::{NetSlot, Uplink},
     process::Process,
     store::{CurrentStore, Store},
-    vmm::{MAX_STATE, Origin, Spec, Vmm},
+    vmm::{MAX_STATE, Machine, Origin, Spec, Vmm},
 };
 
 /// Whether somebody waits for the VM.
@@ -58,6 +58,14 @@ pub(crate) struct Launcher {
     pub(crate) exact_holes: bool,
 }
 
+/// How a start differs from the usual one.
+enum Twist {
+    /// The memory is in this plain file, and not in the store.
+    Flat(PathBuf),
+    /// envd is a builder.
+    Builder,
+}
+
 /// A VMM's process that has not been told anything yet.
 struct Spawned {
     spec: Spec,
@@ -65,13 +73,13 @@ struct Spawned {
     process: Process,
     group: Arc<Group>,
     slot: NetSlot,
-    disk: Weak<Export>,
+    disks: Vec<Weak<Export>>,
     at: Instant,
 }
 
 /// What is freed once the VMM has ended, in this order.
 pub(super) struct Held {
-    pub(super) _disk: Arc<Export>,
+    pub(super) _disks: Vec<Arc<Export>>,
     pub(super) _memory: Option<Arc<Export>>,
     pub(super) _enclosure: Enclosure,
     pub(super) _dir: VmDir,
@@ -80,7 +88,8 @@ pub(super) struct Held {
 impl Launcher {
     /// Starts a VM. With memory, it is stopped afterwards. Without, it has booted and runs.
     pub(crate) async fn launch(self: &Arc<Self>, image: &Image, urgency: Urgency) -> Result<Vm, Error> {
-        let image = Image { memory: shorten(&image.memory), disk: shorten(&image.disk), ..image.clone() };
+        let disks = image.disks.iter().map(Disk::shortened).collect();
+        let image = Image { memory: shorten(&image.memory), disks, ..image.clone() };
         match self.start(&image, urgency, None).await {
             Err(error @ Error::Vm { .. }) => Err(self.damage(image.layers().cloned().collect()).await.unwrap_or(error)),
             other => other,
@@ -89,7 +98,19 @@ impl Launcher {
 
     /// Restores an image with its memory in a plain file, and not through the store.
     pub(crate) async fn launch_flat(self: &Arc<Self>, image: &Image, memory: &Path) -> Result<Vm, Error> {
-        self.start(image, Urgency::Now, Some(memory.to_owned())).await
+        self.start(image, Urgency::Now, Some(Twist::Flat(memory.to_owned()))).await
+    }
+
+    /// Boots a [builder](hotbed_protocol::builder) that changes the one disk of `image`.
+    pub(crate) async fn launch_builder(self: &Arc<Self>, image: &Image) -> Result<Vm, Error> {
+        self.start(image, Urgency::Now, Some(Twist::Builder)).await
+    }
+
+    pub(super) async fn limit_disks(&self, machine: &mut dyn Machine, disks: usize) -> Result<(), Error> {
+        for disk in 0..disks {
+            machine.limit_disk(disk, self.confinement.disk_rate()).await?;
+        }
+        Ok(())
     }
 
     /// What a guest that boots this kernel here depends on.
@@ -109,7 +130,7 @@ impl Launcher {
         blocking(move || stack.iter().try_for_each(|layer| layers.dir.verify(&layer.id))).await.err()
     }
 
-    async fn start(self: &Arc<Self>, image: &Image, urgency: Urgency, flat: Option<PathBuf>) -> Result<Vm, Error> {
+    async fn start(self: &Arc<Self>, image: &Image, urgency: Urgency, twist: Option<Twist>) -> Result<Vm, Error> {
         let asked = Instant::now();
         let (store, (done, spawned)) = (self.store.get()?, oneshot::channel());
         let (launcher, own_store, own_image) = (self.clone(), store.clone(), image.clone());
@@ -117,20 +138,25 @@ impl Launcher {
         // The VMM inherits its network and its mounts from a thread that is made to set them up.
         let thread = std::thread::Builder::new().name("launch".into()).spawn(move || {
             let _runtime = runtime.enter();
-            let _ = done.send(launcher.spawn(&own_store, &own_image, urgency, flat));
+            let _ = done.send(launcher.spawn(&own_store, &own_image, urgency, twist));
         });
         thread.doing("start a thread")?;
-        let Spawned { spec, record, process, group, slot, disk, at } =
+        let Spawned { spec, record, process, group, slot, disks, at } =
             spawned.await.map_err(std::io::Error::other).doing("start a VM")??;
         let set_up = async {
             let mut machine = self.vmm.attach(&spec, process.pid()).await?;
-            machine.limit_disk(self.confinement.disk_rate()).await.map(|()| machine)
+            self.limit_disks(&mut *machine, disks.len()).await.map(|()| machine)
         };
         let machine = step(&process, self.patience, "setting the VM up", set_up).await?;
         tracing::debug!(vm = %spec.id, prepare = ?(at - asked), vmm = ?at.elapsed(), "set up");
         let envd = Arc::new(Envd::new(slot));
         if image.memory.is_empty() {
             step(&process, self.patience, "the guest's boot", envd.wait_until_up()).await?;
+            let drives: Vec<_> = image.disks.iter().filter_map(|disk| disk.shape.mount.clone()).collect();
+            if !drives.is_empty() {
+                let request = Request::Mount { drives };
+                step(&process, self.patience, "mounting the drives", envd.call_within(self.patience, &request)).await?;
+            }
         }
         Ok(Vm {
             machine,
@@ -140,8 +166,8 @@ impl Launcher {
             since: at,
             dir: spec.dir,
             record,
-            disk,
-            disk_below: image.disk.clone(),
+            disks,
+            disks_below: image.disks.clone(),
             memory_below: Some(image.memory.clone()),
             owed: None,
             launcher: self.clone(),
@@ -149,7 +175,7 @@ impl Launcher {
         })
     }
 
-    fn spawn(&self, store: &Store, image: &Image, urgency: Urgency, flat: Option<PathBuf>) -> Result<Spawned, Error> {
+    fn spawn(&self, store: &Store, image: &Image, urgency: Urgency, twist: Option<Twist>) -> Result<Spawned, Error> {
         let alive = store.vms.token();
         if store.ended.is_cancelled() {
             return Err(Error::StoreDown);
@@ -163,14 +189,15 @@ impl Launcher {
         let Image { resources, .. } = *image;
         let (mut platform, mut control_version, mut memory) = (image.platform.clone(), image.control_version, None);
         let origin = if image.memory.is_empty() {
-            let files = self.boot.read()?;
+            let files =
+                self.boot.read(if matches!(twist, Some(Twist::Builder)) { builder::KERNEL_ARGUMENT } else { "" })?;
             (platform, control_version) = (self.platform(&files.kernel), hotbed_protocol::guest::CONTROL_VERSION);
             Origin::Boot(files)
         } else {
             check_platform(&platform, &self.platform(&[]))?;
-            let path = match flat {
-                Some(path) => path,
-                None => memory.insert(store.memory(ids(&image.memory), resources)?).path().to_owned(),
+            let path = match twist {
+                Some(Twist::Flat(path)) => path,
+                _ => memory.insert(store.memory(ids(&image.memory), resources)?).path().to_owned(),
             };
             Origin::Restore { state: image.state.clone(), memory: path }
         };
@@ -181,8 +208,11 @@ impl Launcher {
             group.set_background(true)?;
         }
         let slot = NetSlot::enter_new(uid, &self.uplink).doing("make a network namespace with a tap")?;
-        let disk =
-            Arc::new(store.client.open_disk(&ids(&image.disk), u64::from(resources.disk_mib) << 20, self.transport)?);
+        let open =
+            |disk: &Disk| store.client.open_disk(&ids(&disk.layers), disk.shape.size, self.transport).map(Arc::new);
+        let disks = image.disks.iter().map(open).collect::<Result<Vec<_>, _>>()?;
+        let (root, drives) =
+            disks.split_first().ok_or_else(|| Error::Unsupported("the snapshot has no disk".into()))?;
         let dir = VmDir(self.dir.join(id.as_str()));
         files::create_private_dir(&dir.0)?;
         let record = Record {
@@ -190,17 +220,21 @@ impl Launcher {
             control_version,
             resources,
             uid,
-            disk: disk.name().clone(),
+            disk: root.name().clone(),
+            drives: drives.iter().map(|drive| drive.name().clone()).collect(),
+            shapes: image.disks.iter().map(|disk| disk.shape.clone()).collect(),
             memory: memory.as_ref().map(|memory| memory.name().clone()),
             memory_below: Some(ids(&image.memory)),
         };
         record.write(&dir.0)?;
-        let spec = Spec { id, dir: dir.0.clone(), resources, uid, disk: disk.path().to_owned(), origin };
-        let (mut program, weak_disk) = (self.vmm.program(&spec)?, Arc::downgrade(&disk));
-        program.largest_file = (u64::from(resources.disk_mib.max(resources.memory_mib)) << 20) + MAX_STATE;
-        let (held, at) = (Held { _disk: disk, _memory: memory, _enclosure: enclosure, _dir: dir }, Instant::now());
+        let paths = disks.iter().map(|disk| disk.path().to_owned()).collect();
+        let spec = Spec { id, dir: dir.0.clone(), resources, uid, disks: paths, origin };
+        let (mut program, weak_disks) = (self.vmm.program(&spec)?, disks.iter().map(Arc::downgrade).collect());
+        let sizes = image.disks.iter().map(|disk| disk.shape.size);
+        program.largest_file = sizes.fold(u64::from(resources.memory_mib) << 20, u64::max) + MAX_STATE;
+        let (held, at) = (Held { _disks: disks, _memory: memory, _enclosure: enclosure, _dir: dir }, Instant::now());
         let process = Process::spawn(&program, &group.entrances()?, &spec.dir, store.ended.child_token(), held, alive)?;
-        Ok(Spawned { spec, record, process, group, slot, disk: weak_disk, at })
+        Ok(Spawned { spec, record, process, group, slot, disks: weak_disks, at })
     }
 }
 

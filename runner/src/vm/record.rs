@@ -4,7 +4,11 @@
 
 use std::{fs, io, path::Path};
 
-use hotbed_images::{Context, snapshot::Platform, store::ExportName};
+use hotbed_images::{
+    Context,
+    snapshot::{DiskShape, Platform},
+    store::ExportName,
+};
 use hotbed_protocol::{LayerId, node::Resources};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -22,12 +26,27 @@ pub(super) struct Record {
     pub(super) resources: Resources,
     pub(super) uid: u32,
     pub(super) disk: ExportName,
+    /// The disks after the root.
+    #[serde(default)]
+    pub(super) drives: Vec<ExportName>,
+    /// Of each disk, the root first. Without any, it has a plain root.
+    #[serde(default)]
+    pub(super) shapes: Vec<DiskShape>,
     /// A guest that booted has none.
     pub(super) memory: Option<ExportName>,
     pub(super) memory_below: Option<Vec<LayerId>>,
 }
 
 impl Record {
+    /// The root first.
+    pub(super) fn disks(&self) -> impl Iterator<Item = &ExportName> {
+        std::iter::once(&self.disk).chain(&self.drives)
+    }
+
+    pub(super) fn shape(&self, disk: usize) -> DiskShape {
+        self.shapes.get(disk).cloned().unwrap_or_else(|| DiskShape::root(self.resources.disk_mib))
+    }
+
     pub(super) fn write(&self, dir: &Path) -> Result<(), Error> {
         write(dir, RECORD, self)
     }

@@ -18,7 +18,7 @@ use serde_json::json;
 
 use self::api::Api;
 use super::{
-    DISK, Dump, DumpTo, INITRAMFS, KERNEL, KERNEL_ARGUMENTS, MEMORY, Machine, Origin, STATE, Spec, Version, Vmm,
+    Dump, DumpTo, INITRAMFS, KERNEL, KERNEL_ARGUMENTS, MEMORY, Machine, Origin, STATE, Spec, Version, Vmm, disk_names,
     guest_mac,
     jail::{self, Access, Jail, MAX_STATE, Output, STAGING},
 };
@@ -102,7 +102,10 @@ impl Vmm for Firecracker {
         }
         jail.enter_mount_namespace()?;
         jail.mount_memory(STAGING, (u64::from(memory_mib) << 20) + MAX_STATE)?;
-        jail.share(&spec.disk, DISK, Access::Write)?;
+        spec.disks
+            .iter()
+            .enumerate()
+            .try_for_each(|(disk, path)| jail.share(path, disk_names(disk).0, Access::Write))?;
         match &spec.origin {
             Origin::Boot(boot) => {
                 jail.write(KERNEL, &boot.kernel)?;
@@ -133,8 +136,19 @@ impl Vmm for Firecracker {
         let mut api = Api::connect(&jail.root, SOCKET).await?;
         let root = jail.root.clone();
         blocking(move || jail::seal(&root).context("seal", &root)).await?;
+        for (file, drive) in (0..spec.disks.len()).map(disk_names).filter(|_| matches!(spec.origin, Origin::Boot(_))) {
+            // Without `Writeback`, a guest's fsync never reaches the store.
+            let body = json!({
+                "drive_id": drive,
+                "path_on_host": file,
+                "is_root_device": false,
+                "is_read_only": false,
+                "cache_type": "Writeback",
+            });
+            api.call(Method::PUT, &format!("/drives/{drive}"), &body).await?;
+        }
         let requests = match &spec.origin {
-            Origin::Boot(_) => vec![
+            Origin::Boot(boot) => vec![
                 (
                     "/machine-config",
                     json!({
@@ -148,18 +162,7 @@ impl Vmm for Firecracker {
                     json!({
                         "kernel_image_path": KERNEL,
                         "initrd_path": INITRAMFS,
-                        "boot_args": format!("{KERNEL_ARGUMENTS} reboot=k"),
-                    }),
-                ),
-                // Without `Writeback`, a guest's fsync never reaches the store.
-                (
-                    "/drives/root",
-                    json!({
-                        "drive_id": "root",
-                        "path_on_host": DISK,
-                        "is_root_device": false,
-                        "is_read_only": false,
-                        "cache_type": "Writeback",
+                        "boot_args": format!("{KERNEL_ARGUMENTS} reboot=k {}", boot.arguments),
                     }),
                 ),
                 ("/network-interfaces/net", json!({"iface_id": "net", "host_dev_name": TAP, "guest_mac": guest_mac()})),
@@ -210,11 +213,12 @@ impl Machine for FirecrackerMachine {
         self.api.call(Method::PATCH, "/vm", &json!({"state": "Resumed"})).await
     }
 
-    async fn limit_disk(&mut self, rate: DiskRate) -> Result<(), Error> {
+    async fn limit_disk(&mut self, disk: usize, rate: DiskRate) -> Result<(), Error> {
         // A bucket of no size turns the limit off.
         let [bandwidth, ops] = [rate.bytes, rate.operations].map(|size| json!({"size": size, "refill_time": 1000}));
-        let drive = json!({"drive_id": "root", "rate_limiter": {"bandwidth": bandwidth, "ops": ops}});
-        self.api.call(Method::PATCH, "/drives/root", &drive).await
+        let (_, drive) = disk_names(disk);
+        let body = json!({"drive_id": drive, "rate_limiter": {"bandwidth": bandwidth, "ops": ops}});
+        self.api.call(Method::PATCH, &format!("/drives/{drive}"), &body).await
     }
 
     async fn set_balloon(&mut self, mib: u32) -> Result<(), Error> {

@@ -22,7 +22,7 @@ use serde_json::json;
 
 use self::qmp::Qmp;
 use super::{
-    DISK, Dump, DumpTo, INITRAMFS, KERNEL, KERNEL_ARGUMENTS, MEMORY, Machine, Origin, STATE, Spec, Version, Vmm,
+    Dump, DumpTo, INITRAMFS, KERNEL, KERNEL_ARGUMENTS, MEMORY, Machine, Origin, STATE, Spec, Version, Vmm, disk_names,
     guest_mac,
     jail::{self, Output, STAGING},
 };
@@ -84,16 +84,20 @@ impl Vmm for Qemu {
         qemu.args(["-object", &format!("memory-backend-file,id=ram,size={memory_mib}M,mem-path={MEMORY},share=off")]);
         // The state that is saved has no section for the machine's configuration.
         qemu.args(["-global", "migration.send-configuration=off", "-global", "virtio-mmio.force-legacy=false"]);
-        let driver = if spec.disk.starts_with("/dev") { "host_device" } else { "file" };
-        qemu.args(["-blockdev", &format!("{driver},node-name=root,filename={DISK},discard=unmap,locking=off")]);
-        // A full host disk fails the guest's write. By default it would pause the VM, and nobody would continue it.
-        qemu.args(["-device", &format!("virtio-blk-device,id={DISK},drive=root,werror=report")]);
+        for (disk, path) in spec.disks.iter().enumerate() {
+            let (driver, (file, drive)) =
+                (if path.starts_with("/dev") { "host_device" } else { "file" }, disk_names(disk));
+            qemu.args(["-blockdev", &format!("{driver},node-name={drive},filename={file},discard=unmap,locking=off")]);
+            // A full host disk fails the guest's write. By default it would pause the VM, and nobody would continue it.
+            qemu.args(["-device", &format!("virtio-blk-device,id={file},drive={drive},werror=report")]);
+        }
         qemu.args(["-netdev", &format!("tap,id=net,ifname={TAP},script=no,downscript=no")]);
         qemu.args(["-device", &format!("virtio-net-device,netdev=net,mac={}", guest_mac())]);
         qemu.args(["-device", balloon::DEVICE]);
         match &spec.origin {
-            Origin::Boot(_) => {
-                qemu.args(["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &kernel_arguments(self.version)])
+            Origin::Boot(boot) => {
+                let arguments = format!("{} {}", kernel_arguments(self.version), boot.arguments);
+                qemu.args(["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &arguments])
             }
             Origin::Restore { .. } => qemu.args(["-S", "-incoming", "defer"]),
         }
@@ -142,10 +146,11 @@ impl Machine for QemuMachine {
         self.qmp.call("cont", json!({})).await.map(drop)
     }
 
-    async fn limit_disk(&mut self, rate: DiskRate) -> Result<(), Error> {
+    async fn limit_disk(&mut self, disk: usize, rate: DiskRate) -> Result<(), Error> {
         // A throttling node in the disk's graph would also count each discarded byte as written.
         let limits = json!({
-            "id": DISK, "bps": rate.bytes, "iops": rate.operations, "bps_rd": 0, "bps_wr": 0, "iops_rd": 0, "iops_wr": 0,
+            "id": disk_names(disk).0, "bps": rate.bytes, "iops": rate.operations,
+            "bps_rd": 0, "bps_wr": 0, "iops_rd": 0, "iops_wr": 0,
         });
         self.qmp.call("block_set_io_throttle", limits).await.map(drop)
     }

@@ -10,7 +10,7 @@ use std::{
 use hotbed_images::{Context, Error};
 
 use crate::vmm::{
-    DISK, INITRAMFS, KERNEL, MEMORY, Origin, Spec,
+    INITRAMFS, KERNEL, MEMORY, Origin, Spec, disk_names,
     jail::{Access, Jail, MAX_STATE, STAGING},
 };
 
@@ -36,7 +36,7 @@ pub(super) fn lay_out(program: &Path, spec: &Spec) -> Result<PathBuf, Error> {
     shared.extend([LIBRARY_CACHE.into(), program.to_owned()]);
     shared.iter().filter(|path| path.exists()).try_for_each(|path| jail.share(path, path, Access::Read))?;
     jail.share(TUN.as_ref(), TUN, Access::Write)?;
-    jail.share(&spec.disk, DISK, Access::Write)?;
+    spec.disks.iter().enumerate().try_for_each(|(disk, path)| jail.share(path, disk_names(disk).0, Access::Write))?;
 
     // QEMU opens the memory for writing, although it maps it privately.
     match &spec.origin {

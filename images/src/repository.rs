@@ -1,0 +1,5 @@
+//! Where committed snapshots are kept.
+
+mod settings;
+
+pub use self::settings::{Backend, RepositorySettings};
