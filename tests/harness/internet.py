@@ -10,6 +10,7 @@ reserved for documentation, and the run gets a route to each mock host and to no
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -103,6 +104,22 @@ class Internet:
             wheel.writestr(f"{name}-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
             wheel.writestr(f"{name}-1.0.dist-info/RECORD", "")
         return "https://pypi.test/simple"
+
+    def add_folder(self, name: str, folder: Path) -> str:
+        """Publishes a folder of the host, and returns its URL. It is at /NAME on every other site too."""
+        (self._home / "www" / name).symlink_to(folder.resolve())
+        return f"http://good.test/{name}"
+
+    def add_wheels(self, folder: Path) -> str:
+        """Publishes the wheels in a folder, and returns the URL of their index, which needs no certificate."""
+        for wheel in folder.glob("*.whl"):
+            project = self._home / "www/simple" / re.sub(r"[_.]+", "-", wheel.name.partition("-")[0]).lower()
+            project.mkdir(parents=True, exist_ok=True)
+            (project / wheel.name).symlink_to(wheel.resolve())
+            # The server's own listing would show the name of a link with an @ at its end.
+            with (project / "index.html").open("a") as page:
+                page.write(f'<a href="{wheel.name}">{wheel.name}</a>\n')
+        return "http://pypi.test/simple"
 
     def _connect(self) -> None:
         holder = self._start("unshare", "--net", "sleep", "infinity")
