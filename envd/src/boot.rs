@@ -22,6 +22,8 @@ use rustix::{
 
 const DEVICE_WAIT: Duration = Duration::from_secs(30);
 const NEW_ROOT: &str = "/sysroot";
+const DATA_ONLY: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+const KERNEL_ONLY: MountFlags = DATA_ONLY.union(MountFlags::NOEXEC);
 
 /// The step of the boot that failed, and why.
 #[derive(Debug, thiserror::Error)]
@@ -42,12 +44,27 @@ impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
     }
 }
 
-pub(crate) fn boot() -> Result<(), BootError> {
+/// What a sandbox and a builder have in common.
+pub(crate) fn begin() -> Result<(), BootError> {
     umask(Mode::from_raw_mode(0o022));
     load_modules()?;
+    mount_at("/dev", "devtmpfs", MountFlags::NOSUID, c"mode=0755")?;
+    mount_at("/proc", "proc", KERNEL_ONLY, c"")
+}
+
+/// The rest of a builder's boot.
+pub(crate) fn stay_in_initramfs() -> Result<(), BootError> {
+    mount_at("/sys", "sysfs", KERNEL_ONLY, c"")?;
+    tune_kernel()?;
+    network::configure()
+}
+
+/// The rest of a sandbox's boot.
+pub(crate) fn enter_image() -> Result<(), BootError> {
     switch_root()?;
     mount_system()?;
     tune_kernel()?;
+    crate::toolkit::serve_modules();
     network::configure()?;
     // What an image holds here describes the machine that built it.
     let _ = fs::remove_file("/etc/resolv.conf");
@@ -76,7 +93,6 @@ fn load_modules() -> Result<(), BootError> {
 }
 
 fn switch_root() -> Result<(), BootError> {
-    mount_at("/dev", "devtmpfs", MountFlags::NOSUID, c"mode=0755")?;
     wait_for(ROOT_DEVICE)?;
     fs::create_dir_all(NEW_ROOT).step("make the mount point of the root")?;
     // Reading a file or leaving the guest idle must not write to the disk: every write grows the sandbox's layer.
@@ -88,16 +104,22 @@ fn switch_root() -> Result<(), BootError> {
 }
 
 fn mount_system() -> Result<(), BootError> {
-    let data_only = MountFlags::NOSUID | MountFlags::NODEV;
-    let kernel_only = data_only | MountFlags::NOEXEC;
-    mount_at("/proc", "proc", kernel_only, c"")?;
-    mount_at("/sys", "sysfs", kernel_only, c"")?;
+    mount_at("/proc", "proc", KERNEL_ONLY, c"")?;
+    mount_at("/sys", "sysfs", KERNEL_ONLY, c"")?;
     mount_at("/dev", "devtmpfs", MountFlags::NOSUID, c"mode=0755")?;
-    mount_at("/dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, c"gid=5,mode=0620,ptmxmode=0666")?;
-    mount_at("/dev/shm", "tmpfs", data_only, c"mode=1777")?;
+    mount_terminals_and_shm()?;
     // With `favordynmods`, moving a process between cgroups waits for no RCU grace period. Kernels before 6.0 lack it.
-    mount_at(crate::cgroup::ROOT, "cgroup2", kernel_only, c"favordynmods")
-        .or_else(|_| mount_at(crate::cgroup::ROOT, "cgroup2", kernel_only, c""))?;
+    mount_at(crate::cgroup::ROOT, "cgroup2", KERNEL_ONLY, c"favordynmods")
+        .or_else(|_| mount_at(crate::cgroup::ROOT, "cgroup2", KERNEL_ONLY, c""))?;
+    link_descriptors()
+}
+
+pub(crate) fn mount_terminals_and_shm() -> Result<(), BootError> {
+    mount_at("/dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, c"gid=5,mode=0620,ptmxmode=0666")?;
+    mount_at("/dev/shm", "tmpfs", DATA_ONLY, c"mode=1777")
+}
+
+pub(crate) fn link_descriptors() -> Result<(), BootError> {
     for (link, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{link}")).step(&format!("link /dev/{link}"))?;
     }
@@ -126,7 +148,7 @@ pub(crate) fn mount_at(path: &str, kind: &str, flags: MountFlags, options: &CStr
     mount(kind, path, kind, flags, options).step(&step)
 }
 
-fn wait_for(device: &str) -> Result<(), BootError> {
+pub(crate) fn wait_for(device: &str) -> Result<(), BootError> {
     let deadline = Instant::now() + DEVICE_WAIT;
     while !Path::new(device).exists() {
         if Instant::now() > deadline {

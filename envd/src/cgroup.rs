@@ -10,8 +10,10 @@ use std::{
         fd::{AsFd, BorrowedFd},
         unix::fs::FileExt,
     },
+    path::Path,
 };
 
+use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{
@@ -20,6 +22,8 @@ use crate::{
 };
 
 pub(crate) const ROOT: &str = "/sys/fs/cgroup";
+pub(crate) const USERS: &str = "users";
+pub(crate) const REHEARSAL: &str = "rehearsal";
 /// What commands leave to envd, its sockets and the kernel.
 const MEMORY_RESERVE: u64 = 48 << 20;
 
@@ -52,11 +56,15 @@ impl Cgroup {
             }
         }
 
+        Self::open(Path::new(&path)).step(&step)
+    }
+
+    fn open(path: &Path) -> io::Result<Self> {
         Ok(Self {
-            dir: File::open(&path).step(&step)?,
-            freeze: File::options().write(true).open(format!("{path}/cgroup.freeze")).step(&step)?,
-            events: File::open(format!("{path}/cgroup.events")).step(&step)?,
-            procs: File::open(format!("{path}/cgroup.procs")).step(&step)?,
+            dir: File::open(path)?,
+            freeze: File::options().read(true).write(true).open(path.join("cgroup.freeze"))?,
+            events: File::open(path.join("cgroup.events"))?,
+            procs: File::open(path.join("cgroup.procs"))?,
         })
     }
 
@@ -83,6 +91,36 @@ impl Cgroup {
             let _ = kill_process(pid, Signal::KILL);
         }
         Ok(())
+    }
+}
+
+/// The cgroups beside envd's own that a capture has frozen. A container engine keeps its containers in one.
+#[derive(Default)]
+pub(crate) struct Others(Mutex<Vec<Cgroup>>);
+
+impl Others {
+    /// One that its owner has frozen is left alone, and so stays frozen after the thaw.
+    pub(crate) fn freeze(&self) -> io::Result<()> {
+        for entry in fs::read_dir(ROOT)? {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() && entry.file_name() != USERS && entry.file_name() != REHEARSAL {
+                let cgroup = Cgroup::open(&entry.path())?;
+                if head(&cgroup.freeze)?.starts_with('0') {
+                    cgroup.set_frozen(true)?;
+                    self.0.lock().push(cgroup);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Only one that has been removed fails to answer, here or to a thaw.
+    pub(crate) fn are_frozen(&self) -> bool {
+        self.0.lock().iter().all(|cgroup| cgroup.is_frozen().unwrap_or(true))
+    }
+
+    pub(crate) fn thaw(&self) {
+        self.0.lock().drain(..).for_each(|cgroup| drop(cgroup.set_frozen(false)));
     }
 }
 

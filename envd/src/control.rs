@@ -1,11 +1,12 @@
 //! The host's channel: freezing for a capture, and starting a new life after a restore.
 
+mod drives;
 pub(crate) mod memory;
 mod stale;
 
 use std::{convert::Infallible, fs::File, io, os::fd::AsRawFd, sync::Arc, time::Duration};
 
-use hotbed_protocol::guest::{CONTROL_VERSION, Identity, MAX_LINE, Reply, Request};
+use hotbed_protocol::guest::{CONTROL_VERSION, Identity, MAX_LINE, Mount, Reply, Request};
 use jiff::Timestamp;
 use rustix::time::{ClockId, Timespec, clock_settime};
 use tokio::{
@@ -15,6 +16,7 @@ use tokio::{
 };
 
 use crate::{
+    boot::BootError,
     clock::CLOCK,
     connections::{ConnectionId, HostListener},
     guest::{Guest, Life},
@@ -33,6 +35,8 @@ enum ControlError {
     Step(&'static str, io::Error),
     #[error("some processes still run {FREEZE_WAIT:?} after the freeze")]
     StillRunning,
+    #[error(transparent)]
+    Drive(#[from] BootError),
 }
 
 fn failed(step: &'static str) -> impl FnOnce(io::Error) -> ControlError {
@@ -96,7 +100,7 @@ async fn answer(request: Request, id: ConnectionId, guest: &Guest) -> Result<Rep
         Request::Adopt { identity, now, seed, rehearsal } => {
             adopt(guest, identity, now, seed, rehearsal).map(|()| Reply::Done)
         }
-        Request::Mount { .. } => Ok(Reply::Failed("SEAM".into())),
+        Request::Mount { drives } => mount(drives).await.map(|()| Reply::Done),
         Request::Metrics => guest.metrics.lock().samples().map(Reply::Metrics).map_err(failed("sample the metrics")),
         Request::Logs => Ok(Reply::Logs(guest.log.entries())),
         Request::Reclaim => {
@@ -123,13 +127,11 @@ async fn freeze(guest: &Guest) -> Result<(), ControlError> {
     }
     let deadline = Instant::now() + FREEZE_WAIT;
     for cgroup in cgroups {
-        while !cgroup.is_frozen().map_err(failed("freeze the users' processes"))? {
-            if Instant::now() > deadline {
-                return Err(ControlError::StillRunning);
-            }
-            sleep(Duration::from_millis(1)).await;
-        }
+        wait_until_frozen(deadline, || cgroup.is_frozen()).await?;
     }
+    // Only now, when no container engine can make another.
+    guest.other_cgroups.freeze().map_err(failed("freeze the containers"))?;
+    wait_until_frozen(deadline, || Ok(guest.other_cgroups.are_frozen())).await?;
     // By the time of a repeat the host may have cut the connections, and what was sent since went nowhere.
     if !is_repeat {
         guest.clients.settle().await;
@@ -137,11 +139,26 @@ async fn freeze(guest: &Guest) -> Result<(), ControlError> {
     guest.metrics.lock().restart_cpu_share().map_err(failed("read the CPU's counters"))
 }
 
+async fn wait_until_frozen(deadline: Instant, is_frozen: impl Fn() -> io::Result<bool>) -> Result<(), ControlError> {
+    while !is_frozen().map_err(failed("freeze the users' processes"))? {
+        if Instant::now() > deadline {
+            return Err(ControlError::StillRunning);
+        }
+        sleep(Duration::from_millis(1)).await;
+    }
+    Ok(())
+}
+
 async fn sync() -> Result<(), ControlError> {
     tokio::task::spawn_blocking(rustix::fs::sync)
         .await
         .map_err(io::Error::other)
         .map_err(failed("write the caches out"))
+}
+
+async fn mount(drives: Vec<Mount>) -> Result<(), ControlError> {
+    let mounting = tokio::task::spawn_blocking(move || drives::mount_all(&drives));
+    Ok(mounting.await.map_err(io::Error::other).map_err(failed("mount the drives"))??)
 }
 
 fn set_clock(now: Timestamp) -> Result<(), ControlError> {
@@ -159,6 +176,9 @@ fn release(guest: &Guest) -> Result<(), ControlError> {
     let rehearsal = guest.life().rehearsal;
     CLOCK.set_running(!rehearsal);
     guest.clients.release();
+    if !rehearsal {
+        guest.other_cgroups.thaw();
+    }
     guest.cgroup(rehearsal).set_frozen(false).map_err(failed("thaw the users' processes"))
 }
 

@@ -2,7 +2,7 @@
 
 mod entry;
 mod notify;
-mod tree;
+pub(crate) mod tree;
 mod watch;
 
 use std::{fs, io, path::Path, sync::Arc};

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 
 use crate::{
     boot::{BootError, Step},
-    cgroup::Cgroup,
+    cgroup::{self, Cgroup, Others},
     clients::Clients,
     clock::CLOCK,
     connections::{Connections, HostListener},
@@ -70,6 +70,7 @@ pub(crate) struct Guest {
     pub(crate) random: File,
     pub(crate) users_cgroup: Cgroup,
     pub(crate) rehearsal_cgroup: Cgroup,
+    pub(crate) other_cgroups: Others,
     pub(crate) clients: Clients,
     /// Cloned for as long as a client's call is being answered.
     pub(crate) calls: Arc<()>,
@@ -90,8 +91,9 @@ impl Guest {
             life: Mutex::new(Arc::new(Life::anonymous())),
             hostname: Mutex::new(Hostname::install()?),
             random: File::open("/dev/urandom").step("open /dev/urandom")?,
-            users_cgroup: Cgroup::create("users")?,
-            rehearsal_cgroup: Cgroup::create("rehearsal")?,
+            users_cgroup: Cgroup::create(cgroup::USERS)?,
+            rehearsal_cgroup: Cgroup::create(cgroup::REHEARSAL)?,
+            other_cgroups: Others::default(),
             clients: Clients::new(HostListener::bind(ENVD_PORT).step("listen for clients")?),
             calls: Arc::default(),
             controllers: Connections::default(),

@@ -14,7 +14,7 @@ use rustix::mount::{MountFlags, UnmountFlags, mount_bind, unmount};
 
 use crate::boot::{BootError, Step, mount_at};
 
-const BOOT_NAME: &str = "hotbed";
+pub(crate) const BOOT_NAME: &str = "hotbed";
 const STAGING_DIR: &str = "/dev/.hosts";
 const STANDARD_HOSTS: [&str; 2] = ["127.0.0.1\tlocalhost", "::1\tlocalhost ip6-localhost ip6-loopback"];
 
@@ -40,14 +40,8 @@ impl Hostname {
     }
 
     fn create(path: &Path, from_image: &str) -> io::Result<Self> {
-        let is_standard =
-            |line: &str| STANDARD_HOSTS.iter().any(|known| known.split_whitespace().eq(line.split_whitespace()));
-        let line = hosts_line(BOOT_NAME);
-        let mut text = STANDARD_HOSTS.join("\n") + "\n";
-        let offset = text.len() as u64;
-        text.push_str(&line);
-        text.extend(from_image.lines().filter(|line| !is_standard(line)).flat_map(|line| [line, "\n"]));
-        fs::write(path, text)?;
+        let (line, offset) = (hosts_line(BOOT_NAME), STANDARD_HOSTS.iter().map(|line| line.len() as u64 + 1).sum());
+        fs::write(path, hosts_text(from_image))?;
         Ok(Self { hosts: File::options().read(true).write(true).open(path)?, line, offset })
     }
 
@@ -67,6 +61,15 @@ impl Hostname {
         self.line = hosts_line(name);
         self.hosts.write_all_at(self.line.as_bytes(), self.offset)
     }
+}
+
+/// The standard entries, that of [`BOOT_NAME`], and then the image's own.
+pub(crate) fn hosts_text(from_image: &str) -> String {
+    let is_standard =
+        |line: &str| STANDARD_HOSTS.iter().any(|known| known.split_whitespace().eq(line.split_whitespace()));
+    let mut text = STANDARD_HOSTS.join("\n") + "\n" + &hosts_line(BOOT_NAME);
+    text.extend(from_image.lines().filter(|line| !is_standard(line)).flat_map(|line| [line, "\n"]));
+    text
 }
 
 /// As wide for every sandbox id, so that one write replaces it.

@@ -6,6 +6,7 @@
 mod accounts;
 mod body;
 mod boot;
+mod builder;
 mod cgroup;
 mod clients;
 mod clock;
@@ -24,6 +25,8 @@ mod process;
 mod relay;
 mod rpc;
 mod server;
+mod toolkit;
+mod variables;
 
 use std::{
     convert::Infallible,
@@ -58,7 +61,11 @@ fn main() -> ExitCode {
 
 fn run() -> Result<Infallible, BootError> {
     tune_allocator();
-    boot::boot()?;
+    boot::begin()?;
+    if builder::is_wanted()? {
+        return builder::serve();
+    }
+    boot::enter_image()?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(2 * server::MAX_CONNECTIONS)
@@ -73,6 +80,7 @@ fn run() -> Result<Infallible, BootError> {
         guest.processes.start_reaping().step("listen for ended processes")?;
         let host = HostListener::bind(CONTROL_PORT).step("listen for the host")?;
         tokio::spawn(guest.clone().keep_house());
+        tokio::spawn(variables::serve(variables::bind().step("offer the variables")?, guest.clone()));
         let (relay, relayed) = (Arc::new(Relay), HostListener::bind(RELAY_PORT).step("listen for the host")?);
         tokio::spawn(relay.clone().serve(relayed, guest.clone()));
         tokio::spawn(server::serve(guest.clone(), relay));

@@ -24,14 +24,14 @@ pub(super) fn is_gone(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ESRCH))
 }
 
-pub(super) struct Found {
-    pub(super) path: PathBuf,
-    pub(super) is_dir: bool,
+pub(crate) struct Found {
+    pub(crate) path: PathBuf,
+    pub(crate) is_dir: bool,
 }
 
 /// All under a folder, depth first and sorted by name. Links are not followed. A folder is read only after it has
 /// been yielded.
-pub(super) struct Walk {
+pub(crate) struct Walk {
     levels: Vec<Level>,
     depth: usize,
     batch_len: usize,
@@ -70,7 +70,7 @@ impl Level {
 }
 
 impl Walk {
-    pub(super) fn new(root: PathBuf, depth: usize) -> Self {
+    pub(crate) fn new(root: PathBuf, depth: usize) -> Self {
         Self { levels: vec![Level::new(root)], depth, batch_len: BATCH_LEN }
     }
 }
@@ -98,7 +98,7 @@ impl Iterator for Walk {
 }
 
 /// Removes a path and all under it. Links are not followed, and a path that is missing is no error.
-pub(super) fn remove(path: &Path) -> io::Result<()> {
+pub(crate) fn remove(path: &Path) -> io::Result<()> {
     let mut open: Vec<(Dir, CString)> = Vec::new();
     let mut next = Some(CString::new(path.as_os_str().as_bytes())?);
     loop {

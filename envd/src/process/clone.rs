@@ -18,11 +18,14 @@ const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 pub(super) struct Plan<'a> {
-    /// The files to try, in order.
-    pub(super) programs: &'a [CString],
+    /// The files to try, in order, each with the name that it is to be given.
+    pub(super) programs: &'a [(CString, CString)],
+    /// Those after the name.
     pub(super) args: &'a [CString],
     pub(super) env: &'a [CString],
     pub(super) cwd: &'a CStr,
+    /// Whether the root will do, if the user cannot enter `cwd`.
+    pub(super) is_cwd_optional: bool,
     pub(super) uid: u32,
     pub(super) gid: u32,
     pub(super) groups: &'a [u32],
@@ -44,7 +47,7 @@ pub(super) enum Stage {
 
 struct Shared<'a> {
     plan: &'a Plan<'a>,
-    args: Vec<*const c_char>,
+    args: Vec<Cell<*const c_char>>,
     env: Vec<*const c_char>,
     failure: Cell<Option<(Stage, i32)>>,
 }
@@ -52,8 +55,8 @@ struct Shared<'a> {
 /// Blocks until the child runs the program or has given up, which in a frozen cgroup takes until the thaw. The kernel
 /// stores the child's pid in `pid`.
 pub(super) fn run(plan: &Plan<'_>, pid: &AtomicI32) -> io::Result<Option<(Stage, io::Error)>> {
-    let pointers = |strings: &[CString]| strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect();
-    let shared = Shared { plan, args: pointers(plan.args), env: pointers(plan.env), failure: Cell::new(None) };
+    let args = [ptr::null()].into_iter().chain(pointers(plan.args)).map(Cell::new).collect();
+    let shared = Shared { plan, args, env: pointers(plan.env).collect(), failure: Cell::new(None) };
     let arguments = libc::clone_args {
         flags: (libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PARENT_SETTID) as u64
             | CLONE_CLEAR_SIGHAND
@@ -96,6 +99,10 @@ pub(super) fn run(plan: &Plan<'_>, pid: &AtomicI32) -> io::Result<Option<(Stage,
     Ok(shared.failure.get().map(|(stage, errno)| (stage, io::Error::from_raw_os_error(errno))))
 }
 
+fn pointers(strings: &[CString]) -> impl Iterator<Item = *const c_char> {
+    strings.iter().map(|string| string.as_ptr()).chain([ptr::null()])
+}
+
 extern "C" fn child(shared: &Shared<'_>) -> ! {
     let failure = become_program(shared);
     shared.failure.set(Some(failure));
@@ -120,12 +127,13 @@ fn become_program(shared: &Shared<'_>) -> (Stage, i32) {
         if !ready {
             return (Stage::Setup, errno());
         }
-        if libc::chdir(plan.cwd.as_ptr()) != 0 {
+        if libc::chdir(plan.cwd.as_ptr()) != 0 && !(plan.is_cwd_optional && libc::chdir(c"/".as_ptr()) == 0) {
             return (Stage::Cwd, errno());
         }
         let mut reason = libc::ENOENT;
-        for program in plan.programs {
-            libc::execve(program.as_ptr(), shared.args.as_ptr(), shared.env.as_ptr());
+        for (program, name) in plan.programs {
+            shared.args.iter().take(1).for_each(|first| first.set(name.as_ptr()));
+            libc::execve(program.as_ptr(), shared.args.as_ptr().cast(), shared.env.as_ptr());
             match errno() {
                 libc::ENOENT | libc::ENOTDIR => {}
                 libc::EACCES => reason = libc::EACCES,

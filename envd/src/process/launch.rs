@@ -9,7 +9,7 @@ use std::{
         fd::{AsFd, OwnedFd},
         unix::{ffi::OsStrExt, fs::fchown},
     },
-    sync::atomic::AtomicI32,
+    sync::{LazyLock, atomic::AtomicI32},
 };
 
 use hotbed_protocol::envd::{
@@ -30,7 +30,10 @@ use crate::{
     cgroup::Cgroup,
     paths::Caller,
     rpc::{exhausted, internal, invalid},
+    toolkit,
 };
+
+static HAS_TOOLKIT_COMMANDS: LazyLock<bool> = LazyLock::new(toolkit::has_commands);
 
 /// envd's ends of a child's standard streams. None of them blocks.
 pub(super) enum Ends {
@@ -51,9 +54,13 @@ pub(super) fn launch(
     }
     let cwd = caller.resolve(config.cwd.as_deref().unwrap_or(""))?;
     let home = user.home.to_string_lossy();
-    let env = environment(&user.name, &home, &caller.life.env, config)?;
-    let programs = c_strings("the program's name", candidates(&config.cmd, env["PATH"]))?;
-    let args = c_strings("an argument", std::iter::once(&config.cmd).chain(&config.args).cloned())?;
+    let mut env = environment(&user.name, &home, &caller.life.env, config)?;
+    let longer_path = HAS_TOOLKIT_COMMANDS.then(|| toolkit::with_commands(env["PATH"]));
+    env.extend(longer_path.as_deref().map(|path| ("PATH", path)));
+    let (paths, names): (Vec<_>, Vec<_>) = candidates(&config.cmd, env["PATH"]).into_iter().unzip();
+    let (paths, names) = (c_strings("the program's name", paths)?, c_strings("the program's name", names)?);
+    let programs: Vec<_> = paths.into_iter().zip(names).collect();
+    let args = c_strings("an argument", config.args.iter().cloned())?;
     let env = c_strings("a variable", env.iter().map(|(name, value)| [name, "=", value].concat()))?;
     let c_cwd = CString::new(cwd.as_os_str().as_bytes()).map_err(invalid)?;
 
@@ -67,6 +74,8 @@ pub(super) fn launch(
         args: &args,
         env: &env,
         cwd: &c_cwd,
+        // An image's user may have a home that does not exist, as `nobody` has.
+        is_cwd_optional: config.cwd.as_deref().is_none_or(str::is_empty) && caller.life.default_workdir.is_none(),
         uid: user.uid,
         gid: user.gid,
         groups: &caller.accounts.groups_of(user),
@@ -113,13 +122,13 @@ fn environment<'a>(
     Ok(env)
 }
 
-/// The files that `cmd` may mean.
-fn candidates(cmd: &str, path: &str) -> Vec<String> {
+/// The files that `cmd` may mean, each with the name to give it.
+fn candidates(cmd: &str, path: &str) -> Vec<(String, String)> {
     match cmd {
         // The SDKs ask for bash whatever the image holds.
-        "/bin/bash" => [cmd, "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"].map(str::to_owned).into(),
-        _ if cmd.contains('/') || cmd.len() > 255 => vec![cmd.to_owned()],
-        _ => path.split(':').filter(|dir| !dir.is_empty()).map(|dir| format!("{dir}/{cmd}")).collect(),
+        "/bin/bash" => toolkit::shells().map(|(file, name)| (file.into(), name.into())).collect(),
+        _ if cmd.contains('/') || cmd.len() > 255 => vec![(cmd.into(), cmd.into())],
+        _ => path.split(':').filter(|dir| !dir.is_empty()).map(|dir| (format!("{dir}/{cmd}"), cmd.into())).collect(),
     }
 }
 
@@ -194,7 +203,8 @@ mod tests {
 
     #[test]
     fn only_a_bare_name_is_looked_up_in_the_path() {
-        assert_eq!(candidates("ls", "/a::/b"), ["/a/ls", "/b/ls"]);
-        assert_eq!(candidates("./ls", "/a"), ["./ls"]);
+        let files = |cmd, path| Vec::from_iter(candidates(cmd, path).into_iter().map(|(file, _)| file));
+        assert_eq!(files("ls", "/a::/b"), ["/a/ls", "/b/ls"]);
+        assert_eq!(files("./ls", "/a"), ["./ls"]);
     }
 }
