@@ -1,10 +1,14 @@
 //! Builds envd as a static program and names it in `ENVD_PATH`, so that `hotbed` can carry it into its guests.
 //!
+//! It also lists the files below `templates/` in `$OUT_DIR/templates.rs`, for `hotbed template install`.
+//!
 //! A packager who builds envd apart sets `ENVD_BINARY` to the absolute path of that file.
 
 use std::{
     env,
     error::Error,
+    fs,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -34,7 +38,29 @@ fn main() -> Result<(), Box<dyn Error>> {
         None => build()?,
     };
     println!("cargo::rustc-env=ENVD_PATH={}", envd.display());
-    Ok(())
+    list_templates()
+}
+
+fn list_templates() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=../templates");
+    let root = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../templates");
+    let (mut rows, mut folders) = (Vec::new(), Vec::from_iter(root.exists().then(|| root.clone())));
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(folder)? {
+            let path = entry?.path();
+            if path.is_file() {
+                // Git keeps only whether a file is executable.
+                let mode = if path.metadata()?.permissions().mode() & 0o100 == 0 { 0o644 } else { 0o755 };
+                let name = path.strip_prefix(&root)?;
+                let file = format!(r#"concat!(env!("CARGO_MANIFEST_DIR"), "/../templates/", {name:?})"#);
+                rows.push(format!("({name:?}, {mode:#o}, include_bytes!({file})),\n"));
+            } else if !path.ends_with("__pycache__") {
+                folders.push(path);
+            }
+        }
+    }
+    rows.sort();
+    Ok(fs::write(Path::new(&env::var("OUT_DIR")?).join("templates.rs"), format!("&[\n{}]", rows.concat()))?)
 }
 
 fn build() -> Result<PathBuf, Box<dyn Error>> {

@@ -1,5 +1,7 @@
 //! The `hotbed` command: a node's roles, and the verbs that use one.
 
+mod context;
+mod dockerfile;
 mod doctor;
 mod env;
 mod forward;

@@ -39,6 +39,11 @@ pub(crate) fn print_json(value: &impl Serialize) -> io::Result<()> {
     print(&json(value)?)
 }
 
+/// Prints one of a stream of JSON documents, on one line.
+pub(crate) fn print_json_line(value: &impl Serialize) -> io::Result<()> {
+    print(&harmless_json(&serde_json::to_string(value)?))
+}
+
 /// Prints aligned columns. Cells may hold any text.
 pub(crate) fn print_table<const N: usize>(
     header: [&str; N],
@@ -66,12 +71,16 @@ fn steers_a_terminal(c: char) -> bool {
 }
 
 fn json(value: &impl Serialize) -> serde_json::Result<String> {
+    Ok(harmless_json(&serde_json::to_string_pretty(value)?))
+}
+
+fn harmless_json(json: &str) -> String {
     // JSON must escape only the ASCII controls. The others can occur only inside strings, where an escape is equal.
     let escape = |c| match c {
         c if c != '\n' && steers_a_terminal(c) => format!("\\u{:04x}", u32::from(c)),
         c => c.to_string(),
     };
-    Ok(serde_json::to_string_pretty(value)?.chars().chain(['\n']).map(escape).collect())
+    json.chars().chain(['\n']).map(escape).collect()
 }
 
 fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {

@@ -2,17 +2,26 @@
 
 mod archive;
 mod args;
+mod build;
+mod build_files;
+mod build_log;
+mod building;
 mod capture;
 mod command;
 mod connect;
 mod download;
 mod exec;
+mod install;
 mod keys;
+mod login;
+mod machine;
 mod network;
+mod pull;
 mod report;
 mod sandboxes;
 mod signals;
 mod snapshots;
+mod templates;
 mod tenants;
 mod transfer;
 mod upload;
@@ -28,7 +37,7 @@ const OWN_FAILURE: u8 = 125;
 #[derive(Subcommand)]
 pub(crate) enum Verb {
     /// Start a sandbox
-    Start(sandboxes::Start),
+    Start(Box<sandboxes::Start>),
     /// Run a command in a sandbox, with this stdin, stdout, stderr and exit code
     Exec(exec::Exec),
     /// Open a shell in a sandbox, in this terminal
@@ -55,6 +64,12 @@ pub(crate) enum Verb {
     Network(network::Network),
     /// Delete sandboxes, running or paused
     Rm(sandboxes::Remove),
+    /// Make a template from an image
+    Pull(pull::Pull),
+    /// Make a template from a Dockerfile
+    Build(build::Build),
+    /// List, delete and install templates, and show their builds' logs
+    Template(templates::Templates),
     /// Manage tenants and their quotas
     Tenant(tenants::Tenants),
     /// Make, list and revoke API keys
@@ -68,7 +83,13 @@ impl Verb {
     }
 
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
-        let client = &Client::from_env()?;
+        match self {
+            Self::Build(verb) if verb.dry_run => verb.plan()?.print(),
+            verb => verb.run_on(&Client::from_env()?),
+        }
+    }
+
+    fn run_on(self, client: &Client) -> anyhow::Result<ExitCode> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let outcome = runtime.block_on(async {
             match self {
@@ -86,6 +107,9 @@ impl Verb {
                 Self::Timeout(verb) => verb.run(client).await,
                 Self::Network(verb) => verb.run(client).await,
                 Self::Rm(verb) => verb.run(client).await,
+                Self::Pull(verb) => verb.run(client).await,
+                Self::Build(verb) => verb.run(client).await,
+                Self::Template(verb) => verb.run(client).await,
                 Self::Tenant(verb) => verb.run(client).await,
                 Self::Key(verb) => verb.run(client).await,
             }

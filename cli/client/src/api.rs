@@ -17,12 +17,13 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{
     Envd, Error,
     http::{CALL_TIMEOUT, Server, json, secret_header, send, send_expecting},
+    templates::BUILD_TIMEOUT,
 };
 
 /// A node, and the key to it. Clones share their connections.
 #[derive(Debug, Clone)]
 pub struct Client {
-    api: Server,
+    pub(crate) api: Server,
     sandboxes: Server,
     key: HeaderValue,
 }
@@ -86,7 +87,8 @@ impl Client {
 
     /// Creates a sandbox. It is usable on return.
     pub async fn create(&self, new: &NewSandbox) -> Result<Created, Error> {
-        let response = send(self.call(Method::POST, &["v2", "sandboxes"]).json(new)).await?;
+        let timeout = if new.cpu_count.or(new.memory_mb).is_some() { BUILD_TIMEOUT } else { CALL_TIMEOUT };
+        let response = send(self.call(Method::POST, &["v2", "sandboxes"]).json(new).timeout(timeout)).await?;
         let pool_hit = response.headers().get(POOL_HEADER).is_some_and(|value| value == "hit");
         Ok(Created { sandbox: json(response).await?, pool_hit })
     }

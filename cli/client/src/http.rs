@@ -59,6 +59,11 @@ impl Server {
         url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(path);
         self.http.request(method, url)
     }
+
+    /// For a URL that this server has given.
+    pub(crate) fn request_at(&self, method: Method, url: &str) -> Result<RequestBuilder, Error> {
+        Ok(self.http.request(method, Url::parse(url).map_err(Error::malformed)?))
+    }
 }
 
 fn is_loopback(url: &Url) -> bool {

@@ -8,6 +8,7 @@ mod envd;
 mod error;
 mod http;
 mod process;
+mod templates;
 mod tenants;
 
 pub use self::{

@@ -6,21 +6,38 @@ use clap::Args;
 use hotbed_client::{Client, Filter};
 use hotbed_protocol::{
     SandboxId,
-    api::{AutoResume, BASE_TEMPLATE, NewSandbox, SetNetwork},
+    api::{AttachedDrive, AutoResume, BASE_TEMPLATE, NewColdSandbox, NewSandbox, SetNetwork},
 };
 
 use super::{
     args::{pair, seconds, variable},
+    build_log::spinner,
+    login::Login,
+    machine::{self, Size},
     network::{Inbound, Outbound},
     report::{Format, remove_each},
 };
 
+const START_HELP: &str = "\
+The first start of an image, or of a template at another size, waits for a build. Later ones come from its snapshot.
+
+Examples:
+  id=$(hotbed start -q --timeout 1h -e MODE=test -m task=42)
+  hotbed start --image python:3.13 --memory 4GiB --drive team/data:v1,at=/data";
+
 #[derive(Args)]
-#[command(after_help = "Example:\n  id=$(hotbed start -q --timeout 1h -e MODE=test -m task=42)")]
+#[command(after_help = START_HELP)]
+#[command(mut_arg("disk", |disk| disk.requires("image")), mut_arg("username", |name| name.requires("image")))]
 pub(crate) struct Start {
     /// The name or id of a template or a snapshot
     #[arg(default_value = BASE_TEMPLATE)]
     template: String,
+    /// Start from this image in a registry instead
+    #[arg(long, conflicts_with = "template")]
+    image: Option<String>,
+    /// With --image, mount another image. Options: at=DIR, from=DIR, id=NAME, size=SIZE, rw (repeatable)
+    #[arg(long, value_name = "IMAGE[,OPTION...]", value_parser = machine::drive, requires = "image")]
+    drive: Vec<AttachedDrive>,
     /// How long it runs: seconds, or a time such as 15m or 1h30m [default: 5m]
     #[arg(short, long, value_name = "TIME", value_parser = seconds)]
     timeout: Option<u32>,
@@ -39,6 +56,10 @@ pub(crate) struct Start {
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
+    size: Size,
+    #[command(flatten)]
+    login: Login,
+    #[command(flatten)]
     outbound: Outbound,
     #[command(flatten)]
     inbound: Inbound,
@@ -46,7 +67,12 @@ pub(crate) struct Start {
 
 impl Start {
     pub(super) async fn run(self, client: &Client) -> anyhow::Result<ExitCode> {
-        let outbound = SetNetwork::from(self.outbound);
+        let (outbound, image_registry) = (SetNetwork::from(self.outbound), self.login.credentials()?);
+        let for_images = self.size.disk.is_some() || !self.drive.is_empty() || image_registry.is_some();
+        // clap lets a required flag go missing if one that conflicts with it is there.
+        anyhow::ensure!(self.image.is_some() || !for_images, "--disk, --drive and --username go only with --image");
+        let may_build = self.image.is_some() || self.size.cpus.or(self.size.memory).is_some();
+        let waiting = (may_build && !self.format.quiet).then(|| spinner("starting"));
         let new = NewSandbox {
             template_id: self.template,
             timeout: self.timeout,
@@ -56,9 +82,38 @@ impl Start {
             metadata: Some(self.metadata.into_iter().collect()),
             allow_internet_access: outbound.allow_internet_access,
             network: Some(self.inbound.with(outbound)),
+            cpu_count: self.size.cpus,
+            memory_mb: self.size.memory,
             ..NewSandbox::default()
         };
-        self.format.changed(client, &client.create(&new).await?.sandbox.sandbox_id).await
+        let sandbox = match self.image {
+            None => client.create(&new).await?.sandbox,
+            Some(image) => {
+                let (disk_size_mb, attached_drives) = (self.size.disk, machine::named(self.drive));
+                let cold = NewColdSandbox { image, image_registry, disk_size_mb, attached_drives, ..like(new) };
+                client.create_from_image(&cold).await?
+            }
+        };
+        drop(waiting);
+        self.format.changed(client, &sandbox.sandbox_id).await
+    }
+}
+
+/// What the flags of `start` have set, for a sandbox that has no template.
+fn like(new: NewSandbox) -> NewColdSandbox {
+    NewColdSandbox {
+        timeout: new.timeout,
+        auto_pause: new.auto_pause,
+        auto_resume: new.auto_resume,
+        env_vars: new.env_vars,
+        metadata: new.metadata,
+        allow_internet_access: new.allow_internet_access,
+        network: new.network,
+        cpu_count: new.cpu_count,
+        memory_mb: new.memory_mb,
+        // The default of the route that templates start by.
+        secure: Some(true),
+        ..NewColdSandbox::default()
     }
 }
 

@@ -38,7 +38,7 @@ pub(super) fn expect(progress: &ProgressBar, bytes: u64) {
     progress.set_style(style("{wide_bar} {bytes} of {total_bytes}  {binary_bytes_per_sec}"));
 }
 
-fn style(template: &'static str) -> ProgressStyle {
+pub(super) fn style(template: &'static str) -> ProgressStyle {
     ProgressStyle::with_template(template).expect("the templates are fixed")
 }
 
