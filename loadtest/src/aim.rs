@@ -26,6 +26,10 @@ impl Aim {
         Self { name: format!("{name}, above {bound} times {of}"), measured, bound, met: measured > bound }
     }
 
+    pub(crate) fn at_least_times(name: &str, measured: f64, bound: f64, of: &str) -> Self {
+        Self { name: format!("{name}, at least {bound} times {of}"), measured, bound, met: measured >= bound }
+    }
+
     pub(crate) fn at_most_times(name: &str, measured: f64, bound: f64, of: &str) -> Self {
         Self { name: format!("{name}, at most {bound} times {of}"), measured, bound, met: measured <= bound }
     }

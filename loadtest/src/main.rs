@@ -4,9 +4,12 @@ mod aim;
 mod bench;
 mod create;
 mod density;
+mod disk;
 mod fork;
 mod host;
+mod noise;
 mod pause;
+mod process;
 mod proxy;
 mod runner;
 mod stats;
@@ -56,6 +59,8 @@ enum Benchmark {
     Fork(fork::Options),
     /// Measure the edge's throughput and latency beside nginx's, on the same upstream
     Proxy(proxy::Options),
+    /// Measure the store's throughput beside qemu-storage-daemon's. It needs no node
+    Disk(disk::Options),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -81,6 +86,10 @@ impl Cli {
             Benchmark::Proxy(options) => {
                 self.report(async |bench| proxy::run(bench, options, &self.data_dir).await).await
             }
+            Benchmark::Disk(options) => {
+                let (options, stop) = (options.clone(), stop_on_signal()?);
+                self.print(&tokio::task::spawn_blocking(move || disk::run(&options, &stop)).await??)
+            }
         }
     }
 
@@ -88,8 +97,11 @@ impl Cli {
         &self,
         benchmark: impl AsyncFnOnce(&Bench) -> anyhow::Result<T>,
     ) -> anyhow::Result<()> {
-        let report = Bench::run(&self.data_dir, stop_on_signal()?, benchmark).await?;
-        let (json, table) = (serde_json::to_string_pretty(&report)?, report.to_string());
+        self.print(&Bench::run(&self.data_dir, stop_on_signal()?, benchmark).await?)
+    }
+
+    fn print(&self, report: &(impl Serialize + Display)) -> anyhow::Result<()> {
+        let (json, table) = (serde_json::to_string_pretty(report)?, report.to_string());
         writeln!(io::stdout(), "{}", if self.json { &json } else { table.trim_end() })?;
         let Some(path) = &self.save else { return Ok(()) };
         fs::write(path, json).with_context(|| format!("cannot write {}", path.display()))

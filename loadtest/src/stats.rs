@@ -25,6 +25,12 @@ impl Summary {
     }
 }
 
+/// The lower one of an even number, as for p50. Zero without samples.
+pub(crate) fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples.get(samples.len().saturating_sub(1) / 2).copied().unwrap_or_default()
+}
+
 /// The line above some [`row`]s.
 pub(crate) fn heading(title: &str) -> String {
     format!("{title:<38}{:>6}{:>10}{:>10}{:>10}", "count", "p50 ms", "p99 ms", "max ms")

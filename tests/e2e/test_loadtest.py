@@ -8,6 +8,7 @@ import pytest
 
 from harness import TARGET, wait_for
 
+LOADTEST = TARGET / "release/hotbed-loadtest"
 POOL = "/templates/base/pool"
 
 
@@ -15,7 +16,7 @@ POOL = "/templates/base/pool"
 def benchmark(node):
     """The command, less its benchmark. Afterwards the node must be as it was."""
     size = node.http.get(POOL).json()["size"]
-    yield [TARGET / "release/hotbed-loadtest", "--data-dir", node.data_dir]
+    yield [LOADTEST, "--data-dir", node.data_dir]
     assert node.http.get(POOL).json()["size"] == size
     assert its_sandboxes(node) == []
     assert "loadtest" not in node.http.get("/snapshots").text
@@ -87,3 +88,17 @@ def test_an_interrupted_run_leaves_the_node_as_it_was(node, benchmark, args):
         stdout, stderr = run.communicate()
     assert (run.returncode, stdout) == (1, b"")
     assert b"interrupted" in stderr
+
+
+def test_the_disk_report_has_every_load_beside_the_baseline(tmp_path):
+    sizes = ["--size", "8", "--run-ms", "20", "--rounds", "1", "--jobs", "2", "--scratch", tmp_path]
+    report = report_of([LOADTEST], "disk", *sizes)
+    loads = {"read": 1 << 20, "random_read": 4096, "write": 1 << 20, "random_write": 4096}
+    cases = report["cases"]
+    assert [(case["layers"], case["load"], case["request_bytes"]) for case in cases] == [
+        (layers, *load) for layers in (1, 16) for load in loads.items()
+    ]
+    ratios = [case["store_mib_per_s"] / case["baseline_mib_per_s"] for case in cases]
+    assert [aim["measured"] for aim in report["aims"]] == pytest.approx(ratios)
+    assert report["baseline"].startswith("qemu-storage-daemon")
+    assert list(tmp_path.iterdir()) == []

@@ -107,7 +107,8 @@ fn documents(arguments: &str, lines: &mut Lines<'_>) -> anyhow::Result<Vec<Docum
             continue;
         }
         let mut rest = lines.clone().map(|(_, line)| if strips { line.trim_start_matches('\t') } else { line });
-        let Some(length) = rest.clone().position(|line| line == name) else {
+        let exact = rest.clone().position(|line| line == name);
+        let Some(length) = exact.or_else(|| rest.clone().position(|line| line.trim_end() == name)) else {
             // With a space, it may be a shift in `$(( 1 << n ))`.
             if joined.is_empty() && arguments.contains("((") {
                 continue;

@@ -89,7 +89,7 @@ B
 RUN <<END
 #!/bin/cat
 it's
-END
+END\x20
 RUN echo last";
     assert_eq!(printed(text, &[]), "one two\ni *\n\n# $IMAGE\n#!/bin/cat\nit's\nlast\n");
 }
