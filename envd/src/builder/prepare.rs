@@ -93,16 +93,24 @@ fn lend_commands() -> io::Result<()> {
     if !Path::new(BUSYBOX).is_file() {
         return Err(io::Error::other("the image has no toolkit"));
     }
+    // Scripts name these two by their paths.
+    link("/bin/sh", BUSYBOX)?;
+    link("/usr/bin/env", if Path::new("/bin/env").is_file() { "/bin/env" } else { BUSYBOX })?;
     remove(Path::new(COMMANDS_DIR))?;
     let more = if tools::package_manager(DEFAULT_PATH).is_some() { "" } else { MORE_COMMANDS };
     for name in BASIC_COMMANDS.split_whitespace().chain(more.split_whitespace()).chain(["sh"]) {
-        if !has_program(DEFAULT_PATH, name) {
+        // An image's PATH may leave out the folders of those two.
+        if !has_program(DEFAULT_PATH, name) || is_lent(name) {
             link(&format!("{COMMANDS_DIR}/{name}"), BUSYBOX)?;
         }
     }
-    // Scripts name these two by their paths.
-    link("/bin/sh", BUSYBOX)?;
-    link("/usr/bin/env", if Path::new("/bin/env").is_file() { "/bin/env" } else { BUSYBOX })
+    Ok(())
+}
+
+fn is_lent(name: &str) -> bool {
+    ["/bin", "/usr/bin"]
+        .iter()
+        .any(|folder| fs::read_link(Path::new(folder).join(name)).is_ok_and(|to| to == Path::new(BUSYBOX)))
 }
 
 fn lend_modules() -> io::Result<()> {

@@ -4,6 +4,7 @@ use std::{
     ffi::OsStr,
     fs::File,
     io,
+    mem::MaybeUninit,
     os::{fd::OwnedFd, unix::ffi::OsStrExt},
     path::{Path, PathBuf},
     rc::Rc,
@@ -27,6 +28,8 @@ use super::{
 
 /// As deep as a path can reach.
 const MAX_DEPTH: usize = 2048;
+/// As many bytes as the kernel lists.
+const MAX_XATTR_NAMES: usize = 64 << 10;
 const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
 pub(super) struct Folder {
@@ -247,13 +250,11 @@ fn set_xattrs(entry: &Entry, set: impl Fn(&[u8], &[u8]) -> rustix::io::Result<()
 }
 
 fn clear_xattrs(folder: OwnedFd) -> rustix::io::Result<OwnedFd> {
-    let mut keys = vec![0_u8; flistxattr(&folder, &mut [0_u8; 0])?];
-    if !keys.is_empty() {
-        let len = flistxattr(&folder, &mut keys[..])?;
-        for key in keys[..len].split(|&byte| byte == 0).filter(|key| !key.is_empty()) {
-            // A security module may insist on its label.
-            let _ = fremovexattr(&folder, key);
-        }
+    let mut buffer = [MaybeUninit::uninit(); MAX_XATTR_NAMES];
+    let (keys, _) = flistxattr(&folder, &mut buffer)?;
+    for key in keys.split(|&byte| byte == 0).filter(|key| !key.is_empty()) {
+        // A security module may insist on its label.
+        let _ = fremovexattr(&folder, key);
     }
     Ok(folder)
 }

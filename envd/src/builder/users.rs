@@ -28,7 +28,8 @@ impl Table {
     }
 
     fn rows(&self) -> impl Iterator<Item = (&[u8], Option<u32>)> {
-        self.bytes.iter().flat_map(|bytes| bytes.split(|&byte| byte == b'\n')).map(|line| {
+        let lines = self.bytes.iter().flat_map(|bytes| bytes.split(|&byte| byte == b'\n'));
+        lines.filter(|line| !line.is_empty()).map(|line| {
             let mut fields = line.split(|&byte| byte == b':');
             (fields.next().unwrap_or(line), fields.nth(1).and_then(|id| str::from_utf8(id).ok()?.parse().ok()))
         })
