@@ -92,13 +92,19 @@ pub(crate) fn introduce(head: &mut RequestHeader, peer: &Peer, mask: Option<&str
     } else {
         head.append_header("X-Forwarded-For", peer.address.clone())?;
     }
-    // Without TLS here, a balancer in front may have ended it.
-    if peer.tls || !head.headers.contains_key(FORWARDED_PROTO) {
-        head.insert_header("X-Forwarded-Proto", HeaderValue::from_static(peer.scheme()))?;
-    }
+    tell_scheme(head, peer)?;
     if let Some((mask, host)) = mask.and_then(|mask| Some((mask, head.headers.get(HOST)?.clone()))) {
         head.insert_header("X-Forwarded-Host", host)?;
         head.insert_header(HOST, mask.replace("${PORT}", &port.to_string()))?;
+    }
+    Ok(())
+}
+
+/// Says by which scheme the client came, so that the server can make links that lead back.
+pub(crate) fn tell_scheme(head: &mut RequestHeader, peer: &Peer) -> Result<()> {
+    // Without TLS here, a balancer in front may have ended it.
+    if peer.tls || !head.headers.contains_key(FORWARDED_PROTO) {
+        head.insert_header("X-Forwarded-Proto", HeaderValue::from_static(peer.scheme()))?;
     }
     Ok(())
 }

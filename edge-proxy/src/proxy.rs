@@ -252,8 +252,9 @@ impl Edge {
             may_upgrade: user.is_some() && !has_body && headers::asks_upgrade(request),
         };
         let mut head = headers::for_upstream(request, has_body, way.may_upgrade)?;
-        if let Some(guest) = &guest {
-            access::strip(&mut head, guest.pass.as_ref())?;
+        match &guest {
+            Some(guest) => access::strip(&mut head, guest.pass.as_ref())?,
+            None => headers::tell_scheme(&mut head, &client.peer)?,
         }
         let dialect = match user {
             Some(Guest { route, port, .. }) => {

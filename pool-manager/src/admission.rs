@@ -47,7 +47,7 @@ pub(crate) fn check_create(request: &NewSandbox) -> Result<()> {
     Ok(())
 }
 
-/// A guest starts from a snapshot, which fixes its size.
+/// A guest cannot change the size that it has in its snapshot.
 pub(crate) fn check_size(cpu_count: Option<u32>, memory_mb: Option<u32>, fixed: Resources) -> Result<()> {
     for (field, asked, fixed) in [("cpuCount", cpu_count, fixed.vcpus), ("memoryMB", memory_mb, fixed.memory_mib)] {
         if let Some(asked) = asked.filter(|&asked| asked != fixed) {
@@ -133,7 +133,7 @@ pub(crate) fn unsupported(field: &str, why: &str) -> ApiError {
     ApiError::invalid(format!("{field} is not supported: {why}"))
 }
 
-fn is_empty(value: &Value) -> bool {
+pub(crate) fn is_empty(value: &Value) -> bool {
     match value {
         Value::Null => true,
         Value::String(text) => text.is_empty(),

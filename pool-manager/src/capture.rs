@@ -2,18 +2,17 @@
 
 use futures_util::future::join_all;
 use hotbed_protocol::{
-    ErrorKind, SandboxId, Secret, SnapshotId, api,
+    SandboxId, Secret, SnapshotId, api,
     node::{self, Capture, Child, Durability, SetDeadline, TakeSnapshot},
 };
 use jiff::SignedDuration;
 
 use crate::{
     Manager, admission,
-    catalog::{self, Build, Publication},
+    catalog::{self, DEFAULT_TAG, Publication},
     error::{ApiError, Result},
     lifecycle::failed,
     sandbox::{Policy, Sandbox},
-    templates::SnapshotName,
 };
 
 impl Manager {
@@ -69,7 +68,9 @@ impl Manager {
         id: &SandboxId,
         request: &api::NewSnapshot,
     ) -> Result<(Capture, api::Snapshot)> {
-        let SnapshotName { name, tag } = self.templates.shelf().snapshot_name(tenant, request.name.as_deref())?;
+        let asked = request.name.as_deref().filter(|asked| !asked.is_empty());
+        let (name, tag) = asked.map(|asked| self.templates.shelf().new_name(tenant, asked)).transpose()?.unzip();
+        let tag = tag.flatten().unwrap_or_else(|| DEFAULT_TAG.into());
         let source = self.owned(tenant, id).await?;
         let take = TakeSnapshot {
             epoch: source.epoch,
@@ -79,33 +80,14 @@ impl Manager {
         };
         let _claim = self.claim_build(tenant, &take.snapshot).await?;
         let _taking = self.taking.lock(&take.snapshot).await;
-        self.catalog.reserve_snapshot(&take.snapshot, &source).await?;
+        self.catalog.reserve_snapshot(&take.snapshot, tenant, &source.node, Some(id)).await?;
         let runner = self.runner_of(&source)?;
         let taken =
             self.awake(&source, None, || runner.take_snapshot(&take)).await.map_err(|error| failed(id, error))?;
-        let (snapshot, durability) = (&take.snapshot, taken.durability);
-        let publication = Publication { source: &source, snapshot, durability, name: name.as_deref(), tag: &tag };
-        let shelf = self.templates.publish(&publication).await?;
-        let published = shelf.holding(snapshot).and_then(|found| found.as_snapshot());
+        let (snapshot, durability, memory, name) = (&take.snapshot, taken.durability, take.memory, name.as_deref());
+        let publication = Publication { source: &source, snapshot, durability, memory, name, tag: &tag };
+        let published = self.templates.publish(&publication).await?.and_then(|found| found.as_snapshot());
         Ok((taken.capture, published.ok_or_else(|| ApiError::not_found("the snapshot was deleted as it was made"))?))
-    }
-
-    /// Works without the runner too, which removes a deleted snapshot when it next reports.
-    pub(crate) async fn delete_snapshot(&self, tenant: &str, reference: &str) -> Result<()> {
-        self.remove_from_runners(&self.templates.delete_snapshots(tenant, reference).await?).await;
-        Ok(())
-    }
-
-    pub(crate) async fn remove_from_runners(&self, deleted: &[Build]) {
-        for build in deleted {
-            let remove =
-                async { self.runners.delete_snapshot(self.fleet.address(&build.node)?, &build.snapshot).await };
-            if let Err(error) = remove.await
-                && error.kind != ErrorKind::NotFound
-            {
-                tracing::warn!("snapshot {} will be removed when its node next reports: {error}", build.snapshot);
-            }
-        }
     }
 
     pub(crate) async fn rollback(
@@ -116,7 +98,7 @@ impl Manager {
         lifetime: Option<SignedDuration>,
     ) -> Result<Sandbox> {
         let (_changing, sandbox) = self.hold(tenant, id).await?;
-        let build = self.templates.shelf().find(tenant, reference)?.build.clone();
+        let build = self.templates.shelf().find(tenant, reference)?.build;
         if build.source.as_ref() != Some(id) {
             return Err(ApiError::invalid(format!(
                 "{reference:?} is not a snapshot of sandbox \"{id}\"; create a new sandbox from it instead"
@@ -127,7 +109,7 @@ impl Manager {
             lifetime.map_or_else(|| self.wake_deadline(&sandbox), |span| admission::deadline(catalog::now(), span));
         let runner = self.runner_of(&sandbox)?;
         // `NotFound` may be about the snapshot, so the runner's own words are kept.
-        let mut status = runner.rollback(&node::Rollback { epoch, snapshot: build.snapshot, deadline }).await?;
+        let mut status = runner.rollback(&node::Rollback { epoch, snapshot: build.snapshot.clone(), deadline }).await?;
         if lifetime.is_some() {
             status = runner.set_deadline(SetDeadline { epoch, deadline }).await.map_err(|error| failed(id, error))?;
         }

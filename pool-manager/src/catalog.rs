@@ -1,8 +1,10 @@
 //! The durable record, in SQL that SQLite and PostgreSQL both accept. Only [`Catalog::open`] knows which it is.
 
+mod builds;
 mod keys;
 mod sandboxes;
 mod snapshots;
+mod template;
 mod templates;
 mod tenants;
 #[cfg(test)]
@@ -32,10 +34,12 @@ use sqlx::{
 };
 
 pub(crate) use self::{
+    builds::{Derivation, LogBatch},
     keys::Key,
     sandboxes::{Filter, IdempotencyKey, Placement, Position},
     snapshots::Publication,
-    templates::{Build, DEFAULT_TAG, Spawns, Tag, Template},
+    template::{Build, DEFAULT_TAG, Draft, Kind, Size, Tag, Template, Traits, Wish},
+    templates::Spawns,
     tenants::Tenant,
 };
 use crate::OpenError;
@@ -43,7 +47,10 @@ use crate::OpenError;
 /// The tenant of whoever runs Hotbed. It owns the nodes, the built-in templates and the first key, and its
 /// keys manage the other tenants.
 pub(crate) const OPERATOR: &str = "default";
-const MIGRATIONS: [(&str, &str); 1] = [("catalog", include_str!("../migrations/0001_catalog.sql"))];
+const MIGRATIONS: [(&str, &str); 2] = [
+    ("catalog", include_str!("../migrations/0001_catalog.sql")),
+    ("builds", include_str!("../migrations/0002_builds.sql")),
+];
 const SQLITE_SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON";
 
 #[derive(Clone)]
@@ -74,10 +81,7 @@ impl Catalog {
     }
 
     async fn migrated(self) -> Result<Self, OpenError> {
-        let migrations = (1..).zip(MIGRATIONS).map(|(version, (name, sql))| {
-            Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
-        });
-        Migrator::with_migrations(migrations.collect()).run(&self.writer).await?;
+        migrator(&MIGRATIONS).run(&self.writer).await?;
         for name in [OPERATOR, tenants::NOBODY] {
             self.add_tenant(name, Quotas::default()).await?;
         }
@@ -104,6 +108,13 @@ impl Catalog {
         .await
         .map(drop)
     }
+}
+
+fn migrator(migrations: &[(&'static str, &'static str)]) -> Migrator {
+    let migrations = (1..).zip(migrations).map(|(version, &(name, sql))| {
+        Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
+    });
+    Migrator::with_migrations(migrations.collect())
 }
 
 /// The time, no finer than the catalog stores it, so that a value reads back equal.

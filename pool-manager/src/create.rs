@@ -1,5 +1,7 @@
 //! Creates a sandbox: one commit and one call to a runner, side by side.
 
+use std::sync::Arc;
+
 use axum::http::StatusCode;
 use hotbed_protocol::{
     Error, ErrorKind, SandboxId, Secret,
@@ -8,10 +10,12 @@ use hotbed_protocol::{
     node::{EndReason, Start, State, Status},
 };
 use sha2::{Digest, Sha256};
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     Manager, admission,
-    catalog::{self, Build, IdempotencyKey},
+    builds::{Cold, Launch},
+    catalog::{self, Build, IdempotencyKey, Kind, Template},
     error::{ApiError, Result},
     fleet::Choice,
     lifecycle,
@@ -27,10 +31,14 @@ const MAX_ATTEMPTS: usize = 8;
 pub(crate) struct Create {
     pub(crate) tenant: String,
     pub(crate) request: NewSandbox,
+    /// Set if it names an image, and no template.
+    pub(crate) cold: Option<Cold>,
     pub(crate) policy: Policy,
     pub(crate) network: Network,
     pub(crate) secure: bool,
     pub(crate) idempotency_key: Option<String>,
+    /// Cancelled once nobody could learn of the sandbox any more. It then stops waiting for a build.
+    pub(crate) abandoned: CancellationToken,
 }
 
 pub(crate) struct Created {
@@ -40,15 +48,15 @@ pub(crate) struct Created {
 }
 
 impl Manager {
-    pub(crate) async fn create(&self, create: &Create) -> Result<Created> {
-        let Some(name) = &create.idempotency_key else { return self.place(create, None).await };
+    pub(crate) async fn create(self: &Arc<Self>, create: &Create) -> Result<Created> {
+        let Some(name) = &create.idempotency_key else { return self.launch(create, None).await };
         let Some(_only) = self.keyed_creates.try_lock(&(create.tenant.clone(), name.clone())) else {
             let message = "a create with this Idempotency-Key is still under way";
             return Err(ApiError::new(StatusCode::CONFLICT, message).coded("idempotency_in_progress").worth_a_retry());
         };
         let key = IdempotencyKey { name: name.clone(), request_hash: create.hash() };
         match self.catalog.keyed_sandbox(&create.tenant, name).await? {
-            None => self.place(create, Some(&key)).await,
+            None => self.launch(create, Some(&key)).await,
             Some((hash, sandbox)) if hash == key.request_hash => self.repeat(sandbox).await,
             Some(_) => {
                 let message = "this Idempotency-Key was used for a create with another body; use a new key";
@@ -80,35 +88,42 @@ impl Manager {
         Ok(Created { sandbox, warm: None })
     }
 
-    async fn place(&self, create: &Create, key: Option<&IdempotencyKey>) -> Result<Created> {
-        let request = &create.request;
-        let (mut refused, mut failure) = (Vec::new(), None);
-        let shelf = self.templates.shelf();
-        let found = shelf.find(&create.tenant, &request.template_id)?;
-        // A snapshot can be started before any report has named it.
-        let maker = |refused: &[_]| {
-            let Build { node, snapshot, .. } = found.build;
-            let address =
-                self.fleet.address(node).ok().filter(|_| !found.template.builtin && !refused.contains(node))?;
-            Some(Choice { node: node.clone(), address, snapshot: snapshot.clone() })
-        };
+    async fn launch(self: &Arc<Self>, create: &Create, key: Option<&IdempotencyKey>) -> Result<Created> {
+        let launch = self.prepare(create).await?;
+        match self.place(create, key, &launch).await {
+            // No client can delete or rebuild a derived snapshot that has been lost.
+            Err(error) if error.status == StatusCode::NOT_FOUND && launch.found.template.kind == Kind::Derived => {
+                let lost = |_: &Template| vec![launch.found.build.id.clone()];
+                self.clear_away(self.templates.prune(&launch.found.template.id, lost).await?).await;
+                self.place(create, key, &self.prepare(create).await?).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn place(&self, create: &Create, key: Option<&IdempotencyKey>, launch: &Launch) -> Result<Created> {
+        let (request, found) = (&create.request, &launch.found);
+        let (mut refused, mut failure) = (Vec::new(), None::<ApiError>);
         while refused.len() < MAX_ATTEMPTS {
             let id = SandboxId::random();
             let _seat = self.claim_new(&create.tenant, std::slice::from_ref(&id)).await?;
-            let Some(choice) = self.fleet.place(found.wanted(), &refused).or_else(|| maker(&refused)) else { break };
+            let Some(choice) = self.fleet.place(found.wanted(), &refused) else { break };
             refused.push(choice.node.clone());
             let Some(build) = found.template.build_of(&choice.snapshot) else { continue };
             let attempt = match admission::check_size(request.cpu_count, request.memory_mb, build.resources) {
-                Ok(()) => self.start(id, create, key, &found.template.id, build, &choice).await?,
+                Ok(()) => self.start(id, create, key, launch, build, &choice).await?,
                 Err(refusal) => Err(refusal),
             };
             match attempt {
                 Ok(created) => return Ok(created),
+                // A snapshot is lost only if every node says so.
+                Err(refusal) if refusal.status == StatusCode::NOT_FOUND => failure = failure.or(Some(refusal)),
                 Err(refusal) => failure = Some(refusal),
             }
         }
         Err(failure.unwrap_or_else(|| {
-            if found.pinned() && self.fleet.can_start(Wanted::Builtin(found.template.name())) {
+            if matches!(found.wanted(), Wanted::Held(_)) && self.fleet.can_start(Wanted::Builtin(found.template.name()))
+            {
                 ApiError::not_found(format!("build {} does not exist any more: no runner holds it", found.build.id))
             } else {
                 ApiError::unavailable(self.fleet.why_not(&request.template_id))
@@ -123,17 +138,19 @@ impl Manager {
         id: SandboxId,
         create: &Create,
         key: Option<&IdempotencyKey>,
-        template_id: &str,
+        launch: &Launch,
         build: &Build,
         choice: &Choice,
     ) -> Result<Result<Created>> {
-        let now = catalog::now();
+        let (now, template) = (catalog::now(), &launch.found.template);
+        let (template_id, build_id) =
+            launch.shown_as.as_ref().map_or((&template.id, &build.id), |named| (&named.template.id, &named.build.id));
         let deadline = admission::deadline(now, admission::seconds(create.policy.timeout_s));
         let sandbox = Sandbox {
             id,
             tenant: create.tenant.clone(),
             template_id: template_id.to_owned(),
-            build_id: build.id.clone(),
+            build_id: build_id.clone(),
             parent: None,
             snapshot: build.snapshot.clone(),
             node: choice.node.clone(),
@@ -177,12 +194,16 @@ impl Manager {
         }
         match started {
             Ok(started) => {
-                self.templates.count_spawn(template_id, &create.tenant, now);
+                self.templates.count_spawn(&template.id, &create.tenant, now);
+                if launch.shown_as.is_some() {
+                    self.templates.count_spawn(template_id, &create.tenant, now);
+                }
+                self.note_demand(&launch.found);
                 Ok(Ok(Created { sandbox, warm: Some(started.warm) }))
             }
             Err(error) => {
                 self.catalog.forget_sandbox(&sandbox.id).await?;
-                Ok(Err(refusal(error, build)))
+                Ok(Err(refusal(error, template)))
             }
         }
     }
@@ -191,19 +212,20 @@ impl Manager {
 impl Create {
     /// The same for bodies that differ only in spacing and in the order of their keys.
     fn hash(&self) -> String {
-        let mut asked = serde_json::json!([self.request, self.secure]);
+        let mut asked = match &self.cold {
+            Some(cold) => serde_json::json!([self.request, self.secure, cold]),
+            None => serde_json::json!([self.request, self.secure]),
+        };
         asked.sort_all_objects();
         hex::encode(Sha256::digest(asked.to_string()))
     }
 }
 
-fn refusal(error: Error, build: &Build) -> ApiError {
+fn refusal(error: Error, template: &Template) -> ApiError {
     match error.kind {
         // The runner has made a new build of a built-in template since its report.
-        ErrorKind::NotFound if build.source.is_none() => ApiError::unavailable(error.message),
-        ErrorKind::NotFound => {
-            ApiError::not_found(format!("the snapshot does not exist on its node any more: {error}"))
-        }
+        ErrorKind::NotFound if template.is_builtin() => ApiError::unavailable(error.message),
+        ErrorKind::NotFound => ApiError::not_found(format!("the snapshot does not exist any more: {error}")),
         _ => error.into(),
     }
 }

@@ -4,11 +4,12 @@ use std::{collections::BTreeMap, net::SocketAddr, time::Instant};
 
 use hotbed_protocol::{
     Error, ErrorKind, NodeId, SnapshotId,
+    api::BASE_TEMPLATE,
     node::{Report, State},
 };
 use parking_lot::Mutex;
 
-use crate::placement::{self, Node, SILENCE, Wanted};
+use crate::placement::{self, Node, Offer, SILENCE, Wanted};
 
 #[derive(Default)]
 pub(crate) struct Fleet(Mutex<BTreeMap<NodeId, Node>>);
@@ -29,7 +30,12 @@ impl Fleet {
             address: report.address,
             max_sandboxes: report.max_sandboxes,
             headroom: report.max_sandboxes.saturating_sub(running),
-            snapshots: report.snapshots.clone(),
+            snapshots: report.snapshots.iter().map(|held| (held.id.clone(), held.warm)).collect(),
+            builtins: report
+                .snapshots
+                .iter()
+                .filter_map(|held| Some((held.builtin.clone()?, held.id.clone())))
+                .collect(),
             heard_at: Instant::now(),
         };
         self.0.lock().insert(node.id.clone(), node);
@@ -45,12 +51,13 @@ impl Fleet {
     /// Picks a node, and counts the sandbox against it so that a burst between two reports spreads out.
     pub(crate) fn place(&self, wanted: Wanted<'_>, refused: &[NodeId]) -> Option<Choice> {
         let mut nodes = self.0.lock();
-        let (node, held) = placement::choose(nodes.values(), wanted, refused, Instant::now())?;
-        let choice = Choice { node: node.id.clone(), address: node.address, snapshot: held.id.clone() };
+        let Offer { node, snapshot, .. } = placement::choose(nodes.values(), wanted, refused, Instant::now())?;
+        let choice = Choice { node: node.id.clone(), address: node.address, snapshot: snapshot.clone() };
         let node = nodes.get_mut(&choice.node)?;
         node.headroom = node.headroom.saturating_sub(1);
-        let held = node.snapshots.iter_mut().find(|held| held.id == choice.snapshot)?;
-        held.warm = held.warm.saturating_sub(1);
+        if let Some(warm) = node.snapshots.get_mut(&choice.snapshot) {
+            *warm = warm.saturating_sub(1);
+        }
         Some(choice)
     }
 
@@ -58,12 +65,24 @@ impl Fleet {
         self.0.lock().values().filter(|node| node.heard_at.elapsed() < SILENCE).map(|node| node.id.clone()).collect()
     }
 
+    /// The nodes that can build. One that has made its `base` has the kernel that builders boot.
+    pub(crate) fn builders(&self) -> Vec<NodeId> {
+        self.holders(Wanted::Builtin(BASE_TEMPLATE))
+    }
+
+    /// The nodes that have a snapshot at hand.
+    pub(crate) fn holders(&self, wanted: Wanted<'_>) -> Vec<NodeId> {
+        let nodes = self.0.lock();
+        let holders = placement::offers(nodes.values(), wanted, Instant::now()).filter(|offer| offer.warm.is_some());
+        holders.map(|offer| offer.node.id.clone()).collect()
+    }
+
     pub(crate) fn can_start(&self, wanted: Wanted<'_>) -> bool {
         placement::offers(self.0.lock().values(), wanted, Instant::now()).next().is_some()
     }
 
     pub(crate) fn warm(&self, wanted: Wanted<'_>) -> u32 {
-        placement::offers(self.0.lock().values(), wanted, Instant::now()).map(|(_, held)| held.warm).sum()
+        placement::offers(self.0.lock().values(), wanted, Instant::now()).filter_map(|offer| offer.warm).sum()
     }
 
     pub(crate) fn pool_target(&self, wanted: Wanted<'_>, size: u32, node: &NodeId) -> u32 {

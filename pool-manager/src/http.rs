@@ -1,5 +1,6 @@
 //! Serves the routes.
 
+mod builds;
 mod caller;
 mod capture;
 mod extract;
@@ -11,6 +12,7 @@ mod sandboxes;
 mod telemetry;
 mod templates;
 mod tenants;
+mod uploads;
 
 use std::sync::Arc;
 

@@ -20,6 +20,7 @@ mod pause;
 mod placement;
 mod quota;
 mod reconcile;
+mod removal;
 mod runners;
 mod sandbox;
 mod settings;
@@ -32,13 +33,21 @@ use std::{io, path::Path, sync::Arc, time::Duration};
 
 use axum::serve::ListenerExt;
 use hotbed_protocol::{SandboxId, Secret, SnapshotId};
-use tokio::net::TcpListener;
+use parking_lot::Mutex;
+use tokio::{net::TcpListener, sync::Notify};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use crate::{builds::BuildSettings, error::OpenError, settings::Settings};
 use crate::{
-    catalog::Catalog, fleet::Fleet, keys::Keys, locks::Locks, quota::StoredBytes, runners::Runners,
-    templates::Templates, tenants::Tenants,
+    builds::Builds,
+    catalog::Catalog,
+    fleet::Fleet,
+    keys::Keys,
+    locks::Locks,
+    quota::{Demand, StoredBytes},
+    runners::Runners,
+    templates::Templates,
+    tenants::Tenants,
 };
 
 /// The file in the data directory that holds the owner's copy of the API key.
@@ -59,6 +68,8 @@ struct Manager {
     tenants: Tenants,
     stored: StoredBytes,
     templates: Templates,
+    builds: Builds,
+    demand: Mutex<Demand>,
     fleet: Fleet,
     runners: Runners,
     /// Held for each change to a sandbox.
@@ -67,6 +78,8 @@ struct Manager {
     starting: Locks<SandboxId>,
     /// Held while a snapshot is reserved and not yet published.
     taking: Locks<SnapshotId>,
+    /// Told when there may be a deleted snapshot to remove.
+    doomed: Notify,
     /// Held by a create, by tenant and idempotency key.
     keyed_creates: Locks<(String, String)>,
     /// Held for each change to a tenant or a key.
@@ -85,11 +98,14 @@ impl PoolManager {
     ) -> Result<Self, OpenError> {
         settings.check().and(builds.check()).map_err(OpenError::Settings)?;
         let catalog = Catalog::open(&data_dir.join(CATALOG_FILE)).await?;
-        Ok(Self(Arc::new(Manager {
+        let manager = Manager {
             keys: Keys::open(&catalog, &data_dir.join(API_KEY_FILE)).await?,
             tenants: Tenants::open(&catalog).await?,
             stored: StoredBytes::default(),
             templates: Templates::open(catalog.clone()).await?,
+            builds: Builds::open(builds, data_dir, &cluster_token)?,
+            demand: Mutex::default(),
+            doomed: Notify::new(),
             runners: Runners::new(cluster_token.clone())?,
             fleet: Fleet::default(),
             changing: Locks::default(),
@@ -101,7 +117,9 @@ impl PoolManager {
             settings,
             cluster_token,
             catalog,
-        })))
+        };
+        manager.fail_interrupted_builds().await?;
+        Ok(Self(Arc::new(manager)))
     }
 
     /// Serves edges and runners until `stop` is cancelled.
@@ -123,7 +141,8 @@ impl PoolManager {
             Ok(())
         };
         let tidying = async {
-            stop.run_until_cancelled(manager.keep_tidy()).await;
+            stop.run_until_cancelled(async { tokio::join!(manager.keep_tidy(), manager.keep_removing()) }).await;
+            manager.builds.jobs.stop();
             tokio::time::sleep(STOP_GRACE).await;
         };
         tokio::select! {

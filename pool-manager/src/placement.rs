@@ -1,11 +1,12 @@
 //! Where a sandbox goes, and where warm VMs are kept. These are plain functions of a view of the nodes.
 
 use std::{
+    collections::HashMap,
     net::SocketAddr,
     time::{Duration, Instant},
 };
 
-use hotbed_protocol::{NodeId, SnapshotId, node::HeldSnapshot};
+use hotbed_protocol::{NodeId, SnapshotId};
 
 /// A node that has not reported for this long gets no new sandbox.
 pub(crate) const SILENCE: Duration = Duration::from_secs(15);
@@ -18,7 +19,10 @@ pub(crate) struct Node {
     pub(crate) max_sandboxes: u32,
     /// How many more sandboxes it admits.
     pub(crate) headroom: u32,
-    pub(crate) snapshots: Vec<HeldSnapshot>,
+    /// Those that it has at hand, each with its count of warm VMs.
+    pub(crate) snapshots: HashMap<SnapshotId, u32>,
+    /// Its own builds of the built-in templates, by name.
+    pub(crate) builtins: HashMap<String, SnapshotId>,
     pub(crate) heard_at: Instant,
 }
 
@@ -27,45 +31,73 @@ pub(crate) struct Node {
 pub(crate) enum Wanted<'a> {
     /// The node's own build of this built-in template.
     Builtin(&'a str),
-    Snapshot(&'a SnapshotId),
+    /// A snapshot that only a node which reports it can start.
+    Held(&'a SnapshotId),
+    /// One that its maker has before any report names it, and that any node can fetch once it is committed.
+    Stored { id: &'a SnapshotId, maker: &'a NodeId, committed: bool },
 }
 
-/// The nodes that report and can start what is wanted, each with its snapshot of it.
+/// A node that can start what is wanted.
+#[derive(Clone, Copy)]
+pub(crate) struct Offer<'a> {
+    pub(crate) node: &'a Node,
+    pub(crate) snapshot: &'a SnapshotId,
+    /// How many warm VMs it has, if it has the snapshot at hand.
+    pub(crate) warm: Option<u32>,
+    is_maker: bool,
+}
+
+impl Node {
+    pub(crate) fn is_reporting(&self, now: Instant) -> bool {
+        now.saturating_duration_since(self.heard_at) < SILENCE
+    }
+}
+
 pub(crate) fn offers<'a>(
     nodes: impl IntoIterator<Item = &'a Node>,
-    wanted: Wanted<'_>,
+    wanted: Wanted<'a>,
     now: Instant,
-) -> impl Iterator<Item = (&'a Node, &'a HeldSnapshot)> {
-    let fits = move |held: &&HeldSnapshot| match wanted {
-        Wanted::Builtin(name) => held.builtin.as_deref() == Some(name),
-        Wanted::Snapshot(id) => &held.id == id,
-    };
-    let reporting = nodes.into_iter().filter(move |node| now.saturating_duration_since(node.heard_at) < SILENCE);
-    reporting.filter_map(move |node| Some((node, node.snapshots.iter().find(fits)?)))
+) -> impl Iterator<Item = Offer<'a>> {
+    nodes.into_iter().filter(move |node| node.is_reporting(now)).filter_map(move |node| {
+        let (snapshot, is_maker, can_fetch) = match wanted {
+            Wanted::Builtin(name) => (node.builtins.get(name)?, false, false),
+            Wanted::Held(id) => (id, false, false),
+            Wanted::Stored { id, maker, committed } => (id, maker == &node.id, committed),
+        };
+        let warm = node.snapshots.get(snapshot).copied();
+        (warm.is_some() || is_maker || can_fetch).then_some(Offer { node, snapshot, warm, is_maker })
+    })
 }
 
-/// Prefers a warm VM, then headroom. A node that looks full comes last but is still asked, since the view lags and the
-/// runner alone admits.
+/// Prefers a warm VM, then a node that has the snapshot at hand, then its maker, then headroom. A node that looks full
+/// comes last but is still asked, since the view lags and the runner alone admits.
 pub(crate) fn choose<'a>(
     nodes: impl IntoIterator<Item = &'a Node>,
-    wanted: Wanted<'_>,
+    wanted: Wanted<'a>,
     refused: &[NodeId],
     now: Instant,
-) -> Option<(&'a Node, &'a HeldSnapshot)> {
-    let untried = offers(nodes, wanted, now).filter(|(node, _)| !refused.contains(&node.id));
-    untried.max_by_key(|(node, held)| (node.headroom > 0, held.warm > 0, node.headroom))
+) -> Option<Offer<'a>> {
+    offers(nodes, wanted, now).filter(|offer| !refused.contains(&offer.node.id)).max_by_key(|offer| {
+        let headroom = offer.node.headroom;
+        (headroom > 0, offer.warm.map(|warm| warm > 0), offer.warm.is_none() && offer.is_maker, headroom)
+    })
 }
 
-/// One node's even share of a pool of `size`, but no more than it could hand out.
+/// One node's even share of a pool of `size`, but no more than it could hand out. The nodes that have the snapshot at
+/// hand share it. If none has, one is to fetch it.
 pub(crate) fn pool_target<'a>(
     nodes: impl IntoIterator<Item = &'a Node>,
-    wanted: Wanted<'_>,
+    wanted: Wanted<'a>,
     size: u32,
     node: &NodeId,
     now: Instant,
 ) -> u32 {
+    let (mut sharers, others): (Vec<_>, Vec<_>) = offers(nodes, wanted, now).partition(|offer| offer.warm.is_some());
+    if sharers.is_empty() {
+        sharers.extend(others.into_iter().max_by_key(|offer| (offer.is_maker, &offer.node.id)));
+    }
     let (mut holders, mut rank, mut most) = (0, 0, 0);
-    for (holder, _) in offers(nodes, wanted, now) {
+    for Offer { node: holder, .. } in sharers {
         holders += 1;
         rank += u32::from(&holder.id < node);
         if &holder.id == node {
@@ -77,35 +109,26 @@ pub(crate) fn pool_target<'a>(
 
 #[cfg(test)]
 mod tests {
-    use hotbed_protocol::node::{Durability, Resources};
-
     use super::*;
 
     const BASE: Wanted<'static> = Wanted::Builtin("base");
 
     fn node(name: &str, headroom: u32, warm: u32) -> Node {
-        let resources = Resources { vcpus: 1, memory_mib: 128, disk_mib: 1024 };
-        let id = format!("baseof{name}").parse().unwrap();
+        let id: SnapshotId = format!("baseof{name}").parse().unwrap();
         Node {
             id: name.parse().unwrap(),
             address: "127.0.0.1:1".parse().unwrap(),
             max_sandboxes: 10,
             headroom,
-            snapshots: vec![HeldSnapshot {
-                id,
-                builtin: Some("base".into()),
-                resources,
-                warm,
-                durability: Durability::Local,
-                stored_bytes: 0,
-            }],
+            snapshots: [(id.clone(), warm)].into(),
+            builtins: [("base".into(), id)].into(),
             heard_at: Instant::now(),
         }
     }
 
     fn order(nodes: &[Node], wanted: Wanted<'_>, now: Instant) -> Vec<String> {
         let mut refused = Vec::new();
-        while let Some((node, _)) = choose(nodes, wanted, &refused, now) {
+        while let Some(Offer { node, .. }) = choose(nodes, wanted, &refused, now) {
             refused.push(node.id.clone());
         }
         refused.iter().map(ToString::to_string).collect()
@@ -120,7 +143,18 @@ mod tests {
     #[test]
     fn a_pinned_build_goes_only_where_its_snapshot_is() {
         let nodes = [node("a", 9, 9), node("b", 1, 0)];
-        assert_eq!(order(&nodes, Wanted::Snapshot(&"baseofb".parse().unwrap()), Instant::now()), ["b"]);
+        assert_eq!(order(&nodes, Wanted::Held(&"baseofb".parse().unwrap()), Instant::now()), ["b"]);
+    }
+
+    #[test]
+    fn a_committed_snapshot_goes_where_it_is_then_to_its_maker_then_anywhere() {
+        let nodes = [node("other", 9, 9), node("maker", 2, 0), node("holder", 1, 0)];
+        let (held, evicted, now) = ("baseofholder".parse().unwrap(), SnapshotId::random(), Instant::now());
+        let stored = |id, committed| Wanted::Stored { id, maker: &nodes[1].id, committed };
+        assert_eq!(order(&nodes, stored(&held, true), now), ["holder", "maker", "other"]);
+        assert_eq!(order(&nodes, stored(&held, false), now), ["holder", "maker"]);
+        let shares = |id| nodes.each_ref().map(|node| pool_target(&nodes, stored(id, true), 3, &node.id, now));
+        assert_eq!((shares(&held), shares(&evicted)), ([0, 0, 3], [0, 3, 0]));
     }
 
     #[test]

@@ -4,6 +4,7 @@
 //! claims and the catalog together cover all that a tenant has. A quota only ever refuses a claim: it stops no pause,
 //! and ends nothing.
 
+mod demand;
 mod pools;
 mod rate;
 mod stored;
@@ -20,7 +21,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use self::rate::Rate;
-pub(crate) use self::stored::StoredBytes;
+pub(crate) use self::{demand::Demand, stored::StoredBytes};
 use crate::{
     Manager, catalog,
     error::{ApiError, Result},
@@ -150,13 +151,11 @@ impl Manager {
         let account = claim.account.clone();
         self.check_stored(&account, "builds")?;
         let mut claimed = account.claimed_builds.lock();
-        if let Some(most) = account.quotas().builds {
-            let shelf = self.templates.shelf();
-            let kept = shelf.builds_of(tenant).filter(|build| !claimed.contains(&build.snapshot)).count();
-            if kept + claimed.len() >= most as usize {
-                let why = format!("its quota is {most}, and each snapshot that it keeps is one; delete one");
-                return Err(account.refusal("builds", why, "quota_builds").not_worth_a_retry());
-            }
+        if let Some(most) = account.quotas().builds
+            && self.templates.shelf().builds_with(tenant, claimed.iter()) >= most as usize
+        {
+            let why = format!("its quota is {most}, and each snapshot or build that it keeps is one; delete one");
+            return Err(account.refusal("builds", why, "quota_builds").not_worth_a_retry());
         }
         claimed.insert(snapshot.clone());
         claim.build = Some(snapshot.clone());
@@ -165,14 +164,18 @@ impl Manager {
 
     pub(crate) async fn usage(&self, tenant: &str) -> Result<Usage> {
         let (sandboxes, paused_sandboxes) = self.catalog.count_sandboxes(tenant, catalog::now()).await?;
-        let shelf = self.templates.shelf();
+        let pools = self.pools().into_iter().filter(|(found, _)| found.template.tenant == tenant);
         Ok(Usage {
             sandboxes,
             paused_sandboxes,
-            warm: self.pools_of(&shelf, tenant).map(|(found, _)| self.fleet.warm(found.wanted())).sum(),
-            builds: shelf.builds_of(tenant).count().try_into().unwrap_or(u32::MAX),
-            stored_bytes: self.stored.of(tenant),
+            warm: pools.map(|(found, _)| self.fleet.warm(found.wanted())).sum(),
+            builds: self.templates.shelf().totals(tenant).builds.try_into().unwrap_or(u32::MAX),
+            stored_bytes: self.stored_bytes(tenant),
         })
+    }
+
+    pub(crate) fn stored_bytes(&self, tenant: &str) -> u64 {
+        self.stored.of(tenant).saturating_add(self.templates.shelf().totals(tenant).stored_bytes)
     }
 
     async fn claim_nothing(&self, tenant: &str) -> Result<Claim> {
@@ -214,11 +217,13 @@ impl Manager {
 
     fn check_stored(&self, account: &Account, what: &str) -> Result<()> {
         let Some(most) = account.quotas().stored_bytes else { return Ok(()) };
-        let stored = self.stored.of(&account.name);
+        let stored = self.stored_bytes(&account.name);
         if stored <= most {
             return Ok(());
         }
-        let why = format!("it stores {stored} bytes, and its quota is {most}; delete a paused sandbox or a snapshot");
+        let why = format!(
+            "it stores {stored} bytes, and its quota is {most}; delete a paused sandbox, a snapshot or a template"
+        );
         Err(account.refusal(what, why, "quota_stored_bytes"))
     }
 }

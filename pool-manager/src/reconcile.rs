@@ -21,6 +21,7 @@ use crate::{
     lifecycle,
     placement::Wanted,
     sandbox::{Sandbox, is_news},
+    templates::Found,
 };
 
 /// How long an ended sandbox, the idempotency key that made it, and a deleted snapshot stay in the catalog.
@@ -38,7 +39,7 @@ impl Manager {
         self.adopt_builtins(report).await?;
         let reconciled = async {
             let placements = self.catalog.placements_on(&report.node).await?;
-            self.stored.hear(report, &placements, &self.templates.shelf());
+            self.stored.hear(report, &placements);
             self.follow_report(report, &placements).await?;
             self.end_missing(report, &placements).await?;
             Ok::<_, sqlx::Error>((self.strays(report, &placements).await?, self.follow_snapshots(report).await?))
@@ -47,6 +48,7 @@ impl Manager {
         // After that, so that a node which restarted turns healthy only once its sandboxes read as they are. And even
         // if that failed, so that on a full disk they can still be reached and deleted.
         self.fleet.hear(report);
+        self.dispatch_builds();
         let (strays, deleted_snapshots) = reconciled?;
         Ok(Orders { pools: self.pool_targets(report).await?, strays, deleted_snapshots })
     }
@@ -58,7 +60,7 @@ impl Manager {
         for held in &report.snapshots {
             let Some(template) = held.builtin.as_deref().and_then(|name| shelf.builtin(name)) else { continue };
             let default = template.build(DEFAULT_TAG).map(|build| &build.snapshot);
-            let in_service = |default| default == &held.id || self.fleet.can_start(Wanted::Snapshot(default));
+            let in_service = |default| default == &held.id || self.fleet.can_start(Wanted::Held(default));
             if template.build_of(&held.id).is_none() || !default.is_some_and(in_service) {
                 self.templates.promote_builtin(&template.id, report, held).await?;
             }
@@ -66,15 +68,20 @@ impl Manager {
         Ok(())
     }
 
-    /// Stores how safe each snapshot has become, and gives those that were deleted.
+    /// Stores how safe and how large each snapshot has become, and gives those that were deleted.
     async fn follow_snapshots(&self, report: &Report) -> sqlx::Result<Vec<SnapshotId>> {
         let (shelf, mut deleted) = (self.templates.shelf(), Vec::new());
         for held in &report.snapshots {
             match shelf.holding(&held.id) {
-                Some(found) if found.build.durability < held.durability => {
-                    self.templates.set_durability(&found.template.id, held).await?;
+                Some(Found { template, build, .. }) => {
+                    // Two nodes may count one snapshot differently, and must not take turns at every report.
+                    let is_heeded = !template.is_builtin() && (build.node == report.node || build.stored_bytes == 0);
+                    let bytes = if is_heeded && held.stored_bytes > 0 { held.stored_bytes } else { build.stored_bytes };
+                    let durability = build.durability.max(held.durability);
+                    if (durability, bytes) != (build.durability, build.stored_bytes) {
+                        self.templates.follow_snapshot(&template.id, &held.id, durability, bytes).await?;
+                    }
                 }
-                Some(_) => {}
                 None => {
                     if let Some(_lock) = self.taking.try_lock(&held.id)
                         && self.catalog.is_deleted(&held.id).await?
@@ -191,7 +198,7 @@ impl Manager {
         let overdue = self.catalog.overdue(now - OVERDUE).await?.into_iter();
         let expired = |late: Placement| Ended { id: late.id, epoch: late.epoch, reason: EndReason::Expired };
         self.catalog.end(&Vec::from_iter(overdue.map(expired)), now).await?;
-        self.templates.store_spawns().await?;
+        self.tidy_builds(now).await?;
         // A silent node has yet to learn what was deleted, so its rows stay.
         for node in self.fleet.reporting() {
             self.catalog.prune(&node, now - RETENTION).await?;

@@ -1,23 +1,26 @@
 //! Calls to runners, over connections that are kept open.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{collections::VecDeque, net::SocketAddr, time::Duration};
 
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, Metric, SandboxId, Secret, SnapshotId,
     network::Egress,
     node::{
-        Epoch, Fork, Forked, Pause, Resume, Resumed, Rollback, SetDeadline, SetEgress, SnapshotTaken, Start, Started,
-        Status, TakeSnapshot, Wait,
+        BUILDS_PATH, BuildEvent, BuildOrder, Epoch, Fork, Forked, Pause, Resume, Resumed, Rollback, SetDeadline,
+        SetEgress, SnapshotTaken, Start, Started, Status, TakeSnapshot, Wait,
     },
 };
 use reqwest::{Client, Method, RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Long enough for a hundred forks, or to save a large guest, on a host that is emulated and busy.
+/// Long enough for a hundred forks, to save a large guest or to fetch one, on a host that is emulated and busy.
 const CALL_TIMEOUT: Duration = Duration::from_secs(900);
 /// A status is read without the guest's help, and a report may be waiting for the answer.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
+
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_EVENT_BYTES: usize = 1 << 20;
 
 pub(crate) struct Runners {
     client: Client,
@@ -32,6 +35,13 @@ pub(crate) struct Remote<'a> {
     epoch: Epoch,
 }
 
+/// The news of a build. Dropping it calls the build off.
+pub(crate) struct Events {
+    address: SocketAddr,
+    response: Response,
+    unread: VecDeque<u8>,
+}
+
 impl Runners {
     pub(crate) fn new(cluster_token: Secret) -> reqwest::Result<Self> {
         let client = Client::builder().no_proxy().tcp_nodelay(true).pool_idle_timeout(None).pool_max_idle_per_host(32);
@@ -43,11 +53,44 @@ impl Runners {
     }
 
     pub(crate) async fn delete_snapshot(&self, address: SocketAddr, id: &SnapshotId) -> Result<(), Error> {
-        send(address, self.request(Method::DELETE, format!("http://{address}/v1/snapshots/{id}"))).await.map(drop)
+        let request = self.request(Method::DELETE, format!("http://{address}/v1/snapshots/{id}"));
+        send(address, request.timeout(REMOVAL_TIMEOUT)).await.map(drop)
+    }
+
+    /// The caller ends the build after `limit`.
+    pub(crate) async fn build(
+        &self,
+        address: SocketAddr,
+        order: &BuildOrder,
+        limit: Duration,
+    ) -> Result<Events, Error> {
+        let request = self.request(Method::POST, format!("http://{address}{BUILDS_PATH}")).json(order);
+        let response = send(address, request.timeout(limit + CALL_TIMEOUT)).await?;
+        Ok(Events { address, response, unread: VecDeque::new() })
     }
 
     fn request(&self, method: Method, url: String) -> RequestBuilder {
         self.client.request(method, url).bearer_auth(self.cluster_token.expose())
+    }
+}
+
+impl Events {
+    /// It can be cancelled. A build's last event is the last to ask for.
+    pub(crate) async fn next(&mut self) -> Result<BuildEvent, Error> {
+        let failed = |kind, what: &str| Error::new(kind, format!("the runner at {} {what}", self.address));
+        loop {
+            if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
+                let event = serde_json::from_slice(&Vec::from_iter(self.unread.drain(..=end)));
+                return event.map_err(|error| failed(ErrorKind::Internal, &format!("sent a bad event: {error}")));
+            }
+            if self.unread.len() > MAX_EVENT_BYTES {
+                return Err(failed(ErrorKind::Internal, &format!("sent an event of over {MAX_EVENT_BYTES} bytes")));
+            }
+            match self.response.chunk().await {
+                Ok(Some(piece)) => self.unread.extend(piece.iter()),
+                Ok(None) | Err(_) => return Err(failed(ErrorKind::Unavailable, "went away")),
+            }
+        }
     }
 }
 

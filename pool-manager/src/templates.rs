@@ -1,26 +1,30 @@
 //! Changes templates, and keeps a copy of the catalog's that spares creates the database.
 
+mod builds;
+mod deletion;
+mod found;
+mod names;
 mod shelf;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::collections::BTreeSet;
 
-use axum::http::StatusCode;
 use hotbed_protocol::{
-    api::BASE_TEMPLATE,
-    node::{HeldSnapshot, Report},
+    SnapshotId,
+    api::{AssignedTags, BASE_TEMPLATE},
+    node::{Durability, HeldSnapshot, Report},
 };
 use jiff::Timestamp;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 
-pub(crate) use self::shelf::{Found, Shelf, SnapshotName};
+pub(crate) use self::{builds::too_many_builds, deletion::Deleted, found::Found, names::check_tags, shelf::Shelf};
 use crate::{
-    catalog::{Build, Catalog, Publication, Spawns},
+    catalog::{Catalog, DEFAULT_TAG, Publication, Spawns},
     error::{ApiError, Result},
 };
 
 pub(crate) struct Templates {
     catalog: Catalog,
-    shelf: RwLock<Arc<Shelf>>,
+    shelf: Shelf,
     /// Held from a write until its reload, so that an older copy never replaces a newer one.
     writing: tokio::sync::Mutex<()>,
     /// Counted here and stored later, or every create would queue for its template's row.
@@ -30,83 +34,69 @@ pub(crate) struct Templates {
 impl Templates {
     pub(crate) async fn open(catalog: Catalog) -> sqlx::Result<Self> {
         catalog.add_builtin(BASE_TEMPLATE).await?;
-        let mut shelf = Shelf::default();
+        let shelf = Shelf::default();
         for (id, template) in catalog.templates(None).await? {
             shelf.replace(&id, Some(template));
         }
-        let shelf = RwLock::new(Arc::new(shelf));
         Ok(Self { catalog, shelf, writing: tokio::sync::Mutex::default(), spawns: Mutex::default() })
     }
 
-    pub(crate) fn shelf(&self) -> Arc<Shelf> {
-        self.shelf.read().clone()
+    pub(crate) fn shelf(&self) -> &Shelf {
+        &self.shelf
     }
 
     pub(crate) async fn promote_builtin(&self, id: &str, maker: &Report, held: &HeldSnapshot) -> sqlx::Result<()> {
-        let _writing = self.writing.lock().await;
-        self.catalog.promote_builtin(id, maker, held).await?;
-        self.reload(id).await
+        self.change(id, self.catalog.promote_builtin(id, maker, held)).await
     }
 
-    /// Gives a shelf that has the new snapshot.
-    pub(crate) async fn publish(&self, new: &Publication<'_>) -> sqlx::Result<Arc<Shelf>> {
+    /// Gives the new snapshot.
+    pub(crate) async fn publish(&self, new: &Publication<'_>) -> sqlx::Result<Option<Found>> {
         let _writing = self.writing.lock().await;
-        let named = |name| Some(self.shelf().named(&format!("{}/{name}", new.source.tenant))?.id.clone());
-        let id = self.catalog.publish_snapshot(new.name.and_then(named).as_deref(), new).await?;
+        let known = new.name.and_then(|name| self.shelf.named(&new.source.tenant, name));
+        let id = self.catalog.publish_snapshot(known.as_ref().map(|template| &*template.id), new).await?;
         self.reload(&id).await?;
-        Ok(self.shelf())
+        Ok(self.shelf.holding(new.snapshot))
     }
 
-    /// Deletes the build that a tag or a build's id picks, and gives what was deleted. A bare name or id, or the last
-    /// tag, takes the whole template with it.
-    pub(crate) async fn delete_snapshots(&self, tenant: &str, reference: &str) -> Result<Vec<Build>> {
+    pub(crate) async fn assign_tags(&self, tenant: &str, target: &str, tags: &[String]) -> Result<AssignedTags> {
+        let tags = check_tags(tags)?;
         let _writing = self.writing.lock().await;
-        let (id, doomed) = {
-            let shelf = self.shelf();
-            let (template, only) = if reference.contains(':') {
-                let Found { template, build, .. } = shelf.find(tenant, reference)?;
-                (template, template.tags.iter().any(|tag| tag.build_id != build.id).then_some(build))
-            } else {
-                (shelf.template(tenant, reference)?, None)
-            };
-            if template.builtin || template.tenant != tenant {
-                let message = format!("template {reference:?} is not a snapshot of yours, and cannot be deleted");
-                return Err(ApiError::new(StatusCode::FORBIDDEN, message));
-            }
-            (template.id.clone(), only.map_or_else(|| template.builds.clone(), |build| vec![build.clone()]))
-        };
-        self.catalog.delete_snapshots(&id, &Vec::from_iter(doomed.iter().map(|build| &build.snapshot))).await?;
-        self.reload(&id).await?;
-        Ok(doomed)
+        let template = self.shelf.own(tenant, target.split(':').next().unwrap_or_default(), "tagged")?;
+        let Found { build, .. } = self.shelf.find(tenant, target)?;
+        names::check_room(&template, &tags)?;
+        self.catalog.assign_tags(&template.id, &tags, &build.snapshot).await?;
+        self.reload(&template.id).await?;
+        Ok(AssignedTags { build_id: build.id.clone(), tags })
     }
 
-    /// Deletes a tenant from the catalog with all that it has, and gives the builds among that.
-    pub(crate) async fn delete_tenant(&self, tenant: &str) -> sqlx::Result<Vec<Build>> {
-        let _writing = self.writing.lock().await;
-        let before = self.shelf();
-        self.catalog.delete_tenant(tenant).await?;
-        self.spawns.lock().retain(|(_, spawner), _| spawner != tenant);
-        let mut shelf = self.shelf.write();
-        for template in before.of(tenant) {
-            let mut shared = (template.tenant != tenant).then(|| template.clone());
-            if let Some(shared) = &mut shared {
-                shared.spawns.remove(tenant);
-            }
-            Arc::make_mut(&mut shelf).replace(&template.id, shared);
+    /// A tag that the template does not have is gone already.
+    pub(crate) async fn remove_tags(&self, tenant: &str, name: &str, tags: &[String]) -> Result<()> {
+        let tags = check_tags(tags)?;
+        if tags.iter().any(|tag| tag == DEFAULT_TAG) {
+            return Err(ApiError::invalid("the tag \"default\" cannot be removed; assign it to another build instead"));
         }
-        Ok(before.builds_of(tenant).cloned().collect())
+        let _writing = self.writing.lock().await;
+        let template = self.shelf.own(tenant, name, "untagged")?;
+        self.catalog.remove_tags(&template, &tags).await?;
+        Ok(self.reload(&template.id).await?)
     }
 
-    pub(crate) async fn set_durability(&self, id: &str, held: &HeldSnapshot) -> sqlx::Result<()> {
-        let _writing = self.writing.lock().await;
-        self.catalog.set_durability(&held.id, held.durability).await?;
-        self.reload(id).await
+    pub(crate) async fn set_public(&self, id: &str, public: bool) -> sqlx::Result<()> {
+        self.change(id, self.catalog.set_public(id, public)).await
+    }
+
+    pub(crate) async fn follow_snapshot(
+        &self,
+        id: &str,
+        snapshot: &SnapshotId,
+        durability: Durability,
+        stored_bytes: u64,
+    ) -> sqlx::Result<()> {
+        self.change(id, self.catalog.follow_snapshot(snapshot, durability, stored_bytes)).await
     }
 
     pub(crate) async fn set_pool_size(&self, id: &str, tag: &str, size: Option<u32>) -> sqlx::Result<()> {
-        let _writing = self.writing.lock().await;
-        self.catalog.set_pool_size(id, tag, size).await?;
-        self.reload(id).await
+        self.change(id, self.catalog.set_pool_size(id, tag, size)).await
     }
 
     pub(crate) fn count_spawn(&self, id: &str, tenant: &str, at: Timestamp) {
@@ -128,9 +118,15 @@ impl Templates {
         Ok(())
     }
 
+    /// Makes a write that touches only this template.
+    async fn change<T>(&self, id: &str, write: impl Future<Output = sqlx::Result<T>>) -> sqlx::Result<T> {
+        let _writing = self.writing.lock().await;
+        let outcome = write.await?;
+        self.reload(id).await.map(|()| outcome)
+    }
+
     async fn reload(&self, id: &str) -> sqlx::Result<()> {
-        let template = self.catalog.templates(Some(id)).await?.remove(id);
-        Arc::make_mut(&mut self.shelf.write()).replace(id, template);
+        self.shelf.replace(id, self.catalog.templates(Some(id)).await?.remove(id));
         Ok(())
     }
 }

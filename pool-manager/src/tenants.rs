@@ -93,15 +93,17 @@ impl Manager {
             return Err(not_found(name));
         }
         let sandboxes = self.catalog.list(name, &Filter::default(), u32::MAX, catalog::now()).await?;
-        let builds = self.templates.shelf().builds_of(name).count();
+        let builds = self.templates.shelf().totals(name).builds;
         if !force && sandboxes.len() + builds > 0 {
             return Err(conflict(format!(
-                "tenant {name:?} still has sandboxes ({}) or snapshots ({builds}); force deletes them with it",
+                "tenant {name:?} still has sandboxes ({}) or snapshots and builds ({builds}); force deletes them with it",
                 sandboxes.len()
             )));
         }
         let administering = self.administering.lock().await;
-        let builds = self.templates.delete_tenant(name).await?;
+        let deleted = self.templates.delete_tenant(name).await?;
+        self.builds.jobs.cancel_all_of(name, "its tenant was deleted");
+        self.builds.uploads.forget_tenant(name).await;
         self.keys.forget_tenant(name);
         self.tenants.0.write().remove(name);
         self.stored.forget_tenant(name);
@@ -110,7 +112,7 @@ impl Manager {
 
         let kills = stream::iter(&sandboxes).for_each_concurrent(KILLS_AT_ONCE, |sandbox| self.stop(sandbox));
         kills.await;
-        self.remove_from_runners(&builds).await;
+        self.clear_away(deleted).await;
         Ok(())
     }
 }

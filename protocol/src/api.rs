@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     build::{
-        AttachedDrive, BuildFailure, BuildInfo, BuildLogEntry, BuildProgress, BuildStep, DriveSource, NewColdSandbox,
-        NewTemplate, OpenedBuild, StartBuild, UploadLink,
+        AttachedDrive, BuildFailure, BuildInfo, BuildLogEntry, BuildLogs, BuildProgress, BuildStep, DriveSource,
+        NewColdSandbox, NewTemplate, OpenedBuild, StartBuild, UploadLink,
     },
     capture::{Fork, ForkResult, NewSnapshot, Pause, Resume, Rollback, SetRetention, Snapshot},
     network::{Network, NewNetwork, SetNetwork},
@@ -24,7 +24,10 @@ pub use self::{
         AutoResume, Connect, Lifecycle, LogLine, Logs, LogsV2, MetricsBySandbox, NewSandbox, OnTimeout, PauseMode,
         Refresh, Sandbox, SandboxDetail, SandboxState, SetTimeout,
     },
-    template::{Alias, Build, BuildStatus, Pool, SetPool, Tag, Template, TemplateSummary, TemplateV2},
+    template::{
+        Alias, AssignTags, AssignedTags, Build, BuildStatus, ChangeTemplate, ChangedTemplate, Pool, RemoveTags,
+        SetPool, Tag, Template, TemplateSummary, TemplateV2,
+    },
     tenant::{ChangeTenant, Key, NewKey, NewTenant, QuotaChanges, Quotas, Tenant, Usage},
 };
 

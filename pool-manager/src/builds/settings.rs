@@ -4,6 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::images::ImageMap;
+use crate::{admission, catalog::Size, error::ApiError};
+
+const MIN_MEMORY_MIB: u32 = 128;
+
 /// How templates are built. `hotbed.toml` says more of each key.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -26,6 +31,8 @@ pub struct BuildSettings {
     pub max_uploads_mib: u32,
     /// How long an upload, or the snapshot that a create made of an image or of a size, is kept unused, in seconds.
     pub keep_unused_s: u32,
+    /// How many such snapshots one tenant keeps.
+    pub max_derived: u32,
     /// How long such a snapshot is used before its image's tag is looked up again, in seconds.
     pub recheck_s: u32,
     /// What stands in for an image, or for all below a prefix.
@@ -44,6 +51,7 @@ impl Default for BuildSettings {
             max_disk_mib: 512 << 10,
             max_uploads_mib: 32 << 10,
             keep_unused_s: 14 * 24 * 3600,
+            max_derived: 50_000,
             recheck_s: 300,
             images: BTreeMap::new(),
         }
@@ -58,14 +66,45 @@ impl BuildSettings {
             ("per_tenant", self.per_tenant, 1..=100_000),
             ("timeout_s", self.timeout_s, 1..=86_400),
             ("max_vcpus", self.max_vcpus, 1..=32),
-            ("max_memory_mib", self.max_memory_mib, 128..=256 << 10),
+            ("max_memory_mib", self.max_memory_mib, MIN_MEMORY_MIB..=256 << 10),
             ("max_disk_mib", self.max_disk_mib, 1 << 10..=1 << 20),
+            ("max_uploads_mib", self.max_uploads_mib, 1..=u32::MAX),
+            ("max_derived", self.max_derived, 1..=1_000_000),
         ];
         match ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {
             Some((key, value, range)) => {
                 Err(format!("builds.{key} is {value}, and must be from {} to {}", range.start(), range.end()))
             }
-            None => Ok(()),
+            None => ImageMap::new(&self.images).map(drop),
         }
+    }
+
+    /// Refuses a size that a client may not ask for.
+    pub(super) fn check_size(&self, size: Size) -> Result<(), ApiError> {
+        self.check_vcpus("cpuCount", size.vcpus)?;
+        self.check_memory("memoryMB", size.memory_mib)?;
+        self.check_disk("diskSizeMB", size.disk_mib)
+    }
+
+    pub(super) fn check_vcpus(&self, field: &str, asked: Option<u32>) -> Result<(), ApiError> {
+        within(field, asked, 1, self.max_vcpus, "max_vcpus")
+    }
+
+    pub(super) fn check_memory(&self, field: &str, asked: Option<u32>) -> Result<(), ApiError> {
+        within(field, asked, MIN_MEMORY_MIB, self.max_memory_mib, "max_memory_mib")
+    }
+
+    pub(super) fn check_disk(&self, field: &str, asked: Option<u32>) -> Result<(), ApiError> {
+        within(field, asked, 1, self.max_disk_mib, "max_disk_mib")
+    }
+}
+
+fn within(field: &str, asked: Option<u32>, least: u32, most: u32, key: &str) -> Result<(), ApiError> {
+    match asked.filter(|asked| !(least..=most).contains(asked)) {
+        Some(asked) => {
+            let why = format!("it must be from {least} to {most} (builds.{key})");
+            Err(admission::unsupported(&format!("{field} {asked}"), &why))
+        }
+        None => Ok(()),
     }
 }

@@ -233,7 +233,7 @@ impl Catalog {
     }
 
     /// Deletes the sandboxes that ended on a node before `time`, with their placements, labels and idempotency keys,
-    /// and the snapshots that were deleted there before it.
+    /// and its snapshots that were deleted and removed before it.
     pub(crate) async fn prune(&self, node: &NodeId, time: Timestamp) -> Result<()> {
         for sql in [
             concat!(
@@ -241,7 +241,8 @@ impl Catalog {
                 placed!("s.id", "WHERE p.node_id = $1 AND s.ended_at < $2 LIMIT $3)")
             ),
             "DELETE FROM snapshots
-             WHERE id IN (SELECT id FROM snapshots WHERE node_id = $1 AND deleted_at < $2 LIMIT $3)",
+             WHERE id IN (SELECT id FROM snapshots
+                          WHERE node_id = $1 AND deleted_at < $2 AND removed_at < $2 LIMIT $3)",
         ] {
             let delete = || query(sql).bind(node.as_str()).bind(time.as_microsecond()).bind(PRUNE_BATCH);
             while delete().execute(&self.writer).await?.rows_affected() > 0 {}

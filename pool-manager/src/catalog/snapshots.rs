@@ -1,33 +1,56 @@
-//! Snapshots of sandboxes. Each is a build of a template, which has the snapshot's name.
+//! Snapshots. Each is a build of a template, which has the snapshot's name.
 //!
 //! A snapshot's row is written before its runner is asked, marked as deleted until it is published. So whatever a
-//! failure leaves on the runner is known to the catalog, and is removed.
+//! failure leaves on the runner or in the repository is known to the catalog, and is removed.
 
-use hotbed_protocol::{SnapshotId, node::Durability};
-use sqlx::{Result, query};
+use hotbed_protocol::{
+    NodeId, SandboxId, SnapshotId,
+    node::{Durability, Resources},
+};
+use sqlx::{AnyConnection, Result, query};
 
-use super::{Catalog, now, templates::add_template, to_json};
+use super::{
+    Catalog, Columns, Kind, Traits, now,
+    templates::{NewTemplate, add_template, move_tag},
+    to_json,
+};
 use crate::sandbox::Sandbox;
 
-/// Where a snapshot goes.
+/// Where a snapshot of a sandbox goes.
 pub(crate) struct Publication<'a> {
     pub(crate) source: &'a Sandbox,
     pub(crate) snapshot: &'a SnapshotId,
     pub(crate) durability: Durability,
+    pub(crate) memory: bool,
     pub(crate) name: Option<&'a str>,
     pub(crate) tag: &'a str,
 }
 
+/// A build that is ready from the start.
+pub(super) struct NewBuild<'a> {
+    pub(super) snapshot: &'a SnapshotId,
+    pub(super) resources: Resources,
+    pub(super) default_user: &'a str,
+    pub(super) default_workdir: Option<&'a str>,
+    pub(super) traits: Traits,
+}
+
 impl Catalog {
-    pub(crate) async fn reserve_snapshot(&self, id: &SnapshotId, source: &Sandbox) -> Result<()> {
+    pub(crate) async fn reserve_snapshot(
+        &self,
+        id: &SnapshotId,
+        tenant: &str,
+        node: &NodeId,
+        source: Option<&SandboxId>,
+    ) -> Result<()> {
         query(
             "INSERT INTO snapshots (id, tenant_id, sandbox_id, node_id, vmm, durability, created_at, deleted_at)
              SELECT $1, $2, $3, id, vmm, $5, $6, $6 FROM nodes WHERE id = $4",
         )
         .bind(id.as_str())
-        .bind(&source.tenant)
-        .bind(source.id.as_str())
-        .bind(source.node.as_str())
+        .bind(tenant)
+        .bind(source.map(SandboxId::as_str))
+        .bind(node.as_str())
         .bind(to_json(&Durability::Resident)?)
         .bind(now().as_microsecond())
         .execute(&self.writer)
@@ -38,59 +61,34 @@ impl Catalog {
     /// Makes a reserved snapshot a build of a template, or of a new one, and moves the tag to it. Gives the template's
     /// id.
     pub(crate) async fn publish_snapshot(&self, template_id: Option<&str>, new: &Publication<'_>) -> Result<String> {
-        let Publication { source, snapshot, durability, name, tag } = *new;
-        let (build_id, now) = (uuid::Uuid::new_v4().to_string(), now().as_microsecond());
+        let Publication { source, snapshot, durability, memory, name, tag } = *new;
         let mut tx = self.writer.begin().await?;
         let template_id = match template_id {
             Some(id) => id.to_owned(),
-            None => add_template(&mut tx, &source.tenant, name, false).await?,
+            None => add_template(&mut tx, &NewTemplate::named(&source.tenant, name, Kind::Snapshot)).await?,
         };
-        query("UPDATE snapshots SET deleted_at = NULL, durability = $2 WHERE id = $1")
-            .bind(snapshot.as_str())
-            .bind(to_json(&durability)?)
-            .execute(&mut *tx)
-            .await?;
-        query(
-            "INSERT INTO builds (id, tenant_id, template_id, status, snapshot_id, vcpus, memory_mib, disk_mib,
-                                 default_user, default_workdir, created_at, finished_at)
-             VALUES ($1, $2, $3, 'ready', $4, $5, $6, $7, $8, $9, $10, $10)",
-        )
-        .bind(&build_id)
-        .bind(&source.tenant)
-        .bind(&template_id)
-        .bind(snapshot.as_str())
-        .bind(i64::from(source.resources.vcpus))
-        .bind(i64::from(source.resources.memory_mib))
-        .bind(i64::from(source.resources.disk_mib))
-        .bind(&source.default_user)
-        .bind(source.default_workdir.as_deref())
-        .bind(now)
-        .execute(&mut *tx)
-        .await?;
-        super::templates::move_tag(&mut tx, &template_id, tag, snapshot).await?;
+        confirm_snapshot(&mut tx, snapshot, &source.tenant, durability).await?;
+        let build = NewBuild {
+            snapshot,
+            resources: source.resources,
+            default_user: &source.default_user,
+            default_workdir: source.default_workdir.as_deref(),
+            traits: Traits { disk_only: !memory, ..Traits::default() },
+        };
+        add_build(&mut tx, &template_id, &build).await?;
+        move_tag(&mut tx, &template_id, tag, snapshot, now()).await?;
         tx.commit().await?;
         Ok(template_id)
     }
 
-    pub(crate) async fn set_durability(&self, id: &SnapshotId, durability: Durability) -> Result<()> {
-        let update = query("UPDATE snapshots SET durability = $2 WHERE id = $1");
-        update.bind(id.as_str()).bind(to_json(&durability)?).execute(&self.writer).await.map(drop)
-    }
-
-    /// Deletes the builds of these snapshots with their tags, and the template if that leaves it no build.
-    pub(crate) async fn delete_snapshots(&self, template_id: &str, ids: &[&SnapshotId]) -> Result<()> {
-        let mut tx = self.writer.begin().await?;
-        for id in ids {
-            let delete = query("DELETE FROM builds WHERE template_id = $1 AND snapshot_id = $2");
-            delete.bind(template_id).bind(id.as_str()).execute(&mut *tx).await?;
-            let mark = query("UPDATE snapshots SET deleted_at = $2 WHERE id = $1");
-            mark.bind(id.as_str()).bind(now().as_microsecond()).execute(&mut *tx).await?;
-        }
-        query("DELETE FROM templates WHERE id = $1 AND NOT EXISTS (SELECT 1 FROM builds WHERE template_id = $1)")
-            .bind(template_id)
-            .execute(&mut *tx)
-            .await?;
-        tx.commit().await
+    pub(crate) async fn follow_snapshot(&self, id: &SnapshotId, level: Durability, stored_bytes: u64) -> Result<()> {
+        query("UPDATE snapshots SET durability = $2, stored_bytes = $3 WHERE id = $1")
+            .bind(id.as_str())
+            .bind(to_json(&level)?)
+            .bind(i64::try_from(stored_bytes).unwrap_or(i64::MAX))
+            .execute(&self.writer)
+            .await
+            .map(drop)
     }
 
     /// False for a snapshot that the catalog has never heard of.
@@ -98,4 +96,58 @@ impl Catalog {
         let select = query("SELECT id FROM snapshots WHERE id = $1 AND deleted_at IS NOT NULL");
         Ok(select.bind(id.as_str()).fetch_optional(&self.readers).await?.is_some())
     }
+
+    /// A page of the snapshots that are deleted or reserved, and that no runner has removed, each with its maker.
+    pub(crate) async fn doomed(&self, after: Option<&SnapshotId>, limit: u16) -> Result<Vec<(SnapshotId, NodeId)>> {
+        let select = query(
+            "SELECT id, node_id FROM snapshots WHERE deleted_at IS NOT NULL AND removed_at IS NULL AND id > $1
+             ORDER BY id LIMIT $2",
+        );
+        let select = select.bind(after.map_or("", SnapshotId::as_str)).bind(i64::from(limit));
+        select
+            .fetch_all(&self.readers)
+            .await?
+            .iter()
+            .map(|row| Ok((row.parsed("id")?, row.parsed("node_id")?)))
+            .collect()
+    }
+
+    pub(crate) async fn set_removed(&self, id: &SnapshotId) -> Result<()> {
+        let update = query("UPDATE snapshots SET removed_at = $2 WHERE id = $1 AND deleted_at IS NOT NULL");
+        update.bind(id.as_str()).bind(now().as_microsecond()).execute(&self.writer).await.map(drop)
+    }
+}
+
+/// Ends a reservation. False if the snapshot is not the tenant's, as after the tenant's deletion.
+pub(super) async fn confirm_snapshot(
+    tx: &mut AnyConnection,
+    id: &SnapshotId,
+    tenant: &str,
+    durability: Durability,
+) -> Result<bool> {
+    let update = query("UPDATE snapshots SET deleted_at = NULL, durability = $3 WHERE id = $1 AND tenant_id = $2");
+    Ok(update.bind(id.as_str()).bind(tenant).bind(to_json(&durability)?).execute(tx).await?.rows_affected() > 0)
+}
+
+/// Does nothing if the template has a build of that snapshot.
+pub(super) async fn add_build(tx: &mut AnyConnection, template_id: &str, new: &NewBuild<'_>) -> Result<()> {
+    query(
+        "INSERT INTO builds (id, tenant_id, template_id, status, snapshot_id, vcpus, memory_mib, disk_mib,
+                             default_user, default_workdir, traits, created_at, finished_at)
+         SELECT $1, tenant_id, id, 'ready', $3, $4, $5, $6, $7, $8, $9, $10, $10 FROM templates WHERE id = $2
+         ON CONFLICT DO NOTHING",
+    )
+    .bind(uuid::Uuid::new_v4().to_string())
+    .bind(template_id)
+    .bind(new.snapshot.as_str())
+    .bind(i64::from(new.resources.vcpus))
+    .bind(i64::from(new.resources.memory_mib))
+    .bind(i64::from(new.resources.disk_mib))
+    .bind(new.default_user)
+    .bind(new.default_workdir)
+    .bind(to_json(&new.traits)?)
+    .bind(now().as_microsecond())
+    .execute(tx)
+    .await
+    .map(drop)
 }

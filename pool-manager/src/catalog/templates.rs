@@ -1,84 +1,42 @@
 //! Templates, with their names, builds and tags.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use hotbed_protocol::{
-    NodeId, SandboxId, SnapshotId,
-    node::{Durability, HeldSnapshot, Report, Resources},
+    SnapshotId,
+    api::BuildStatus,
+    node::{HeldSnapshot, Report},
     random_bytes,
 };
 use jiff::Timestamp;
-use sqlx::{AnyConnection, AssertSqlSafe, Result, Row, query};
+use sqlx::{AnyConnection, AssertSqlSafe, Error, Result, Row, any::AnyRow, query};
 
-use super::{Catalog, Columns, OPERATOR, now, to_json};
+use super::{
+    Build, Catalog, Columns, DEFAULT_TAG, Draft, Kind, OPERATOR, Tag, Template, Traits, now,
+    snapshots::{NewBuild, add_build},
+    to_json,
+};
 
-/// The tag that a bare name means.
-pub(crate) const DEFAULT_TAG: &str = "default";
 /// The user of a built-in template's commands.
 const BUILTIN_USER: &str = "user";
-
-#[derive(Debug, Clone)]
-pub(crate) struct Template {
-    pub(crate) id: String,
-    pub(crate) tenant: String,
-    pub(crate) names: Vec<String>,
-    pub(crate) public: bool,
-    /// If not, its builds are snapshots of sandboxes.
-    pub(crate) builtin: bool,
-    /// How many sandboxes were created from it, and when the last one was, by tenant.
-    pub(crate) spawns: HashMap<String, (u64, Timestamp)>,
-    pub(crate) created_at: Timestamp,
-    pub(crate) updated_at: Timestamp,
-    /// The ready ones, newest first.
-    pub(crate) builds: Vec<Build>,
-    pub(crate) tags: Vec<Tag>,
-}
-
-/// A build that is ready.
-#[derive(Debug, Clone)]
-pub(crate) struct Build {
-    pub(crate) id: String,
-    pub(crate) snapshot: SnapshotId,
-    /// The node that made the snapshot, and the sandbox that it was taken of.
-    pub(crate) node: NodeId,
-    pub(crate) source: Option<SandboxId>,
-    pub(crate) durability: Durability,
-    pub(crate) resources: Resources,
-    pub(crate) default_user: String,
-    pub(crate) default_workdir: Option<String>,
-    pub(crate) created_at: Timestamp,
-    pub(crate) finished_at: Timestamp,
-}
-
-#[derive(Debug, Clone)]
-pub(crate) struct Tag {
-    pub(crate) tag: String,
-    pub(crate) build_id: String,
-    pub(crate) pool_size: Option<u32>,
-    pub(crate) created_at: Timestamp,
-}
 
 /// How many sandboxes were created, and when the last one was, by template id and tenant.
 pub(crate) type Spawns = HashMap<(String, String), (u32, Timestamp)>;
 
-impl Template {
-    /// The build that has this tag or id.
-    pub(crate) fn build(&self, tag_or_id: &str) -> Option<&Build> {
-        let id = self.tags.iter().find(|tag| tag.tag == tag_or_id).map_or(tag_or_id, |tag| &tag.build_id);
-        self.builds.iter().find(|build| build.id == id)
-    }
+pub(super) struct NewTemplate<'a> {
+    pub(super) id: String,
+    pub(super) tenant: &'a str,
+    pub(super) name: Option<&'a str>,
+    pub(super) kind: Kind,
+    pub(super) parent: Option<&'a str>,
+}
 
-    pub(crate) fn build_of(&self, snapshot: &SnapshotId) -> Option<&Build> {
-        self.builds.iter().find(|build| &build.snapshot == snapshot)
-    }
-
-    pub(crate) fn is_seen_by(&self, tenant: &str) -> bool {
-        self.public || self.tenant == tenant
-    }
-
-    /// What to call it in a message.
-    pub(crate) fn name(&self) -> &str {
-        self.names.first().unwrap_or(&self.id)
+impl<'a> NewTemplate<'a> {
+    pub(super) fn named(tenant: &'a str, name: Option<&'a str>, kind: Kind) -> Self {
+        Self { id: hex::encode(random_bytes::<10>()), tenant, name, kind, parent: None }
     }
 }
 
@@ -97,11 +55,13 @@ impl Catalog {
                 tenant: row.try_get("tenant_id")?,
                 names: Vec::new(),
                 public: row.flag("is_public")?,
-                builtin: row.try_get::<&str, _>("kind")? == "builtin",
+                kind: kind(row.try_get("kind")?)?,
+                parent: row.try_get("parent_build_id")?,
                 spawns: HashMap::new(),
                 created_at: row.time("created_at")?,
                 updated_at: row.time("updated_at")?,
                 builds: Vec::new(),
+                drafts: Vec::new(),
                 tags: Vec::new(),
             };
             templates.insert(template.id.clone(), template);
@@ -115,24 +75,19 @@ impl Catalog {
             template.spawns.insert(row.try_get("tenant_id")?, (row.number("total")?, row.time("last_at")?));
         }
         let builds = select(
-            "b.*, s.node_id, s.sandbox_id, s.durability FROM builds b JOIN snapshots s ON s.id = b.snapshot_id",
+            "b.id, b.template_id, b.status, b.snapshot_id, b.vcpus, b.memory_mib, b.disk_mib, b.default_user,
+             b.default_workdir, b.wish, b.traits, b.created_at, b.started_at, b.finished_at,
+             s.node_id, s.sandbox_id, s.durability, s.stored_bytes
+             FROM builds b LEFT JOIN snapshots s ON s.id = b.snapshot_id",
             "b.template_id",
-            "AND b.status = 'ready' ORDER BY b.created_at DESC, b.id DESC",
+            "ORDER BY b.created_at DESC, b.id DESC",
         );
         for row in builds.fetch_all(&mut *tx).await? {
             let Some(template) = templates.get_mut(row.try_get::<&str, _>("template_id")?) else { continue };
-            template.builds.push(Build {
-                id: row.try_get("id")?,
-                snapshot: row.parsed("snapshot_id")?,
-                node: row.parsed("node_id")?,
-                source: row.nullable("sandbox_id", Columns::parsed)?,
-                durability: row.json("durability")?,
-                resources: row.resources()?,
-                default_user: row.try_get("default_user")?,
-                default_workdir: row.try_get("default_workdir")?,
-                created_at: row.time("created_at")?,
-                finished_at: row.time("finished_at")?,
-            });
+            match serde_json::from_value(row.try_get::<&str, _>("status")?.into()).map_err(Error::decode)? {
+                BuildStatus::Ready => template.builds.push(Arc::new(build(&row)?)),
+                status => template.drafts.push(draft(&row, status)?),
+            }
         }
         for row in select("* FROM tags", "template_id", "ORDER BY tag").fetch_all(&mut *tx).await? {
             let Some(template) = templates.get_mut(row.try_get::<&str, _>("template_id")?) else { continue };
@@ -150,16 +105,15 @@ impl Catalog {
     /// Adds a template that runners make by themselves, unless the name is taken.
     pub(crate) async fn add_builtin(&self, name: &str) -> Result<()> {
         let mut tx = self.writer.begin().await?;
-        match add_template(&mut tx, OPERATOR, Some(name), true).await {
+        match add_template(&mut tx, &NewTemplate::named(OPERATOR, Some(name), Kind::Builtin)).await {
             Ok(_) => tx.commit().await,
-            Err(sqlx::Error::Database(error)) if error.is_unique_violation() => tx.rollback().await,
+            Err(Error::Database(error)) if error.is_unique_violation() => tx.rollback().await,
             Err(error) => Err(error),
         }
     }
 
     /// Makes a snapshot that a runner made the default build of a built-in template, adding the build if it is new.
     pub(crate) async fn promote_builtin(&self, template_id: &str, maker: &Report, held: &HeldSnapshot) -> Result<()> {
-        let now = now().as_microsecond();
         let mut tx = self.writer.begin().await?;
         query(
             "INSERT INTO snapshots (id, tenant_id, node_id, vmm, durability, created_at)
@@ -169,27 +123,49 @@ impl Catalog {
         .bind(OPERATOR)
         .bind(maker.node.as_str())
         .bind(&maker.vmm)
-        .bind(now)
+        .bind(now().as_microsecond())
         .bind(to_json(&held.durability)?)
         .execute(&mut *tx)
         .await?;
-        query(
-            "INSERT INTO builds (id, tenant_id, template_id, status, snapshot_id, vcpus, memory_mib, disk_mib,
-                                 default_user, created_at, finished_at)
-             VALUES ($1, $2, $3, 'ready', $4, $5, $6, $7, $8, $9, $9) ON CONFLICT DO NOTHING",
-        )
-        .bind(uuid::Uuid::new_v4().to_string())
-        .bind(OPERATOR)
-        .bind(template_id)
-        .bind(held.id.as_str())
-        .bind(i64::from(held.resources.vcpus))
-        .bind(i64::from(held.resources.memory_mib))
-        .bind(i64::from(held.resources.disk_mib))
-        .bind(BUILTIN_USER)
-        .bind(now)
-        .execute(&mut *tx)
-        .await?;
-        move_tag(&mut tx, template_id, DEFAULT_TAG, &held.id).await?;
+        let build = NewBuild {
+            snapshot: &held.id,
+            resources: held.resources,
+            default_user: BUILTIN_USER,
+            default_workdir: None,
+            traits: Traits::default(),
+        };
+        add_build(&mut tx, template_id, &build).await?;
+        move_tag(&mut tx, template_id, DEFAULT_TAG, &held.id, Timestamp::UNIX_EPOCH).await?;
+        tx.commit().await
+    }
+
+    pub(crate) async fn set_public(&self, id: &str, public: bool) -> Result<()> {
+        let update = query("UPDATE templates SET is_public = $2 WHERE id = $1");
+        update.bind(id).bind(i64::from(public)).execute(&self.writer).await.map(drop)
+    }
+
+    pub(crate) async fn assign_tags(&self, template_id: &str, tags: &[String], to: &SnapshotId) -> Result<()> {
+        let mut tx = self.writer.begin().await?;
+        for tag in tags {
+            move_tag(&mut tx, template_id, tag, to, now()).await?;
+        }
+        tx.commit().await
+    }
+
+    /// Takes tags from the builds that have them, and from those that were to get them.
+    pub(crate) async fn remove_tags(&self, template: &Template, tags: &[String]) -> Result<()> {
+        let mut tx = self.writer.begin().await?;
+        for tag in tags {
+            let delete = query("DELETE FROM tags WHERE template_id = $1 AND tag = $2");
+            delete.bind(&template.id).bind(tag).execute(&mut *tx).await?;
+        }
+        for draft in template.unfinished() {
+            let mut wish = draft.wish.clone();
+            wish.tags.retain(|tag| !tags.contains(tag));
+            let update = query("UPDATE builds SET wish = $2 WHERE id = $1");
+            update.bind(&draft.id).bind(to_json(&wish)?).execute(&mut *tx).await?;
+        }
+        touch(&mut tx, &template.id).await?;
         tx.commit().await
     }
 
@@ -219,44 +195,98 @@ impl Catalog {
 }
 
 /// Gives the new template's id.
-pub(super) async fn add_template(
-    tx: &mut AnyConnection,
-    tenant: &str,
-    name: Option<&str>,
-    builtin: bool,
-) -> Result<String> {
-    let id = hex::encode(random_bytes::<10>());
+pub(super) async fn add_template(tx: &mut AnyConnection, new: &NewTemplate<'_>) -> Result<String> {
     query(
-        "INSERT INTO templates (id, tenant_id, is_public, kind, created_at, updated_at)
-         VALUES ($1, $2, $3, $4, $5, $5)",
+        "INSERT INTO templates (id, tenant_id, is_public, kind, parent_build_id, created_at, updated_at)
+         VALUES ($1, $2, $3, $4, $5, $6, $6)",
     )
-    .bind(&id)
-    .bind(tenant)
-    .bind(i64::from(builtin))
-    .bind(if builtin { "builtin" } else { "snapshot" })
+    .bind(&new.id)
+    .bind(new.tenant)
+    .bind(i64::from(new.kind == Kind::Builtin))
+    .bind(kind_name(new.kind))
+    .bind(new.parent)
     .bind(now().as_microsecond())
     .execute(&mut *tx)
     .await?;
-    if let Some(name) = name {
+    if let Some(name) = new.name {
         let insert = query("INSERT INTO template_names (tenant_id, name, template_id) VALUES ($1, $2, $3)");
-        insert.bind(tenant).bind(name).bind(&id).execute(&mut *tx).await?;
+        insert.bind(new.tenant).bind(name).bind(&new.id).execute(&mut *tx).await?;
     }
-    Ok(id)
+    Ok(new.id.clone())
 }
 
-/// Points a tag at the template's build of a snapshot. The tag keeps its pool size.
-pub(super) async fn move_tag(tx: &mut AnyConnection, template_id: &str, tag: &str, to: &SnapshotId) -> Result<()> {
-    let now = now().as_microsecond();
+/// Points a tag at the template's build of a snapshot, unless it has a later claim. The tag keeps its pool size.
+pub(super) async fn move_tag(
+    tx: &mut AnyConnection,
+    template_id: &str,
+    tag: &str,
+    to: &SnapshotId,
+    claimed_at: Timestamp,
+) -> Result<()> {
+    let now = now();
+    // A claim that lies in the future was made before the clock was set back.
     query(
-        "INSERT INTO tags (tenant_id, template_id, tag, build_id, created_at)
-         SELECT tenant_id, template_id, $3, id, $4 FROM builds WHERE template_id = $1 AND snapshot_id = $2
-         ON CONFLICT (template_id, tag) DO UPDATE SET build_id = excluded.build_id, created_at = $4",
+        "INSERT INTO tags (tenant_id, template_id, tag, build_id, created_at, claimed_at)
+         SELECT tenant_id, template_id, $3, id, $4, $5 FROM builds WHERE template_id = $1 AND snapshot_id = $2
+         ON CONFLICT (template_id, tag) DO UPDATE SET build_id = excluded.build_id, created_at = $4, claimed_at = $5
+         WHERE tags.claimed_at <= $5 OR tags.claimed_at > $4",
     )
     .bind(template_id)
     .bind(to.as_str())
     .bind(tag)
-    .bind(now)
+    .bind(now.as_microsecond())
+    .bind(claimed_at.as_microsecond())
     .execute(&mut *tx)
     .await?;
-    query("UPDATE templates SET updated_at = $2 WHERE id = $1").bind(template_id).bind(now).execute(tx).await.map(drop)
+    touch(tx, template_id).await
+}
+
+pub(super) async fn touch(tx: &mut AnyConnection, template_id: &str) -> Result<()> {
+    let update = query("UPDATE templates SET updated_at = $2 WHERE id = $1");
+    update.bind(template_id).bind(now().as_microsecond()).execute(tx).await.map(drop)
+}
+
+fn kind_name(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Builtin => "builtin",
+        Kind::Snapshot => "snapshot",
+        Kind::Built => "built",
+        Kind::Derived => "derived",
+    }
+}
+
+fn kind(name: &str) -> Result<Kind> {
+    let kind =
+        [Kind::Builtin, Kind::Snapshot, Kind::Built, Kind::Derived].into_iter().find(|&it| kind_name(it) == name);
+    kind.ok_or_else(|| Error::Decode(format!("{name:?} is no kind of template").into()))
+}
+
+fn build(row: &AnyRow) -> Result<Build> {
+    Ok(Build {
+        id: row.try_get("id")?,
+        snapshot: row.parsed("snapshot_id")?,
+        node: row.parsed("node_id")?,
+        source: row.nullable("sandbox_id", Columns::parsed)?,
+        durability: row.json("durability")?,
+        stored_bytes: row.number("stored_bytes")?,
+        resources: row.resources()?,
+        default_user: row.try_get("default_user")?,
+        default_workdir: row.try_get("default_workdir")?,
+        traits: row.json("traits")?,
+        created_at: row.time("created_at")?,
+        finished_at: row.time("finished_at")?,
+    })
+}
+
+fn draft(row: &AnyRow, status: BuildStatus) -> Result<Draft> {
+    Ok(Draft {
+        id: row.try_get("id")?,
+        status,
+        wish: row.json("wish")?,
+        resources: row.resources()?,
+        traits: row.json("traits")?,
+        created_at: row.time("created_at")?,
+        started_at: row.nullable("started_at", Columns::time)?,
+        finished_at: row.nullable("finished_at", Columns::time)?,
+    })
 }

@@ -18,7 +18,7 @@ use super::{
     App,
     caller::Tenant,
     detached,
-    extract::{Id, Name, Object, Params},
+    extract::{Id, Object, Params},
     page::{Page, Paging},
     sandboxes::{SHORT_TIMEOUT_S, detail},
 };
@@ -113,25 +113,17 @@ pub(super) async fn list_snapshots(
         other => (other.and_then(|bare| bare.err()), None),
     };
     let templates: Vec<_> = match name {
-        Some(name) => shelf.template(&tenant, name).into_iter().collect(),
-        None => shelf.of(&tenant).collect(),
+        Some(name) => shelf.template(&tenant, name).into_iter().filter(|it| it.tenant == *tenant).collect(),
+        None => shelf.of(&tenant, usize::MAX),
     };
-    let tagged = templates.into_iter().flat_map(|template| {
+    let tagged = templates.iter().flat_map(|template| {
         let tags = template.tags.iter().filter(|each| tag.is_none_or(|tag| tag == each.tag));
         tags.filter_map(|each| Found::of(template, &each.tag)?.as_snapshot())
     });
     let is_wanted = |id: &SandboxId| source.as_ref().is_none_or(|source| source == id.as_str());
     let all = tagged.filter(|snapshot| is_wanted(&snapshot.sandbox_id)).collect();
-    Ok(paging.of(all, |snapshot| Position(snapshot.created_at, snapshot.build_id.clone())))
-}
-
-pub(super) async fn delete_snapshot(
-    State(manager): App,
-    Tenant(tenant): Tenant,
-    Name(name): Name,
-) -> Result<StatusCode> {
-    detached(&manager, |manager| async move { manager.delete_snapshot(&tenant, &name).await }).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(paging
+        .of(all, |snapshot| Position(snapshot.created_at, format!("{}{}", snapshot.build_id, snapshot.snapshot_id))))
 }
 
 pub(super) async fn rollback(

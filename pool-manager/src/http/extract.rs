@@ -3,9 +3,9 @@
 use std::{collections::HashMap, fmt::Display, str::FromStr, time::Duration};
 
 use axum::{
-    body::Body,
+    body::{Body, BodyDataStream},
     extract::{FromRequest, FromRequestParts, Path, Request},
-    http::{StatusCode, request::Parts},
+    http::{Method, StatusCode, request::Parts},
     middleware::Next,
     response::Response,
 };
@@ -13,6 +13,7 @@ use futures_util::StreamExt;
 use hotbed_protocol::SandboxId;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
+use super::uploads;
 use crate::{
     error::{ApiError, Result},
     lifecycle,
@@ -26,6 +27,9 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// Reads each body before its handler runs. Closing on a client that is still sending resets the connection, and the
 /// client then sees no reply.
 pub(super) async fn read_body(request: Request, next: Next) -> Result<Response> {
+    if request.method() == Method::PUT && request.uri().path().starts_with(uploads::PREFIX) {
+        return Ok(next.run(request).await);
+    }
     let (parts, body) = request.into_parts();
     let read = async {
         let (mut chunks, mut kept, mut size) = (body.into_data_stream(), Vec::new(), 0);
@@ -49,6 +53,32 @@ pub(super) async fn read_body(request: Request, next: Next) -> Result<Response> 
         ApiError::new(StatusCode::REQUEST_TIMEOUT, message)
     })??;
     Ok(next.run(Request::from_parts(parts, Body::from(body))).await)
+}
+
+/// Reads and drops the rest of a body that was refused, within the same bounds and for the same reason.
+pub(super) async fn drain(mut body: BodyDataStream) {
+    let read = async {
+        let mut size = 0;
+        while size <= MAX_DRAIN
+            && let Some(Ok(chunk)) = body.next().await
+        {
+            size += chunk.len();
+        }
+    };
+    let _ = tokio::time::timeout(BODY_TIMEOUT, read).await;
+}
+
+/// The two parameters of the path, decoded.
+pub(super) struct Pair(pub(super) String, pub(super) String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Pair {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let Path((first, second)) =
+            Path::from_request_parts(parts, state).await.map_err(|bad| ApiError::invalid(bad.body_text()))?;
+        Ok(Self(first, second))
+    }
 }
 
 /// The one parameter of the path, decoded.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::{
     Json, Router,
+    body::Body,
     extract::{DefaultBodyLimit, Path, Request, State, rejection::JsonRejection},
     http::{StatusCode, header::AUTHORIZATION},
     middleware::{self, Next},
@@ -12,14 +13,16 @@ use axum::{
 };
 use hotbed_protocol::{
     Error, ErrorKind, SandboxId,
-    node::{Orders, REPORTS_PATH, Report},
+    node::{Orders, REPORTS_PATH, Report, UPLOADS_PATH},
     route::{Route, SignedUrl},
 };
+use tokio_util::io::ReaderStream;
 
 use super::{App, detached};
 use crate::{Manager, catalog, error::catalog_failed, sandbox::Sandbox};
 
 const MAX_REPORT_BYTES: usize = 16 << 20;
+const UPLOAD_PIECE: usize = 256 << 10;
 /// How many sandboxes' tokens are tried against a signed URL that names none.
 const MAX_SEARCHED: u32 = 1000;
 
@@ -41,6 +44,7 @@ impl IntoResponse for Failure {
 pub(super) fn router(manager: Arc<Manager>) -> Router<Arc<Manager>> {
     Router::new()
         .route(REPORTS_PATH, post(report).layer(DefaultBodyLimit::max(MAX_REPORT_BYTES)))
+        .route(&format!("{UPLOADS_PATH}/{{tenant}}/{{hash}}"), get(upload))
         .route("/internal/v1/routes/by-signature", post(route_by_signature))
         .route("/internal/v1/routes/{id}", get(route_by_id))
         .route("/internal/v1/routes/{id}/wake", post(wake))
@@ -64,6 +68,14 @@ async fn report(State(manager): App, report: Result<Json<Report>, JsonRejection>
     let report = body(report)?;
     let orders = detached(&manager, |manager| async move { Ok(manager.hear(&report).await?) }).await;
     Ok(Json(orders.map_err(|error| Error::new(ErrorKind::Internal, error.message))?))
+}
+
+async fn upload(State(manager): App, Path((tenant, hash)): Path<(String, String)>) -> Result<Body, Failure> {
+    let file = manager.builds.uploads.read(&tenant, &hash).await.map_err(|error| {
+        let kind = if error.kind() == std::io::ErrorKind::NotFound { ErrorKind::NotFound } else { ErrorKind::Internal };
+        Error::new(kind, format!("cannot read the upload: {error}"))
+    })?;
+    Ok(Body::from_stream(ReaderStream::with_capacity(file, UPLOAD_PIECE)))
 }
 
 async fn route_by_id(State(manager): App, Path(id): Path<SandboxId>) -> Result<Json<Route>, Failure> {

@@ -11,14 +11,14 @@ use axum::{
 use hotbed_protocol::api::BASE_TEMPLATE;
 use serde_json::{Value, json};
 
-use super::{App, caller::Tenant, capture, list, sandboxes, telemetry, templates, tenants};
+use super::{App, builds, caller::Tenant, capture, list, sandboxes, telemetry, templates, tenants, uploads};
 use crate::{
     Manager,
     error::{ApiError, Result},
     placement::Wanted,
 };
 
-const BUILDS: &str = "building or changing templates";
+const OLD_BUILDS: &str = "E2B's first build system, which POST /v3/templates replaces";
 
 macro_rules! table {
     ($($method:ident $path:literal => $handler:expr,)*) => {
@@ -33,6 +33,7 @@ pub(crate) fn all() -> Vec<(&'static str, &'static str, MethodRouter<Arc<Manager
 
         post "/sandboxes" => sandboxes::create_v1,
         post "/v2/sandboxes" => sandboxes::create_v2,
+        post "/sandboxes-cold" => sandboxes::create_cold,
         get "/sandboxes" => list::v1,
         get "/v2/sandboxes" => list::v2,
         get "/sandboxes/{id}" => sandboxes::get,
@@ -50,7 +51,6 @@ pub(crate) fn all() -> Vec<(&'static str, &'static str, MethodRouter<Arc<Manager
         post "/sandboxes/{id}/snapshots" => capture::snapshot,
         post "/sandboxes/{id}/rollback" => capture::rollback,
         get "/snapshots" => capture::list_snapshots,
-        delete "/templates/{id}" => capture::delete_snapshot,
 
         get "/sandboxes/metrics" => telemetry::latest_metrics,
         get "/sandboxes/{id}/metrics" => telemetry::metrics,
@@ -62,10 +62,23 @@ pub(crate) fn all() -> Vec<(&'static str, &'static str, MethodRouter<Arc<Manager
         get "/templates/aliases/{name}" => templates::alias,
         get "/templates/{id}" => templates::get_v1,
         get "/v2/templates/{id}" => templates::get_v2,
+        patch "/templates/{id}" => templates::change,
+        patch "/v2/templates/{id}" => templates::change,
+        delete "/templates/{id}" => templates::delete,
         get "/templates/{id}/tags" => templates::tags,
+        post "/templates/tags" => templates::assign_tags,
+        delete "/templates/tags" => templates::remove_tags,
         get "/templates/{id}/builds" => templates::builds,
         get "/templates/{id}/pool" => templates::pool,
         put "/templates/{id}/pool" => templates::set_pool,
+
+        post "/v3/templates" => builds::open,
+        get "/templates/{id}/files/{hash}" => uploads::link,
+        put "/uploads/{tenant}/{hash}" => uploads::put,
+        post "/v2/templates/{id}/builds/{build}" => builds::start,
+        get "/templates/{id}/builds/{build}/status" => builds::status,
+        get "/templates/{id}/builds/{build}/logs" => builds::logs,
+        delete "/templates/{id}/builds/{build}" => builds::cancel,
 
         get "/tenant" => tenants::own,
         get "/tenants" => tenants::list,
@@ -77,16 +90,10 @@ pub(crate) fn all() -> Vec<(&'static str, &'static str, MethodRouter<Arc<Manager
         post "/keys" => tenants::create_key,
         delete "/keys/{id}" => tenants::revoke_key,
 
-        post "/templates" => unbuilt(BUILDS),
-        post "/v2/templates" => unbuilt(BUILDS),
-        any "/v3/templates" => unbuilt(BUILDS),
-        any "/templates/tags" => unbuilt(BUILDS),
-        post "/templates/{id}" => unbuilt(BUILDS),
-        patch "/templates/{id}" => unbuilt(BUILDS),
-        patch "/v2/templates/{id}" => unbuilt(BUILDS),
-        any "/templates/{id}/files/{hash}" => unbuilt(BUILDS),
-        any "/templates/{id}/builds/{*rest}" => unbuilt(BUILDS),
-        any "/v2/templates/{id}/builds/{*rest}" => unbuilt(BUILDS),
+        post "/templates" => unbuilt(OLD_BUILDS),
+        post "/v2/templates" => unbuilt(OLD_BUILDS),
+        post "/templates/{id}" => unbuilt(OLD_BUILDS),
+        post "/templates/{id}/builds/{build}" => unbuilt(OLD_BUILDS),
         any "/volumes" => unbuilt("volumes"),
         any "/volumes/{id}" => unbuilt("volumes"),
         any "/volumecontent/{*rest}" => unbuilt("volumes"),
@@ -98,7 +105,7 @@ pub(crate) fn all() -> Vec<(&'static str, &'static str, MethodRouter<Arc<Manager
 /// E2B's routes for what Hotbed lacks answer 501, since clients read 404 and 409 as answers about the thing.
 fn unbuilt(feature: &'static str) -> impl Fn(Tenant, Method, Uri) -> std::future::Ready<ApiError> + Clone {
     move |_, method, uri| {
-        let message = format!("{method} {} is not supported: Hotbed does not offer {feature} yet", uri.path());
+        let message = format!("{method} {} is not supported: Hotbed does not offer {feature}", uri.path());
         std::future::ready(ApiError::new(StatusCode::NOT_IMPLEMENTED, message))
     }
 }

@@ -11,11 +11,13 @@ use axum::{
 use hotbed_protocol::{
     SandboxId,
     api::{
-        self, Connect, IDEMPOTENCY_KEY_HEADER, NewSandbox, POOL_HEADER, Refresh, SandboxDetail, SetNetwork, SetTimeout,
+        self, Connect, IDEMPOTENCY_KEY_HEADER, NewColdSandbox, NewSandbox, POOL_HEADER, Refresh, SandboxDetail,
+        SetNetwork, SetTimeout,
     },
     guest::ENVD_VERSION,
     node::OnDeadline,
 };
+use tokio_util::sync::CancellationToken;
 
 use super::{
     App,
@@ -25,6 +27,7 @@ use super::{
 };
 use crate::{
     Manager, admission,
+    builds::Cold,
     create::Create,
     error::{ApiError, Result},
     lifecycle::Lifetime,
@@ -33,6 +36,8 @@ use crate::{
     sandbox::{Retention, Sandbox},
 };
 
+/// Where AgentENV's clients look for a new sandbox's id.
+const AGENTENV_ID_HEADER: &str = "x-agentenv-sandbox-id";
 /// The timeout of a create on `/v2`, and of a connect, that names none.
 const DEFAULT_TIMEOUT_S: u32 = 300;
 /// The timeout of a create on the old path, and of a refresh, resume or fork, that names none.
@@ -45,7 +50,7 @@ pub(super) async fn create_v1(
     Object(request): Object<NewSandbox>,
 ) -> Result<Response> {
     let secure = request.secure == Some(true);
-    create(&manager, tenant, &headers, request, SHORT_TIMEOUT_S, secure).await
+    create(&manager, tenant, &headers, request, None, SHORT_TIMEOUT_S, secure).await
 }
 
 pub(super) async fn create_v2(
@@ -57,7 +62,18 @@ pub(super) async fn create_v2(
     if request.secure == Some(false) {
         return Err(ApiError::invalid("secure: false is not supported on /v2, where every sandbox has a token"));
     }
-    create(&manager, tenant, &headers, request, DEFAULT_TIMEOUT_S, true).await
+    create(&manager, tenant, &headers, request, None, DEFAULT_TIMEOUT_S, true).await
+}
+
+pub(super) async fn create_cold(
+    State(manager): App,
+    tenant: Tenant,
+    headers: HeaderMap,
+    Object(request): Object<NewColdSandbox>,
+) -> Result<Response> {
+    let (request, cold) = manager.read_cold(request)?;
+    let secure = request.secure == Some(true);
+    create(&manager, tenant, &headers, request, Some(cold), SHORT_TIMEOUT_S, secure).await
 }
 
 async fn create(
@@ -65,6 +81,7 @@ async fn create(
     Tenant(tenant): Tenant,
     headers: &HeaderMap,
     request: NewSandbox,
+    cold: Option<Cold>,
     default_timeout_s: u32,
     secure: bool,
 ) -> Result<Response> {
@@ -74,12 +91,17 @@ async fn create(
         policy: admission::policy(&request, default_timeout_s, &manager.settings)?,
         network: Network::asked(&request, secure)?,
         idempotency_key: idempotency_key(headers)?,
+        abandoned: CancellationToken::new(),
         request,
+        cold,
         secure,
     };
+    // A client that has left can come back for its sandbox only with a key.
+    let _present = create.idempotency_key.is_none().then(|| create.abandoned.clone().drop_guard());
     let created = detached(manager, |manager| async move { manager.create(&create).await }).await?;
     let pool = created.warm.map(|warm| [(POOL_HEADER, if warm { "hit" } else { "miss" })]);
-    Ok((StatusCode::CREATED, pool, Json(detail(manager, created.sandbox).sandbox)).into_response())
+    let id = [(AGENTENV_ID_HEADER, created.sandbox.id.to_string())];
+    Ok((StatusCode::CREATED, pool, id, Json(detail(manager, created.sandbox).sandbox)).into_response())
 }
 
 fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>> {

@@ -1,4 +1,6 @@
-//! Template lookups, and pool sizes.
+//! Template lookups, tags, publishing, deletion and pool sizes.
+
+mod shown;
 
 use std::sync::Arc;
 
@@ -8,12 +10,13 @@ use axum::{
     http::StatusCode,
     response::{IntoResponse, Response},
 };
-use hotbed_protocol::{
-    api::{self, Alias, BuildStatus, Pool, SetPool, Tag, TemplateSummary, TemplateV2},
-    guest::ENVD_VERSION,
+use hotbed_protocol::api::{
+    self, Alias, AssignTags, AssignedTags, BuildStatus, ChangeTemplate, ChangedTemplate, Pool, RemoveTags, SetPool,
+    Tag, TemplateV2,
 };
 use serde_json::json;
 
+use self::shown::Shown;
 use super::{
     App,
     caller::Tenant,
@@ -23,46 +26,54 @@ use super::{
 };
 use crate::{
     Manager,
-    catalog::{Build, DEFAULT_TAG, Position, Template},
+    catalog::{DEFAULT_TAG, Kind, Position, Template},
     error::{ApiError, Result},
     settings::MAX_POOL_SIZE,
-    templates::{Found, Shelf},
+    templates::Shelf,
 };
 
+/// A bare name exists unless all of its builds have failed. Harbor asks for the id of one that is still being built.
 pub(super) async fn alias(State(manager): App, Tenant(tenant): Tenant, Name(name): Name) -> Result<Json<Alias>> {
     let shelf = manager.templates.shelf();
-    let template = shelf.find(&tenant, &name)?.template;
+    let template = match (!name.contains(':')).then(|| shelf.template(&tenant, &name)).transpose()? {
+        Some(template) if !template.builds.is_empty() => template,
+        Some(template) if template.tenant == *tenant && template.unfinished().next().is_some() => template,
+        _ => shelf.find(&tenant, &name)?.template,
+    };
     Ok(Json(Alias { template_id: template.id.clone(), public: template.public }))
 }
 
-pub(super) async fn list_v1(State(manager): App, tenant: Tenant, params: Params) -> Result<Json<Vec<api::Template>>> {
-    Ok(Json(list(&manager, tenant, params).await?))
+pub(super) async fn list_v1(
+    State(manager): App,
+    Tenant(tenant): Tenant,
+    params: Params,
+) -> Result<Json<Vec<api::Template>>> {
+    let mut templates = list(&manager, &tenant, params).await?;
+    templates.sort_by_key(|template| template.created_at);
+    Ok(Json(entries(&templates, &tenant)))
 }
 
-pub(super) async fn list_v2(State(manager): App, tenant: Tenant, mut params: Params) -> Result<Page<api::Template>> {
+pub(super) async fn list_v2(
+    State(manager): App,
+    Tenant(tenant): Tenant,
+    mut params: Params,
+) -> Result<Page<api::Template>> {
     let paging = Paging::take(&mut params)?;
-    let all = list(&manager, tenant, params).await?;
-    Ok(paging.of(all, |entry| Position(entry.summary.created_at, entry.summary.template_id.clone())))
+    let page = paging.of(list(&manager, &tenant, params).await?, |it| Position(it.created_at, it.id.clone()));
+    Ok(Page { entries: entries(&page.entries, &tenant), next: page.next })
 }
 
-async fn list(manager: &Arc<Manager>, Tenant(tenant): Tenant, mut params: Params) -> Result<Vec<api::Template>> {
+async fn list(manager: &Arc<Manager>, tenant: &str, mut params: Params) -> Result<Vec<Arc<Template>>> {
     // E2B's CLI may send the team of a login. Here the key has chosen the tenant already.
     params.text("teamID");
     params.finish()?;
-    let shelf = counted(manager).await?;
-    let entries = shelf.of(&tenant).filter(|template| template.builtin).filter_map(|template| {
-        let build = template.build(DEFAULT_TAG)?;
-        Some(api::Template {
-            summary: summary(template, &tenant),
-            aliases: template.names.clone(),
-            build_id: build.id.clone(),
-            cpu_count: build.resources.vcpus,
-            memory_mb: build.resources.memory_mib,
-            disk_size_mb: build.resources.disk_mib,
-            envd_version: ENVD_VERSION.into(),
-        })
-    });
-    Ok(entries.collect())
+    let mut templates = counted(manager).await?.of(tenant, usize::MAX);
+    templates.retain(|template| template.kind != Kind::Snapshot);
+    Ok(templates)
+}
+
+fn entries(templates: &[Arc<Template>], tenant: &str) -> Vec<api::Template> {
+    templates.iter().filter_map(|template| Shown { template, tenant }.entry()).collect()
 }
 
 /// The template, with a page of its builds.
@@ -74,25 +85,63 @@ pub(super) async fn get_v1(
 ) -> Result<Response> {
     let paging = Paging::take(&mut params)?;
     params.finish()?;
-    let shelf = counted(&manager).await?;
-    let template = shelf.template(&tenant, &name)?;
-    let page = paging.of(all_builds(template), build_position);
-    let mut body = json!(summary(template, &tenant));
-    body["aliases"] = json!(template.names);
+    let template = counted(&manager).await?.template(&tenant, &name)?;
+    let shown = Shown { template: &template, tenant: &tenant };
+    let page = paging.of(shown.builds(), build_position);
+    let mut body = shown.entry().map_or_else(|| json!(shown.summary()), |entry| json!(entry));
+    body["aliases"] = body["names"].clone();
     body["builds"] = json!(page.entries);
     Ok((page.next_token(), Json(body)).into_response())
 }
 
 pub(super) async fn get_v2(State(manager): App, Tenant(tenant): Tenant, Name(name): Name) -> Result<Json<TemplateV2>> {
-    let shelf = counted(&manager).await?;
-    let template = shelf.template(&tenant, &name)?;
-    let default_build = template.build(DEFAULT_TAG).map(|default| build(template, default));
-    Ok(Json(TemplateV2 { summary: summary(template, &tenant), is_default: template.builtin, default_build }))
+    let template = counted(&manager).await?.template(&tenant, &name)?;
+    let shown = Shown { template: &template, tenant: &tenant };
+    let default_build = template.build(DEFAULT_TAG).map(|default| shown.build(default));
+    Ok(Json(TemplateV2 { summary: shown.summary(), is_default: template.is_builtin(), default_build }))
+}
+
+pub(super) async fn change(
+    State(manager): App,
+    Tenant(tenant): Tenant,
+    Name(name): Name,
+    Object(ChangeTemplate { public }): Object<ChangeTemplate>,
+) -> Result<Json<ChangedTemplate>> {
+    let template = manager.templates.shelf().own(&tenant, &name, "changed")?;
+    let names = template.names.iter().map(|name| format!("{tenant}/{name}")).collect();
+    if let Some(public) = public {
+        detached(&manager, |manager| async move { Ok(manager.templates.set_public(&template.id, public).await?) })
+            .await?;
+    }
+    Ok(Json(ChangedTemplate { names }))
+}
+
+pub(super) async fn delete(State(manager): App, Tenant(tenant): Tenant, Name(name): Name) -> Result<StatusCode> {
+    detached(&manager, |manager| async move { manager.delete_template(&tenant, &name).await }).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 pub(super) async fn tags(State(manager): App, Tenant(tenant): Tenant, Name(name): Name) -> Result<Json<Vec<Tag>>> {
-    let tags = manager.templates.shelf().template(&tenant, &name)?.tags.clone().into_iter();
-    Ok(Json(tags.map(|each| Tag { tag: each.tag, build_id: each.build_id, created_at: each.created_at }).collect()))
+    let template = manager.templates.shelf().template(&tenant, &name)?;
+    Ok(Json(Shown { template: &template, tenant: &tenant }.tags()))
+}
+
+pub(super) async fn assign_tags(
+    State(manager): App,
+    Tenant(tenant): Tenant,
+    Object(AssignTags { target, tags }): Object<AssignTags>,
+) -> Result<(StatusCode, Json<AssignedTags>)> {
+    let assign = |manager: Arc<Manager>| async move { manager.templates.assign_tags(&tenant, &target, &tags).await };
+    Ok((StatusCode::CREATED, Json(detached(&manager, assign).await?)))
+}
+
+pub(super) async fn remove_tags(
+    State(manager): App,
+    Tenant(tenant): Tenant,
+    Object(RemoveTags { name, tags }): Object<RemoveTags>,
+) -> Result<StatusCode> {
+    detached(&manager, |manager| async move { manager.templates.remove_tags(&tenant, &name, &tags).await }).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 pub(super) async fn builds(
@@ -104,16 +153,16 @@ pub(super) async fn builds(
     let paging = Paging::take(&mut params)?;
     let (statuses, tags) = (params.words::<BuildStatus>("statuses")?, params.words::<String>("tags")?);
     params.finish()?;
-    let mut builds = all_builds(manager.templates.shelf().template(&tenant, &name)?);
+    let template = manager.templates.shelf().template(&tenant, &name)?;
+    let mut builds = Shown { template: &template, tenant: &tenant }.builds();
     builds.retain(|build| statuses.as_ref().is_none_or(|statuses| statuses.contains(&build.status)));
     builds.retain(|build| tags.as_ref().is_none_or(|tags| tags.iter().any(|tag| build.tags.contains(tag))));
     Ok(paging.of(builds, build_position))
 }
 
 pub(super) async fn pool(State(manager): App, Tenant(tenant): Tenant, Name(name): Name) -> Result<Json<Pool>> {
-    let shelf = manager.templates.shelf();
-    let found = shelf.find(&tenant, &name)?;
-    Ok(Json(Pool { size: found.pool_size(&manager.settings), warm: manager.fleet.warm(found.wanted()) }))
+    let found = manager.templates.shelf().find(&tenant, &name)?;
+    Ok(Json(Pool { size: manager.pool_size(&found), warm: manager.fleet.warm(found.wanted()) }))
 }
 
 pub(super) async fn set_pool(
@@ -122,60 +171,25 @@ pub(super) async fn set_pool(
     Name(name): Name,
     Object(SetPool { size }): Object<SetPool>,
 ) -> Result<Json<Pool>> {
-    let shelf = manager.templates.shelf();
-    let found @ Found { template, tag, .. } = shelf.find(&tenant, &name)?;
-    let tag = tag.ok_or_else(|| ApiError::invalid("a pool belongs to a tag, and not to a build's id"))?.tag.clone();
-    if template.tenant != *tenant {
+    let found = manager.templates.shelf().find(&tenant, &name)?;
+    let tag =
+        found.tag.clone().ok_or_else(|| ApiError::invalid("a pool belongs to a tag, and not to a build's id"))?.tag;
+    if found.template.tenant != *tenant {
         return Err(ApiError::new(StatusCode::FORBIDDEN, format!("only its owner sets the pool of template {name:?}")));
     }
     if let Some(size) = size.filter(|&size| size > MAX_POOL_SIZE) {
         return Err(ApiError::invalid(format!("size is {size}, and the limit is {MAX_POOL_SIZE}")));
     }
-    manager.check_pool(&shelf, &found, size.unwrap_or(0))?;
-    let id = template.id.clone();
+    manager.check_pool(&found, size.unwrap_or(0))?;
+    let id = found.template.id.clone();
     detached(&manager, |manager| async move { Ok(manager.templates.set_pool_size(&id, &tag, size).await?) }).await?;
     pool(State(manager), Tenant(tenant), Name(name)).await
 }
 
 /// The templates, with every create so far in their counts.
-async fn counted(manager: &Arc<Manager>) -> Result<Arc<Shelf>> {
+async fn counted(manager: &Arc<Manager>) -> Result<&Shelf> {
     detached(manager, |manager| async move { Ok(manager.templates.store_spawns().await?) }).await?;
     Ok(manager.templates.shelf())
-}
-
-fn summary(template: &Template, tenant: &str) -> TemplateSummary {
-    let spawns = template.spawns.get(tenant);
-    TemplateSummary {
-        template_id: template.id.clone(),
-        names: template.names.clone(),
-        public: template.public,
-        created_at: template.created_at,
-        updated_at: template.updated_at,
-        created_by: None,
-        last_spawned_at: spawns.map(|&(_, last)| last),
-        spawn_count: spawns.map_or(0, |&(count, _)| count),
-        build_count: template.builds.len().try_into().unwrap_or(u32::MAX),
-        build_status: if template.builds.is_empty() { BuildStatus::Building } else { BuildStatus::Ready },
-    }
-}
-
-fn all_builds(template: &Template) -> Vec<api::Build> {
-    template.builds.iter().map(|each| build(template, each)).collect()
-}
-
-fn build(template: &Template, build: &Build) -> api::Build {
-    api::Build {
-        build_id: build.id.clone(),
-        status: BuildStatus::Ready,
-        tags: template.tags.iter().filter(|tag| tag.build_id == build.id).map(|tag| tag.tag.clone()).collect(),
-        created_at: build.created_at,
-        updated_at: build.finished_at,
-        finished_at: Some(build.finished_at),
-        cpu_count: build.resources.vcpus,
-        memory_mb: build.resources.memory_mib,
-        disk_size_mb: build.resources.disk_mib,
-        envd_version: ENVD_VERSION.into(),
-    }
 }
 
 fn build_position(build: &api::Build) -> Position {

@@ -1,26 +1,22 @@
-//! How many bytes each tenant stores, as the runners last reported.
+//! How many bytes each tenant's pauses take, as the runners last reported. The catalog has those of its snapshots.
 
 use std::collections::HashMap;
 
 use hotbed_protocol::{NodeId, node::Report};
 use parking_lot::Mutex;
 
-use crate::{catalog::Placement, templates::Shelf};
+use crate::catalog::Placement;
 
 /// By node, and then by tenant. A silent node keeps its figures, as it keeps its files.
 #[derive(Default)]
 pub(crate) struct StoredBytes(Mutex<HashMap<NodeId, HashMap<String, u64>>>);
 
 impl StoredBytes {
-    pub(crate) fn hear(&self, report: &Report, placements: &[Placement], shelf: &Shelf) {
+    pub(crate) fn hear(&self, report: &Report, placements: &[Placement]) {
         let owners: HashMap<_, _> = placements.iter().map(|placement| (&placement.id, &placement.tenant)).collect();
         let pauses = report.sandboxes.iter().filter_map(|held| Some((*owners.get(&held.id)?, held.stored_bytes)));
-        let snapshots = report.snapshots.iter().filter_map(|held| {
-            let template = shelf.holding(&held.id)?.template;
-            (!template.builtin).then_some((&template.tenant, held.stored_bytes))
-        });
         let mut sums = HashMap::<String, u64>::new();
-        for (tenant, bytes) in pauses.chain(snapshots).filter(|&(_, bytes)| bytes > 0) {
+        for (tenant, bytes) in pauses.filter(|&(_, bytes)| bytes > 0) {
             *sums.entry(tenant.clone()).or_default() += bytes;
         }
         self.0.lock().insert(report.node.clone(), sums);

@@ -1,145 +1,203 @@
-//! Finds templates by name, id, tag and snapshot.
+//! Every template, in memory, with the indexes and sums that spare a report or a create a walk over them all.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
-use hotbed_protocol::{SnapshotId, api};
+use hotbed_protocol::SnapshotId;
+use jiff::Timestamp;
+use parking_lot::RwLock;
 
+use super::Found;
 use crate::{
-    Settings,
-    catalog::{Build, DEFAULT_TAG, OPERATOR, Tag, Template},
+    catalog::{DEFAULT_TAG, Kind, OPERATOR, Template},
     error::{ApiError, Result},
-    placement::Wanted,
 };
 
 /// A name further than this many edits from every known one gets no suggestion.
 const MAX_TYPOS: usize = 2;
-const MAX_NAME_BYTES: usize = 128;
+/// How many of a tenant's templates are searched for a suggestion.
+const MAX_SEARCHED: usize = 500;
 
-/// Every template, at one moment.
-#[derive(Clone, Default)]
-pub(crate) struct Shelf {
-    by_id: BTreeMap<String, Arc<Template>>,
+/// A template that is handed out is a copy of one moment, and a change replaces it whole.
+#[derive(Default)]
+pub(crate) struct Shelf(RwLock<Index>);
+
+type ById = BTreeMap<String, Arc<Template>>;
+
+#[derive(Default)]
+struct Index {
+    by_id: HashMap<String, Arc<Template>>,
     /// By `tenant/name`.
     by_name: HashMap<String, Arc<Template>>,
+    /// With the snapshots that unfinished builds will have.
     by_snapshot: HashMap<SnapshotId, Arc<Template>>,
+    by_tenant: HashMap<String, Holdings>,
+    builtin: ById,
+    /// Those that have a tag with a pool.
+    pooled: ById,
+    /// The id of a build, and that of a template which was derived from it.
+    derived_from: BTreeSet<(String, String)>,
 }
 
-/// What `[tenant/]name[:tag]` refers to.
-#[derive(Clone, Copy)]
-pub(crate) struct Found<'a> {
-    pub(crate) template: &'a Template,
-    pub(crate) build: &'a Build,
-    /// The tag that picked the build, if its id did not.
-    pub(crate) tag: Option<&'a Tag>,
+/// What one tenant has, apart from the built-in templates.
+#[derive(Default)]
+struct Holdings {
+    seen: ById,
+    derived: ById,
+    /// When each build was opened that is not started yet, and its id.
+    unstarted: BTreeSet<(Timestamp, String)>,
+    totals: Totals,
 }
 
-/// What a new snapshot is to be called.
-pub(crate) struct SnapshotName {
-    pub(crate) name: Option<String>,
-    pub(crate) tag: String,
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Totals {
+    /// Those that are ready or unfinished, but for derived ones.
+    pub(crate) builds: usize,
+    pub(crate) unfinished: usize,
+    pub(crate) derived: usize,
+    pub(crate) stored_bytes: u64,
 }
 
-impl<'a> Found<'a> {
-    pub(crate) fn of(template: &'a Template, tag_or_id: &str) -> Option<Self> {
-        let tag = template.tags.iter().find(|tag| tag.tag == tag_or_id);
-        Some(Self { template, build: template.build(tag_or_id)?, tag })
-    }
-
-    /// Whether a tag other than the default, or a build's id, picked the build.
-    pub(crate) fn pinned(&self) -> bool {
-        self.tag.is_none_or(|tag| tag.tag != DEFAULT_TAG)
-    }
-
-    /// Each runner makes a built-in template by itself, and the bare name means whichever build the runner has.
-    pub(crate) fn wanted(&self) -> Wanted<'a> {
-        if self.template.builtin && !self.pinned() {
-            Wanted::Builtin(self.template.name())
-        } else {
-            Wanted::Snapshot(&self.build.snapshot)
+impl Index {
+    /// Enters a template in every index, or takes it out.
+    fn set(&mut self, template: &Arc<Template>, present: bool) {
+        fn put<K: Eq + std::hash::Hash>(map: &mut HashMap<K, Arc<Template>>, key: K, value: Option<&Arc<Template>>) {
+            match value {
+                Some(value) => map.insert(key, value.clone()),
+                None => map.remove(&key),
+            };
         }
-    }
+        fn mark<T: Ord>(set: &mut BTreeSet<T>, item: T, present: bool) {
+            let _ = if present { set.insert(item) } else { set.remove(&item) };
+        }
+        let (id, value) = (&template.id, present.then_some(template));
+        let list =
+            |list: &mut ById| drop(if present { list.insert(id.clone(), template.clone()) } else { list.remove(id) });
+        put(&mut self.by_id, id.clone(), value);
+        template.names.iter().for_each(|name| put(&mut self.by_name, format!("{}/{name}", template.tenant), value));
+        let planned = template.unfinished().map(|draft| &draft.wish.snapshot);
+        for snapshot in template.builds.iter().map(|build| &build.snapshot).chain(planned) {
+            put(&mut self.by_snapshot, snapshot.clone(), value);
+        }
+        if template.is_builtin() {
+            return list(&mut self.builtin);
+        }
+        if template.tags.iter().any(|tag| tag.pool_size > Some(0)) {
+            list(&mut self.pooled);
+        }
+        if let Some(parent) = &template.parent {
+            mark(&mut self.derived_from, (parent.clone(), id.clone()), present);
+        }
 
-    /// The size set through the API, else the one in the settings for its `tenant/name`, where a bare name is the
-    /// operator's. Only a built-in template has a pool that nobody asked for.
-    pub(crate) fn pool_size(&self, settings: &Settings) -> u32 {
-        let by_name = settings.pool_sizes.iter().find_map(|(key, &size)| {
-            let (tenant, name) = key.split_once('/').unwrap_or((OPERATOR, key));
-            (self.template.tenant == tenant && self.template.names.iter().any(|own| own == name)).then_some(size)
-        });
-        let from_settings = by_name.or(self.template.builtin.then_some(settings.pool_size)).filter(|_| !self.pinned());
-        self.tag.and_then(|tag| tag.pool_size).or(from_settings).unwrap_or(0)
-    }
-
-    /// As clients see it, if it is a tagged snapshot of a sandbox.
-    pub(crate) fn as_snapshot(&self) -> Option<api::Snapshot> {
-        let (Self { template, build, .. }, tag) = (self, &self.tag?.tag);
-        let names: Vec<_> = template.names.iter().map(|name| format!("{}/{name}:{tag}", template.tenant)).collect();
-        Some(api::Snapshot {
-            snapshot_id: names.first().cloned().unwrap_or_else(|| format!("{}:{tag}", template.id)),
-            names,
-            build_id: build.id.clone(),
-            sandbox_id: build.source.clone()?,
-            created_at: build.created_at,
-            durability: build.durability,
-        })
+        let Holdings { seen, derived, unstarted, totals } = self.by_tenant.entry(template.tenant.clone()).or_default();
+        let (is_derived, unfinished) = (template.kind == Kind::Derived, template.unfinished().count());
+        list(if is_derived { derived } else { seen });
+        for draft in template.unfinished().filter(|draft| draft.started_at.is_none()) {
+            mark(unstarted, (draft.created_at, draft.id.clone()), present);
+        }
+        let count = |total: &mut usize, part| *total = if present { *total + part } else { *total - part };
+        count(&mut totals.builds, if is_derived { 0 } else { template.builds.len() + unfinished });
+        count(&mut totals.unfinished, unfinished);
+        totals.derived = derived.len();
+        for build in &template.builds {
+            let change = if present { u64::wrapping_add } else { u64::wrapping_sub };
+            totals.stored_bytes = change(totals.stored_bytes, build.stored_bytes);
+        }
     }
 }
 
 impl Shelf {
     /// Adds, changes or removes a template.
-    pub(super) fn replace(&mut self, id: &str, new: Option<Template>) {
-        let full_name = |template: &Template, name| format!("{}/{name}", template.tenant);
-        if let Some(old) = self.by_id.remove(id) {
-            old.names.iter().for_each(|name| drop(self.by_name.remove(&full_name(&old, name.clone()))));
-            old.builds.iter().for_each(|build| drop(self.by_snapshot.remove(&build.snapshot)));
+    pub(super) fn replace(&self, id: &str, new: Option<Template>) {
+        let mut index = self.0.write();
+        if let Some(old) = index.by_id.get(id).cloned() {
+            index.set(&old, false);
         }
-        if let Some(new) = new.map(Arc::new) {
-            self.by_name.extend(new.names.iter().map(|name| (full_name(&new, name.clone()), new.clone())));
-            self.by_snapshot.extend(new.builds.iter().map(|build| (build.snapshot.clone(), new.clone())));
-            self.by_id.insert(id.to_owned(), new);
+        if let Some(new) = new {
+            index.set(&Arc::new(new), true);
         }
     }
 
-    pub(crate) fn get(&self, id: &str) -> Option<&Template> {
-        self.by_id.get(id).map(Arc::as_ref)
+    /// Any tenant's, even a derived one.
+    pub(crate) fn get(&self, id: &str) -> Option<Arc<Template>> {
+        self.0.read().by_id.get(id).cloned()
     }
 
-    pub(super) fn named(&self, full_name: &str) -> Option<&Template> {
-        self.by_name.get(full_name).map(Arc::as_ref)
+    pub(crate) fn named(&self, tenant: &str, name: &str) -> Option<Arc<Template>> {
+        self.0.read().by_name.get(&format!("{tenant}/{name}")).cloned()
     }
 
-    pub(crate) fn builtin(&self, name: &str) -> Option<&Template> {
-        self.named(&format!("{OPERATOR}/{name}")).filter(|template| template.builtin)
+    pub(crate) fn builtin(&self, name: &str) -> Option<Arc<Template>> {
+        self.named(OPERATOR, name).filter(|template| template.is_builtin())
     }
 
-    /// The tenant's own templates, and the built-in ones.
-    pub(crate) fn of<'a>(&'a self, tenant: &'a str) -> impl Iterator<Item = &'a Template> {
-        self.by_id.values().map(Arc::as_ref).filter(move |template| template.tenant == tenant || template.builtin)
+    pub(crate) fn builtins(&self) -> Vec<Arc<Template>> {
+        self.0.read().builtin.values().cloned().collect()
     }
 
-    /// The builds that the tenant has made.
-    pub(crate) fn builds_of<'a>(&'a self, tenant: &'a str) -> impl Iterator<Item = &'a Build> {
-        self.of(tenant).filter(|template| !template.builtin).flat_map(|template| &template.builds)
+    pub(crate) fn all(&self) -> Vec<Arc<Template>> {
+        self.0.read().by_id.values().cloned().collect()
     }
 
-    /// The build that a snapshot is, with the tag whose pool it fills.
-    pub(crate) fn holding(&self, snapshot: &SnapshotId) -> Option<Found<'_>> {
-        let template = self.by_snapshot.get(snapshot)?;
-        let build = template.build_of(snapshot)?;
-        let fills = |tag: &&Tag| if template.builtin { tag.tag == DEFAULT_TAG } else { tag.build_id == build.id };
-        Some(Found { template, build, tag: template.tags.iter().find(fills) })
+    /// The built-in templates, and then the tenant's own.
+    pub(crate) fn of(&self, tenant: &str, limit: usize) -> Vec<Arc<Template>> {
+        let index = self.0.read();
+        let own = index.by_tenant.get(tenant).into_iter().flat_map(|holdings| holdings.seen.values());
+        index.builtin.values().chain(own).take(limit).cloned().collect()
+    }
+
+    pub(crate) fn derived_of(&self, tenant: &str) -> Vec<Arc<Template>> {
+        self.0.read().by_tenant.get(tenant).into_iter().flat_map(|all| all.derived.values()).cloned().collect()
+    }
+
+    /// The templates that any tenant has derived from a build.
+    pub(super) fn derived_from(&self, build_id: &str) -> Vec<Arc<Template>> {
+        let index = self.0.read();
+        let pairs = index.derived_from.range((build_id.to_owned(), String::new())..);
+        pairs.take_while(|(parent, _)| parent == build_id).filter_map(|(_, id)| index.by_id.get(id).cloned()).collect()
+    }
+
+    pub(crate) fn pooled(&self) -> Vec<Arc<Template>> {
+        self.0.read().pooled.values().cloned().collect()
+    }
+
+    pub(crate) fn totals(&self, tenant: &str) -> Totals {
+        self.0.read().by_tenant.get(tenant).map(|holdings| holdings.totals).unwrap_or_default()
+    }
+
+    /// How many builds the tenant has, once those of these snapshots are among them.
+    pub(crate) fn builds_with<'a>(&self, tenant: &str, snapshots: impl Iterator<Item = &'a SnapshotId>) -> usize {
+        let index = self.0.read();
+        let kept = index.by_tenant.get(tenant).map_or(0, |holdings| holdings.totals.builds);
+        kept + snapshots.filter(|snapshot| !index.by_snapshot.contains_key(snapshot)).count()
+    }
+
+    /// When the tenant opened the oldest of its builds that are not started yet.
+    pub(crate) fn open_since(&self, tenant: &str) -> Option<Timestamp> {
+        Some(self.0.read().by_tenant.get(tenant)?.unstarted.first()?.0)
+    }
+
+    /// The build that a snapshot is, with one of its tags. Every build of a built-in template serves its default tag.
+    pub(crate) fn holding(&self, snapshot: &SnapshotId) -> Option<Found> {
+        let template = self.0.read().by_snapshot.get(snapshot)?.clone();
+        let build = template.build_of(snapshot)?.clone();
+        let mut tags = template.tags.iter();
+        let tag =
+            tags.find(|tag| if template.is_builtin() { tag.tag == DEFAULT_TAG } else { tag.build_id == build.id });
+        Some(Found { tag: tag.cloned(), template, build })
     }
 
     /// The template with this id or `[tenant/]name`.
-    pub(crate) fn template(&self, tenant: &str, name: &str) -> Result<&Template> {
+    pub(crate) fn template(&self, tenant: &str, name: &str) -> Result<Arc<Template>> {
         let lower = name.to_ascii_lowercase();
-        let meanings =
-            [self.get(&lower), self.named(&lower), self.named(&format!("{tenant}/{lower}")), self.builtin(&lower)];
+        let (owner, bare) = lower.split_once('/').unwrap_or((tenant, &lower));
+        // A name comes before an id, since another tenant may publish that id after the name was taken.
+        let meanings = [self.named(owner, bare), self.get(&lower), self.builtin(&lower)];
         meanings.into_iter().flatten().find(|template| template.is_seen_by(tenant)).ok_or_else(|| {
-            let known = self.of(tenant).flat_map(|template| &template.names);
+            let templates = self.of(tenant, MAX_SEARCHED);
+            let known = templates.iter().flat_map(|template| &template.names);
             let near = known.filter(|known| known.len().abs_diff(lower.len()) <= MAX_TYPOS);
             let hint = match near.map(|known| (strsim::osa_distance(known, &lower), known)).min() {
                 Some((..=MAX_TYPOS, nearest)) => format!("did you mean {nearest:?}?"),
@@ -149,42 +207,24 @@ impl Shelf {
         })
     }
 
-    /// The build that `reference` means: a template, then optionally `:` and a tag or a build's id.
-    pub(crate) fn find(&self, tenant: &str, reference: &str) -> Result<Found<'_>> {
+    /// The ready build that `reference` means: a template, then optionally `:` and a tag or a build's id.
+    pub(crate) fn find(&self, tenant: &str, reference: &str) -> Result<Found> {
         let (name, tag) = reference.split_once(':').unwrap_or((reference, DEFAULT_TAG));
-        let template = self.template(tenant, name)?;
-        Found::of(template, &tag.to_ascii_lowercase()).ok_or_else(|| {
-            if template.builtin && template.builds.is_empty() {
-                ApiError::unavailable(format!("template {name:?} is not ready: no runner has finished preparing it"))
-            } else {
-                ApiError::not_found(format!("tag or build {tag:?} of template {name:?} does not exist"))
+        let (template, lower) = (self.template(tenant, name)?, tag.to_ascii_lowercase());
+        Found::of(&template, &lower).ok_or_else(|| {
+            if template.is_builtin() && template.builds.is_empty() {
+                return ApiError::unavailable(format!(
+                    "template {name:?} is not ready: no runner has finished preparing it"
+                ));
             }
+            let draft = template.drafts.iter().find(|draft| draft.id == lower || draft.wish.tags.contains(&lower));
+            let why = match draft.filter(|_| template.tenant == tenant) {
+                Some(draft) if draft.is_unfinished() => format!(" yet: build {} has not finished", draft.id),
+                Some(draft) => format!(": build {} failed", draft.id),
+                None => String::new(),
+            };
+            // Harbor looks for the words "does not exist".
+            ApiError::not_found(format!("tag or build {tag:?} of template {name:?} does not exist{why}"))
         })
-    }
-
-    /// Checks the `[tenant/]name[:tag]` that a client wants for a snapshot.
-    pub(crate) fn snapshot_name(&self, tenant: &str, asked: Option<&str>) -> Result<SnapshotName> {
-        let Some(asked) = asked.filter(|asked| !asked.is_empty()) else {
-            return Ok(SnapshotName { name: None, tag: DEFAULT_TAG.into() });
-        };
-        let lower = asked.to_ascii_lowercase();
-        let own = lower.strip_prefix(&format!("{tenant}/")).unwrap_or(&lower);
-        let (name, tag) = own.split_once(':').unwrap_or((own, DEFAULT_TAG));
-        let spelled = |text: &str, marks: &str| {
-            (1..=MAX_NAME_BYTES).contains(&text.len())
-                && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
-        };
-        if !spelled(name, "_-") || !spelled(tag, "_-.") {
-            return Err(ApiError::invalid(format!(
-                "name must be 1 to {MAX_NAME_BYTES} letters, digits, \"_\" and \"-\", then optionally \":\" and a tag, \
-                 which may also have \".\"; it is {asked:?}"
-            )));
-        }
-        if self.builtin(name).or_else(|| self.get(name)).is_some_and(|template| template.is_seen_by(tenant)) {
-            return Err(ApiError::invalid(format!(
-                "the name {name:?} belongs to a built-in template, or is a template's id"
-            )));
-        }
-        Ok(SnapshotName { name: Some(name.into()), tag: tag.into() })
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::{AutoResume, BuildStatus, NewNetwork};
 use crate::{LogLevel, image::Credentials};
@@ -103,6 +104,9 @@ pub struct StartBuild {
     /// Whether commands in its sandboxes get the variables of its `ENV` steps, as in Docker. E2B has no such field.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keep_env: Option<bool>,
+    /// The user until a `USER` step, unless the image or the template names one. Unset, `user`. E2B has no such field.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default_user: Option<String>,
 }
 
 /// One step, as clients write it.
@@ -124,6 +128,12 @@ pub struct BuildStep {
     /// Whether the client uploaded the files anew.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub force_upload: Option<bool>,
+    /// How the client packed the files. The archive shows it, so this is ignored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gzip: Option<bool>,
+    /// Likewise.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resolve_symlinks: Option<bool>,
 }
 
 /// The reply of `GET /templates/{id}/builds/{build}/status`.
@@ -148,6 +158,13 @@ pub struct BuildInfo {
     /// How far a build that runs is. E2B has no such field.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub progress: Option<BuildProgress>,
+}
+
+/// The reply of `GET /templates/{id}/builds/{build}/logs`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BuildLogs {
+    /// The entries.
+    pub logs: Vec<BuildLogEntry>,
 }
 
 /// A line of a build's log.
@@ -237,6 +254,12 @@ pub struct NewColdSandbox {
     /// More drives.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub attached_drives: Option<Vec<AttachedDrive>>,
+    /// AgentENV's additions to the kernel's command line. Any is refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub extra_boot_args: Option<String>,
+    /// AgentENV's input for its extensions. Any is refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub custom_extension_params: Option<Value>,
 }
 
 /// A drive that holds an image's files.

@@ -97,6 +97,12 @@ pub struct Build {
     /// When it became ready or failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,
+    /// The most vCPUs that a create may ask for, if the build sets a limit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_cpu_count: Option<u32>,
+    /// The same for RAM, in MiB.
+    #[serde(rename = "maxMemoryMB", skip_serializing_if = "Option::is_none")]
+    pub max_memory_mb: Option<u32>,
     /// Number of vCPUs.
     pub cpu_count: u32,
     /// RAM in MiB.
@@ -134,6 +140,52 @@ pub struct Tag {
     pub build_id: String,
     /// Since when it does.
     pub created_at: Timestamp,
+}
+
+/// The body of `POST /templates/tags`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AssignTags {
+    /// A build that is ready: `name`, `name:tag` or `name:{buildID}`.
+    pub target: String,
+    /// The tags to point at it.
+    pub tags: Vec<String>,
+}
+
+/// The reply of `POST /templates/tags`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AssignedTags {
+    /// The build.
+    #[serde(rename = "buildID")]
+    pub build_id: String,
+    /// The tags that it was given.
+    pub tags: Vec<String>,
+}
+
+/// The body of `DELETE /templates/tags`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RemoveTags {
+    /// The template.
+    pub name: String,
+    /// The tags. Their builds stay.
+    pub tags: Vec<String>,
+}
+
+/// The body of `PATCH /v2/templates/{id}`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ChangeTemplate {
+    /// Whether every tenant can use it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub public: Option<bool>,
+}
+
+/// The reply of `PATCH /v2/templates/{id}`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ChangedTemplate {
+    /// Its names as other tenants write them: `tenant/name`.
+    pub names: Vec<String>,
 }
 
 /// The body of `PUT /templates/{id}/pool`.

@@ -14,7 +14,7 @@ use crate::Secret;
 pub struct Quotas {
     /// Sandboxes that run at one time. Its warm VMs get only what those leave.
     pub sandboxes: Option<u32>,
-    /// Builds that it has, finished or not. Each snapshot is one.
+    /// Builds that it has, ready or under way. Each snapshot is one.
     pub builds: Option<u32>,
     /// Bytes of pauses and snapshots. Above it, it gets no new sandbox or build.
     pub stored_bytes: Option<u64>,

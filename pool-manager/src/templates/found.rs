@@ -1,0 +1,74 @@
+//! A build, as a client has named it.
+
+use std::sync::Arc;
+
+use hotbed_protocol::{api, node::Durability};
+
+use crate::{
+    Settings,
+    catalog::{Build, DEFAULT_TAG, OPERATOR, Tag, Template},
+    placement::Wanted,
+};
+
+/// What `[tenant/]name[:tag]` refers to.
+#[derive(Clone)]
+pub(crate) struct Found {
+    pub(crate) template: Arc<Template>,
+    pub(crate) build: Arc<Build>,
+    /// The tag that picked the build, if its id did not.
+    pub(crate) tag: Option<Tag>,
+}
+
+impl Found {
+    pub(crate) fn of(template: &Arc<Template>, tag_or_id: &str) -> Option<Self> {
+        let tag = template.tags.iter().find(|tag| tag.tag == tag_or_id).cloned();
+        Some(Self { template: template.clone(), build: template.build(tag_or_id)?.clone(), tag })
+    }
+
+    /// Whether a tag other than the default, or a build's id, picked the build.
+    pub(crate) fn pinned(&self) -> bool {
+        self.tag.as_ref().is_none_or(|tag| tag.tag != DEFAULT_TAG)
+    }
+
+    /// Each runner makes a built-in template by itself, and the bare name means whichever build the runner has.
+    pub(crate) fn wanted(&self) -> Wanted<'_> {
+        let Build { snapshot: id, node: maker, durability, .. } = &*self.build;
+        match (self.template.is_builtin(), self.pinned()) {
+            (true, false) => Wanted::Builtin(self.template.name()),
+            (true, true) => Wanted::Held(id),
+            (false, _) => Wanted::Stored { id, maker, committed: *durability == Durability::Committed },
+        }
+    }
+
+    /// The size of its tag's pool, if one was set: through the API, or else in the settings for its `tenant/name`,
+    /// where a bare name is the operator's. A built-in template always has one.
+    pub(crate) fn pool_size(&self, settings: &Settings) -> Option<u32> {
+        let Template { tenant, names, .. } = &*self.template;
+        let by_name = names.iter().find_map(|name| {
+            let bare = settings.pool_sizes.get(name).filter(|_| tenant == OPERATOR);
+            bare.or_else(|| settings.pool_sizes.get(&format!("{tenant}/{name}"))).copied()
+        });
+        let from_settings = by_name.or(self.template.is_builtin().then_some(settings.pool_size));
+        self.tag.as_ref()?.pool_size.or(from_settings.filter(|_| !self.pinned()))
+    }
+
+    /// The largest size that was set for any tag of the build.
+    pub(crate) fn largest_pool_size(&self, settings: &Settings) -> Option<u32> {
+        let tags = self.template.tags_of(&self.build);
+        tags.filter_map(|tag| Self { tag: Some(tag.clone()), ..self.clone() }.pool_size(settings)).max()
+    }
+
+    /// As clients see it, if it is a tagged snapshot of a sandbox.
+    pub(crate) fn as_snapshot(&self) -> Option<api::Snapshot> {
+        let (Self { template, build, .. }, tag) = (self, &self.tag.as_ref()?.tag);
+        let names: Vec<_> = template.names.iter().map(|name| format!("{}/{name}:{tag}", template.tenant)).collect();
+        Some(api::Snapshot {
+            snapshot_id: names.first().cloned().unwrap_or_else(|| format!("{}:{tag}", template.id)),
+            names,
+            build_id: build.id.clone(),
+            sandbox_id: build.source.clone()?,
+            created_at: build.created_at,
+            durability: build.durability,
+        })
+    }
+}
