@@ -1,12 +1,17 @@
 //! Races and faults that a real runner cannot be made to show on cue. The end-to-end tests cover the rest.
 
+mod builds;
 mod capture;
+mod cold;
 mod doze;
 mod isolation;
 mod network;
 mod quota;
+mod repository;
 mod rig;
+mod tags;
 mod tenants;
+mod uploads;
 
 use std::{fs, os::unix::fs::PermissionsExt};
 

@@ -112,6 +112,42 @@ async fn a_catalog_from_a_newer_release_is_refused() {
 }
 
 #[tokio::test]
+async fn a_catalog_of_the_first_release_opens_with_all_that_it_had() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("catalog.db");
+    sqlx::any::install_default_drivers();
+    let old = AnyPool::connect(&format!("sqlite:{}?mode=rwc", path.display())).await.unwrap();
+    migrator(&MIGRATIONS[..1]).run(&old).await.unwrap();
+    old.execute(
+        r#"INSERT INTO tenants VALUES ('default', '{}', 1);
+           INSERT INTO nodes VALUES ('node', 'default', '127.0.0.1:1', 'qemu', 1, 1);
+           INSERT INTO snapshots VALUES ('kept', 'default', 'box', 'node', 'qemu', '"committed"', 2, NULL),
+                                        ('gone', 'default', 'box', 'node', 'qemu', '"local"', 2, 3);
+           INSERT INTO templates VALUES ('t', 'default', 0, 'snapshot', 2, 2);
+           INSERT INTO template_names VALUES ('default', 'task', 't');
+           INSERT INTO builds VALUES ('b', 'default', 't', 'ready', 'kept', 2, 1024, 20480, 'user', '/app', 2, 2);
+           INSERT INTO tags VALUES ('default', 't', 'v1', 'b', 3, 2);"#,
+    )
+    .await
+    .unwrap();
+    old.close().await;
+
+    let catalog = Catalog::open(&path).await.unwrap();
+    let template = &catalog.templates(None).await.unwrap()["t"];
+    let build = template.build("v1").unwrap();
+    assert_eq!((template.name(), template.kind, template.tags[0].pool_size), ("task", Kind::Snapshot, Some(3)));
+    assert_eq!((build.snapshot.as_str(), build.resources, build.traits.disk_only), ("kept", RESOURCES, false));
+
+    // A deleted snapshot is remembered until it has left the repository.
+    let (gone, node): (SnapshotId, NodeId) = ("gone".parse().unwrap(), "node".parse().unwrap());
+    catalog.prune(&node, now()).await.unwrap();
+    assert_eq!(catalog.doomed(None, 9).await.unwrap(), [(gone.clone(), node.clone())]);
+    catalog.set_removed(&gone).await.unwrap();
+    catalog.prune(&node, now() + HOUR).await.unwrap();
+    assert!(!catalog.is_deleted(&gone).await.unwrap());
+}
+
+#[tokio::test]
 async fn a_sandbox_reads_back_as_it_was_stored() {
     let fixture = fixture().await;
     let bare = fixture.sandbox(&[]);

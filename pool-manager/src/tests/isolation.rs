@@ -21,10 +21,14 @@ enum For {
     Nobody,
     /// It needs no key.
     Anyone,
+    /// No key opens it, but only a link that was signed. `uploads.rs` tries real ones.
+    Bearer,
+    /// It names nothing of a tenant's, and makes something for the caller. `cold.rs` shows that nothing is shared.
+    Each,
 }
 
-/// Each request is a method, a path and a body, and is made once for every way to name Ann's snapshot. `$box`, `$snap`
-/// and `$key` are Ann's, and `$own` is the caller's own sandbox.
+/// Each request is a method, a path and a body, and is made once for every way to name Ann's snapshot. `$box`, `$snap`,
+/// `$build` and `$key` are Ann's, and `$own` is the caller's own sandbox.
 const PROBES: &[(&str, For, &str)] = &[
     ("get /health", Anyone, "GET /health"),
     ("post /sandboxes", Ann, r#"POST /sandboxes {"templateID":"$snap"}"#),
@@ -69,6 +73,22 @@ const PROBES: &[(&str, For, &str)] = &[
     ("get /templates/{id}/pool", Ann, "GET /templates/$snap/pool"),
     ("put /templates/{id}/pool", Ann, r#"PUT /templates/$snap/pool {"size":1}"#),
     ("put /templates/{id}/pool", Operator, r#"PUT /templates/base/pool {"size":1}"#),
+    ("patch /templates/{id}", Ann, r#"PATCH /templates/$snap {"public":true}"#),
+    ("patch /v2/templates/{id}", Ann, r#"PATCH /v2/templates/$snap {"public":true}"#),
+    ("post /templates/tags", Ann, r#"POST /templates/tags {"target":"$snap","tags":["v1"]}"#),
+    ("delete /templates/tags", Ann, r#"DELETE /templates/tags {"name":"$snap","tags":["next"]}"#),
+    ("post /v3/templates", Ann, r#"POST /v3/templates {"name":"ann/secret"}"#),
+    ("get /templates/{id}/files/{hash}", Ann, "GET /templates/$snap/files/$hash"),
+    ("put /uploads/{tenant}/{hash}", Bearer, "PUT /uploads/ann/$hash?expires=99999999999&signature=$hash"),
+    (
+        "post /v2/templates/{id}/builds/{build}",
+        Ann,
+        r#"POST /v2/templates/$snap/builds/$build {"fromTemplate":"base"}"#,
+    ),
+    ("get /templates/{id}/builds/{build}/status", Ann, "GET /templates/$snap/builds/$build/status"),
+    ("get /templates/{id}/builds/{build}/logs", Ann, "GET /templates/$snap/builds/$build/logs"),
+    ("delete /templates/{id}/builds/{build}", Ann, "DELETE /templates/$snap/builds/$build"),
+    ("post /sandboxes-cold", Each, r#"POST /sandboxes-cold {"image":"a"}"#),
     ("get /tenant", Ann, "GET /tenant"),
     ("get /tenants", Operator, "GET /tenants"),
     ("post /tenants", Operator, r#"POST /tenants {"name":"carol"}"#),
@@ -82,14 +102,8 @@ const PROBES: &[(&str, For, &str)] = &[
     ("delete /keys/{id}", AnnOrOperator, "DELETE /keys/$key"),
     ("post /templates", Nobody, "POST /templates"),
     ("post /v2/templates", Nobody, "POST /v2/templates"),
-    ("any /v3/templates", Nobody, "POST /v3/templates"),
-    ("any /templates/tags", Nobody, "POST /templates/tags"),
     ("post /templates/{id}", Nobody, "POST /templates/secret"),
-    ("patch /templates/{id}", Nobody, "PATCH /templates/secret"),
-    ("patch /v2/templates/{id}", Nobody, "PATCH /v2/templates/secret"),
-    ("any /templates/{id}/files/{hash}", Nobody, "GET /templates/secret/files/0"),
-    ("any /templates/{id}/builds/{*rest}", Nobody, "GET /templates/secret/builds/0/status"),
-    ("any /v2/templates/{id}/builds/{*rest}", Nobody, "POST /v2/templates/secret/builds/0"),
+    ("post /templates/{id}/builds/{build}", Nobody, "POST /templates/secret/builds/0"),
     ("any /volumes", Nobody, "GET /volumes"),
     ("any /volumes/{id}", Nobody, "GET /volumes/0"),
     ("any /volumecontent/{*rest}", Nobody, "GET /volumecontent/0"),
@@ -122,7 +136,8 @@ async fn no_route_lets_a_tenant_see_or_touch_anothers_things() {
             let ann = World::new(&rig, spelling).await;
             let (owner, operator) = ((&ann.user, ann.running.clone()), others[1].clone());
             let (allowed, barred) = match meant_for {
-                Ann | Nobody | Anyone => (&owner, others.to_vec()),
+                Ann | Nobody | Anyone | Bearer => (&owner, others.to_vec()),
+                Each => (&owner, Vec::new()),
                 AnnOrOperator => (&owner, others[..1].to_vec()),
                 Operator => (&operator, others[..1].to_vec()),
             };
@@ -148,6 +163,7 @@ async fn no_route_lets_a_tenant_see_or_touch_anothers_things() {
             match meant_for {
                 Nobody => assert_eq!(answer.0, 501, "{request}"),
                 Anyone => assert_eq!(answer.0, 200, "{request}"),
+                Bearer => assert_eq!(answer.0, 401, "{request}"),
                 _ => assert!(answer.0 < 300 && !with_ann.contains(&answer), "{request}: {answer:?}"),
             }
 
@@ -208,6 +224,7 @@ struct World {
     running: SandboxId,
     paused: SandboxId,
     snapshot: String,
+    build_id: String,
     key_id: String,
 }
 
@@ -220,12 +237,15 @@ impl World {
         let template_id = user.get("/templates/secret").await.1["templateID"].as_str().unwrap().to_owned();
         let snapshot = ["secret", "ann/secret", &template_id][spelling].to_owned();
         let key_id = user.get("/keys").await.1[0]["keyID"].as_str().unwrap().to_owned();
-        Self { user, running, paused, snapshot, key_id }
+        let build_id = user.open(json!({ "name": "secret:next" })).await.id;
+        Self { user, running, paused, snapshot, build_id, key_id }
     }
 
     async fn ask(&self, caller: &User, own: &SandboxId, request: &str) -> (u16, Value) {
+        let request =
+            request.replace("$key", &self.key_id).replace("$build", &self.build_id).replace("$hash", &"0".repeat(64));
         let ids = [("$box", self.running.as_str()), ("$paused", self.paused.as_str()), ("$own", own.as_str())];
-        let request = ids.iter().fold(request.replace("$key", &self.key_id), |text, (name, id)| text.replace(name, id));
+        let request = ids.iter().fold(request, |text, (name, id)| text.replace(name, id));
         let mut words = request.split(' ');
         let (method, path, body) = (words.next().unwrap(), words.next().unwrap(), words.next().unwrap_or_default());
         let path = path.replace("$snap", &self.snapshot.replace('/', "%2F"));
@@ -234,9 +254,15 @@ impl World {
 
     async fn view(&self) -> Vec<Value> {
         let mut view = Vec::new();
-        for path in
-            ["/v2/sandboxes", "/snapshots", "/templates/secret/pool", "/templates/base/pool", "/tenant", "/keys"]
-        {
+        for path in [
+            "/v2/sandboxes",
+            "/snapshots",
+            "/templates/secret",
+            "/templates/secret/pool",
+            "/templates/base/pool",
+            "/tenant",
+            "/keys",
+        ] {
             let (status, body) = self.user.get(path).await;
             assert_eq!(status, 200, "{path}: {body}");
             view.push(body);

@@ -1,6 +1,8 @@
 //! A real pool manager, and its clients.
 
+mod client;
 mod runner;
+mod workshop;
 
 use std::{net::SocketAddr, ops::Deref, sync::Arc, time::Duration};
 
@@ -14,8 +16,8 @@ use tempfile::TempDir;
 use tokio::{net::TcpListener, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
-pub(super) use self::runner::Runner;
-use crate::{API_KEY_FILE, Manager, PoolManager, Settings};
+pub(super) use self::{client::Opened, runner::Runner};
+use crate::{API_KEY_FILE, BuildSettings, Manager, PoolManager, Settings};
 
 const TOKEN: &str = "cluster";
 
@@ -49,8 +51,18 @@ impl Rig {
     }
 
     pub(super) async fn open(dir: TempDir, settings: Settings) -> Self {
-        let opened =
-            PoolManager::open(settings, Default::default(), dir.path(), Secret::from(TOKEN.to_owned())).await.unwrap();
+        Self::open_with(dir, settings, BuildSettings::default()).await
+    }
+
+    /// With these settings for builds, and a runner.
+    pub(super) async fn building(builds: BuildSettings) -> (Self, Arc<Runner>) {
+        let rig = Self::open_with(tempfile::tempdir().unwrap(), Settings::default(), builds).await;
+        let runner = rig.runner().await;
+        (rig, runner)
+    }
+
+    pub(super) async fn open_with(dir: TempDir, settings: Settings, builds: BuildSettings) -> Self {
+        let opened = PoolManager::open(settings, builds, dir.path(), Secret::from(TOKEN.to_owned())).await.unwrap();
         let (listener, stop) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), CancellationToken::new());
         Self {
             manager: opened.0.clone(),
@@ -115,7 +127,7 @@ impl Deref for Rig {
 }
 
 /// A client with one key.
-pub(super) struct User {
+pub(crate) struct User {
     pub(super) key: String,
     address: SocketAddr,
     client: Client,
@@ -156,4 +168,10 @@ impl User {
     pub(super) async fn delete(&self, path: &str) -> u16 {
         send(self.request(Method::DELETE, path)).await.0
     }
+}
+
+/// Asserts that a call was refused with this status and these words.
+#[track_caller]
+pub(super) fn refused((status, body): (u16, Value), expected: u16, words: &str) {
+    assert!(status == expected && body["message"].as_str().is_some_and(|it| it.contains(words)), "{words}: {body}");
 }

@@ -23,6 +23,8 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::RwLock};
 
+use super::workshop::{self, Workshop};
+
 pub(crate) struct Runner {
     pub(crate) id: NodeId,
     address: SocketAddr,
@@ -36,6 +38,13 @@ pub(crate) struct Runner {
     pub(crate) bytes_of_each: Mutex<u64>,
     /// How many resumes discarded the memory.
     pub(crate) boots: Mutex<usize>,
+    /// Every snapshot that it was asked to start.
+    pub(crate) started: Mutex<Vec<SnapshotId>>,
+    /// Those that it answers are nowhere to be found.
+    pub(crate) lost: Mutex<Vec<SnapshotId>>,
+    /// Those that it has removed.
+    pub(crate) removed: Mutex<Vec<SnapshotId>>,
+    pub(crate) workshop: Workshop,
     calls: Mutex<usize>,
     /// While set, every call fails with it.
     pub(crate) refusal: Mutex<Option<ErrorKind>>,
@@ -56,6 +65,10 @@ impl Runner {
             room_for_children: Mutex::new(1),
             bytes_of_each: Mutex::default(),
             boots: Mutex::default(),
+            started: Mutex::default(),
+            lost: Mutex::default(),
+            removed: Mutex::default(),
+            workshop: Workshop::default(),
             calls: Mutex::default(),
             refusal: Mutex::default(),
             gate: RwLock::default(),
@@ -72,13 +85,14 @@ impl Runner {
             .route("/v1/sandboxes/{id}/snapshots", post(take_snapshot))
             .route("/v1/sandboxes/{id}/metrics", get(metrics))
             .route("/v1/sandboxes/{id}/logs", get(logs))
-            .route("/v1/snapshots/{id}", delete(delete_snapshot))
-            .layer(middleware::map_request_with_state(runner.clone(), count));
+            .route("/v1/builds", post(workshop::build))
+            .layer(middleware::map_request_with_state(runner.clone(), count))
+            .route("/v1/snapshots/{id}", delete(delete_snapshot));
         tokio::spawn(axum::serve(listener, router.with_state(runner.clone())).into_future());
         runner
     }
 
-    /// How many calls it has had.
+    /// How many calls it has had, but for removals, which come at any time.
     pub(crate) fn calls(&self) -> usize {
         *self.calls.lock()
     }
@@ -160,6 +174,10 @@ async fn count(State(runner): Shared, request: Request) -> Request {
 
 async fn start(State(runner): Shared, Path(id): Path<SandboxId>, Json(start): Json<Start>) -> Reply<Json<Started>> {
     runner.admit()?;
+    if runner.lost.lock().contains(&start.snapshot) {
+        return Err(failure(ErrorKind::NotFound));
+    }
+    runner.started.lock().push(start.snapshot);
     runner.rules.lock().insert(id.clone(), start.egress);
     runner.vms.lock().insert(id, running(start.deadline));
     drop(runner.gate.read().await);
@@ -250,7 +268,10 @@ async fn take_snapshot(
 }
 
 async fn delete_snapshot(State(runner): Shared, Path(id): Path<SnapshotId>) -> Reply<()> {
-    runner.admit().map(|()| runner.taken.lock().retain(|taken| *taken != id))
+    runner.admit()?;
+    runner.taken.lock().retain(|taken| *taken != id);
+    runner.removed.lock().push(id);
+    Ok(())
 }
 
 async fn kill(State(runner): Shared, Path(id): Path<SandboxId>) -> Reply<()> {
