@@ -77,15 +77,14 @@ impl Catalog {
                 })
                 .connect(&url)
         };
-        Self { writer: pool(1).await?, readers: pool(4).await? }.migrated().await
-    }
-
-    async fn migrated(self) -> Result<Self, OpenError> {
-        migrator(&MIGRATIONS).run(&self.writer).await?;
+        let writer = pool(1).await?;
+        migrator(&MIGRATIONS).run(&writer).await?;
+        // A connection from before a migration would prepare its first statement for the old columns.
+        let catalog = Self { writer, readers: pool(4).await? };
         for name in [OPERATOR, tenants::NOBODY] {
-            self.add_tenant(name, Quotas::default()).await?;
+            catalog.add_tenant(name, Quotas::default()).await?;
         }
-        Ok(self)
+        Ok(catalog)
     }
 
     pub(crate) async fn close(&self) {

@@ -106,7 +106,7 @@ async fn the_files_are_owner_only_and_every_commit_is_synced() {
 #[tokio::test]
 async fn a_catalog_from_a_newer_release_is_refused() {
     let Fixture { catalog, dir, .. } = fixture().await;
-    catalog.writer.execute("UPDATE _sqlx_migrations SET version = 999").await.unwrap();
+    catalog.writer.execute("UPDATE _sqlx_migrations SET version = 999 WHERE version = 2").await.unwrap();
     catalog.close().await;
     assert!(matches!(Catalog::open(&dir.path().join("catalog.db")).await, Err(OpenError::Migrate(_))));
 }
