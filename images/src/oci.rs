@@ -1,13 +1,30 @@
 //! OCI images, from registries, layouts and the archives of `docker save`.
-#![allow(unused_variables, missing_docs, clippy::all)] // SEAM: the bodies are to be written.
 
+mod archive;
+mod auth;
+mod blob;
+mod client;
+mod download;
+mod ecr;
+mod files;
+mod guard;
+mod manifest;
+mod remote;
+mod retry;
 mod settings;
+mod source;
 
-use std::{fs::File, io::Write, path::Path};
+use std::{fs::File, path::Path, sync::Arc};
 
 use hotbed_protocol::image::{Credentials, Reference};
 
-pub use self::settings::RegistrySettings;
+pub use self::{
+    blob::{Blob, decompress},
+    client::Registries,
+    settings::RegistrySettings,
+};
+pub(crate) use self::{download::Sink, manifest::Part, remote::Remote, retry::Failure};
+use self::{files::Files, source::Source};
 use crate::overlaybd;
 
 /// Why an image cannot be had.
@@ -21,16 +38,22 @@ pub enum Error {
     Unavailable(String),
 }
 
-/// A node's way to registries. Clones share their connections.
-#[derive(Debug, Clone)]
-pub struct Registries;
+impl Error {
+    /// The same error, with what it is about in front.
+    pub(crate) fn about(self, subject: impl std::fmt::Display) -> Self {
+        match self {
+            Self::Refused(cause) => Self::Refused(format!("{subject}: {cause}")),
+            Self::Unavailable(cause) => Self::Unavailable(format!("{subject}: {cause}")),
+        }
+    }
+}
+
+/// Text from a registry or an archive, cut short and without control characters, as an error may quote it.
+pub(crate) fn quote(text: &str) -> String {
+    text.chars().take(200).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
 
 impl Registries {
-    /// It sends nothing.
-    pub fn new(settings: &RegistrySettings) -> Result<Self, Error> {
-        Ok(Self)
-    }
-
     /// Reads the manifest and the configuration for linux/amd64. Only a `trusted` name may be on any private address.
     pub async fn open(
         &self,
@@ -38,15 +61,24 @@ impl Registries {
         credentials: Option<&Credentials>,
         trusted: bool,
     ) -> Result<Image, Error> {
-        Err(Error::Refused("SEAM".into()))
+        let remote = Arc::new(Remote::new(self, reference, credentials, trusted));
+        let source = Source::Remote(remote.clone());
+        let image = async {
+            let (digest, top) = remote.manifest(reference.version()).await?;
+            source.resolve(digest, &top).await
+        };
+        image.await.map_err(|error| error.about(source.subject()))
     }
 }
 
 /// What an image says of its commands.
 #[derive(Debug, Clone, Default)]
 pub struct Config {
+    /// Its variables, in order.
     pub env: Vec<(String, String)>,
+    /// A name or a number, perhaps with a group.
     pub user: Option<String>,
+    /// Where they start.
     pub workdir: Option<String>,
 }
 
@@ -64,26 +96,42 @@ pub struct Layer {
 pub struct Image {
     /// Stands for its layers and its configuration.
     pub digest: String,
+    /// What it says of its commands.
     pub config: Config,
     /// The lowest first.
     pub layers: Vec<Layer>,
+    /// Where each layer is in `source`.
+    parts: Vec<Part>,
+    source: Source,
 }
 
 impl Image {
     /// Reads an OCI layout's folder, or an archive as [`Self::from_archive`] does. It blocks.
     pub fn from_path(path: &Path, scratch: &Path) -> Result<Self, Error> {
-        Err(Error::Refused("SEAM".into()))
+        archive::read(format!("cannot read the image in {}", path.display()), || {
+            let file = File::open(path).map_err(|error| Error::Refused(error.to_string()))?;
+            if path.is_dir() { Ok(Files::Folder(path.into())) } else { Files::index(file, scratch) }
+        })
     }
 
     /// Reads a tar, compressed or not, of an OCI layout or from `docker save`. Files in the folder `scratch` have no
     /// names. It blocks.
     pub fn from_archive(archive: File, scratch: &Path) -> Result<Self, Error> {
-        Err(Error::Refused("SEAM".into()))
+        archive::read("cannot read the image's archive".into(), || Files::index(archive, scratch))
     }
 
     /// What it takes to read it on demand, if its layers are overlaybd's. They cannot be fetched then.
     pub async fn overlaybd(&self) -> Result<Option<overlaybd::Descriptor>, Error> {
-        Ok(None)
+        let descriptor = async {
+            match (overlaybd::layers_of(&self.parts)?, &self.source) {
+                (None, _) => Ok(None),
+                (Some(parts), Source::Remote(remote)) => overlaybd::describe(remote, &parts).await.map(Some),
+                (Some(_), Source::Files { .. }) => {
+                    Err(Error::Refused("overlaybd layers are read from a registry; push the image to one".into()))
+                }
+            }
+        };
+        descriptor.await.map_err(|error| error.about(self.source.subject()))
     }
 
     /// Gets a layer, checked against its digest, into a file with no name in the folder `scratch`. `on_bytes` is told
@@ -94,22 +142,13 @@ impl Image {
         scratch: &Path,
         on_bytes: &(dyn Fn(u64) + Send + Sync),
     ) -> Result<Blob, Error> {
-        Err(Error::Refused("SEAM".into()))
+        let subject = format!("{}: layer {} of {}", self.source.subject(), layer + 1, self.layers.len());
+        let Some((part, layer)) = self.parts.get(layer).zip(self.layers.get(layer)) else {
+            return Err(Error::Refused("there is no such layer".into()).about(subject));
+        };
+        match self.source.layer(part, scratch, on_bytes).await {
+            Ok(stored) => Ok(Blob { stored, diff_id: layer.diff_id.clone(), subject }),
+            Err(error) => Err(error.about(subject)),
+        }
     }
-}
-
-/// A layer on this node, as it was stored.
-#[derive(Debug)]
-pub struct Blob;
-
-impl Blob {
-    /// Writes its plain tar to `out`, and then fails unless that had its `diff_id`. It blocks.
-    pub fn unpack(self, out: &mut dyn Write) -> Result<(), Error> {
-        Err(Error::Refused("SEAM".into()))
-    }
-}
-
-/// Writes an archive to `out`, without its gzip or zstd if it has either. It blocks.
-pub fn decompress(archive: File, out: &mut dyn Write) -> Result<(), Error> {
-    Err(Error::Refused("SEAM".into()))
 }
