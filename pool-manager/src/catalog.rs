@@ -2,6 +2,7 @@
 
 mod builds;
 mod keys;
+mod lookup;
 mod sandboxes;
 mod snapshots;
 mod template;

@@ -96,7 +96,8 @@ impl Manager {
         let builds = self.templates.shelf().totals(name).builds;
         if !force && sandboxes.len() + builds > 0 {
             return Err(conflict(format!(
-                "tenant {name:?} still has sandboxes ({}) or snapshots and builds ({builds}); force deletes them with it",
+                "tenant {name:?} still has sandboxes ({}) or snapshots ({builds}), counting those of its templates; \
+                 force deletes them with it",
                 sandboxes.len()
             )));
         }

@@ -229,9 +229,10 @@ def test_logs_are_the_same_in_both_versions_and_can_be_narrowed(node, shared_san
 
 
 def test_base_is_found_by_name_tag_build_and_id(node, create):
-    [entry] = node.http.get("/templates").json()
+    # It is the oldest, whatever other tests have built.
+    entry = node.http.get("/templates").json()[0]
     template_id, build_id = entry["templateID"], str(uuid.UUID(entry["buildID"]))
-    assert node.http.get("/v2/templates").json() == [entry]
+    assert node.http.get("/v2/templates").json()[-1] == entry
     for name in ("base", "BASE", "base:default", "default/base", f"base:{build_id}", template_id):
         assert Template.exists(name), name
     for name in ("nosuch", "base:nosuch", "other/base", f"base:{uuid.uuid4()}"):
@@ -240,7 +241,7 @@ def test_base_is_found_by_name_tag_build_and_id(node, create):
 
     info = Template.get_info("base")
     assert (info.template_id, info.spawn_count) == (template_id, entry["spawnCount"] + 1)
-    assert [listed.template_id for listed in Template.list().next_items()] == [template_id]
+    assert Template.list().next_items()[-1].template_id == template_id
     assert [(tag.tag, tag.build_id) for tag in Template.get_tags(template_id)] == [("default", build_id)]
     assert [build.build_id for build in Template.list_builds("base").next_items()] == [build_id]
     assert [build["buildID"] for build in node.http.get("/templates/base").json()["builds"]] == [build_id]

@@ -138,9 +138,7 @@ def test_an_oversized_body_is_refused_with_the_limit_however_it_is_sent(node):
 @pytest.mark.parametrize(
     ("route", "feature"),
     [
-        ("POST /v3/templates", "building"),
-        ("PATCH /v2/templates/base", "changing templates"),
-        ("GET /templates/base/builds/x/status", "building"),
+        ("POST /templates", "first build system"),
         ("GET /volumes", "volumes"),
         ("POST /secrets", "secrets"),
     ],
@@ -168,6 +166,10 @@ def test_a_route_for_something_unbuilt_is_refused_by_name(node, route, feature):
         ("POST /sandboxes/nosuch/fork", 404, '"nosuch" was not found'),
         ("POST /sandboxes/nosuch/rollback", 400, "snapshotID"),
         ("DELETE /templates/base", 403, "cannot be deleted"),
+        ("PATCH /v2/templates/base", 403, "cannot be changed"),
+        ("POST /v3/templates", 400, "needs a name"),
+        ("POST /sandboxes-cold", 400, "missing field `image`"),
+        ("PUT /uploads/default/0", 401, "link is not valid"),
         ("GET /sandboxes/metrics", 400, "sandbox_ids"),
         ("PUT /templates/base/pool", 400, "missing field `size`"),
         ("GET /templates/bose/pool", 404, 'did you mean "base"?'),

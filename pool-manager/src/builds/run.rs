@@ -69,12 +69,10 @@ impl Manager {
                 }
             }
         }
-        prefers.extend(last.clone().filter(|_| !insists));
-        if let Some(place) =
-            prefers.iter().position(|node| Some(node) == last.as_ref()).filter(|&at| at + 1 < prefers.len())
-        {
-            // It has both the parent and the cached steps.
-            prefers[..=place].rotate_right(1);
+        // The node of the last build comes first if it has the parent too.
+        match prefers.iter().position(|node| Some(node) == last.as_ref()) {
+            Some(place) => prefers[..=place].rotate_right(1),
+            None => prefers.extend(last.filter(|_| !insists)),
         }
         Request { tenant: errand.job.tenant.clone(), is_urgent: errand.job.is_urgent, prefers, insists }
     }

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Manager,
     admission::MAX_METADATA_PAIRS,
-    catalog::{self, Filter, Position},
+    catalog::{self, Filter, Kind, Position},
     error::Result,
 };
 
@@ -64,8 +64,11 @@ pub(super) async fn v2(State(manager): App, Tenant(tenant): Tenant, mut params: 
     {
         filter.paused = Some(*first == SandboxState::Paused);
     }
-    if let Some(template) = template {
-        let shelf = manager.templates.shelf();
+    let shelf = manager.templates.shelf();
+    // A sandbox that was started from an image shows such an id.
+    if let Some(derived) = template.as_ref().and_then(|id| shelf.get(id)).filter(|it| it.kind == Kind::Derived) {
+        filter.template_id = Some(derived.id.clone());
+    } else if let Some(template) = template {
         let Ok(found) = shelf.find(&tenant, &template) else { return Ok(Page { entries: Vec::new(), next: None }) };
         filter.template_id = Some(found.template.id.clone());
         filter.build_id = found.pinned().then(|| found.build.id.clone());

@@ -33,6 +33,8 @@ async fn an_image_is_built_once_for_each_tenant_however_many_ask_or_leave_and_al
     assert!(replies.iter().all(|(status, body)| *status == 201 && body["templateID"] == job.order.template_id));
     assert_eq!((runner.workshop.count(), runner.vms.lock().len()), (2, 3));
     assert_eq!((rig.spawn(&job.order.template_id).await.0, &rig.get("/v2/templates").await.1[2]), (404, &Value::Null));
+    let listed = rig.get(&format!("/v2/sandboxes?template={}", job.order.template_id)).await.1;
+    assert_eq!(listed.as_array().unwrap().len(), 3);
 
     *runner.workshop.by_hand.lock() = false;
     let rig = Rig::open(rig.stop().await, Settings::default()).await;
