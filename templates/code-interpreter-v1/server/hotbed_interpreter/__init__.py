@@ -1,0 +1,1 @@
+"""The server that E2B's code interpreter SDKs speak to."""

@@ -1,0 +1,1 @@
+"""What runs in a Python kernel's process, beside the user's code."""
