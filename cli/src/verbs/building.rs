@@ -72,6 +72,7 @@ impl Plan {
             start_cmd,
             ready_cmd,
             keep_env: Some(true),
+            default_user: dockerfile.map(|_| "root".into()),
             ..StartBuild::default()
         };
         let is_in_registry = matches!(recipe.from, Origin::Image(_));
