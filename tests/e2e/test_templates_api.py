@@ -3,11 +3,13 @@
 import json
 import secrets
 import shutil
+import ssl
 
+import httpx
 import pytest
 from e2b import Sandbox, SandboxException, Template, TemplateException
 
-from harness import ROOT, SLOWDOWN, TARGET
+from harness import ROOT, SLOWDOWN, TARGET, ports
 
 MODULES = TARGET / "js/node_modules"
 
@@ -98,6 +100,20 @@ def test_e2bs_cli_creates_lists_publishes_and_deletes_a_template(node, tenant, t
 
     e2b("delete", "--yes", "tool")
     assert listed() == []
+
+
+def test_an_upload_link_leads_back_through_an_edge_with_tls(node, tenant, tmp_path):
+    (owner, key), digest, archive = tenant(), "a" * 64, secrets.token_bytes(8 << 20)
+    with ports.edge(node, tmp_path) as edge:
+        edge.start("--local-ca")
+        api, context = edge.env()["E2B_API_URL"], ssl.create_default_context(cafile=edge.env()["SSL_CERT_FILE"])
+        with httpx.Client(base_url=api, verify=context, http2=True, timeout=ports.PATIENCE) as web:
+            web.post("/v3/templates", json={"name": "app"}, headers={"X-API-Key": key}).raise_for_status()
+            url = web.get(f"/templates/app/files/{digest}", headers={"X-API-Key": key}).json()["url"]
+            assert url.startswith(f"{api}/uploads/") and url.startswith("https://")
+            assert web.put(url.replace("expires=", "expires=1"), content=archive).status_code == 401
+            assert web.put(url, content=archive).status_code == 200
+    assert (node.data_dir / "uploads" / owner / digest).read_bytes() == archive
 
 
 def test_the_js_sdk_builds_a_template(node, tenant, tmp_path):

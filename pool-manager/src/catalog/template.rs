@@ -7,11 +7,14 @@ use hotbed_protocol::{
     api::BuildStatus,
     node::{Durability, Resources},
 };
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 /// The tag that a bare name means.
 pub(crate) const DEFAULT_TAG: &str = "default";
+/// How long a build's tags are listed before it is started. Harbor waits for whichever build has a tag, and its client
+/// may have died.
+const LISTED_UNSTARTED: SignedDuration = SignedDuration::from_mins(10);
 
 #[derive(Debug, Clone)]
 pub(crate) struct Template {
@@ -152,9 +155,11 @@ impl Template {
     }
 
     /// The tags in service, and then those that only an unfinished build has.
-    pub(crate) fn listed_tags(&self) -> Vec<Tag> {
+    pub(crate) fn listed_tags(&self, now: Timestamp) -> Vec<Tag> {
         let mut tags = self.tags.clone();
-        for draft in self.unfinished() {
+        let (started, opened): (Vec<_>, Vec<_>) = self.unfinished().partition(|draft| draft.started_at.is_some());
+        let opened = opened.into_iter().filter(|draft| now < draft.created_at + LISTED_UNSTARTED);
+        for draft in started.into_iter().chain(opened) {
             for tag in &draft.wish.tags {
                 if tags.iter().all(|listed| &listed.tag != tag) {
                     let (build_id, created_at) = (draft.id.clone(), draft.created_at);

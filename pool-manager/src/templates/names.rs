@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 
 use super::Shelf;
 use crate::{
-    catalog::Template,
+    catalog::{self, Template},
     error::{ApiError, Result},
 };
 
@@ -75,7 +75,7 @@ pub(super) fn check_room(template: &Template, tags: &[String]) -> Result<()> {
     if let Some(tag) = tags.iter().find(|tag| ids.contains(tag)) {
         return Err(ApiError::invalid(format!("the tag {tag:?} is the id of one of the template's builds")));
     }
-    let listed = template.listed_tags();
+    let listed = template.listed_tags(catalog::now());
     let new = tags.iter().filter(|&tag| listed.iter().all(|known| &known.tag != tag)).count();
     if new > 0 && listed.len() + new > MAX_TAGS_OF_A_TEMPLATE {
         let name = template.name();

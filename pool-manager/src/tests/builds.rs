@@ -170,6 +170,10 @@ async fn a_build_that_is_never_started_expires_and_counts_until_then() {
     let after =
         async |hours| rig.manager.tidy_builds(Timestamp::now() + SignedDuration::from_hours(hours)).await.unwrap();
     after(1).await;
+    let template = rig.manager.templates.shelf().get(&build.template_id).unwrap();
+    let listed =
+        [1, 11].map(|minutes| template.listed_tags(Timestamp::now() + SignedDuration::from_mins(minutes)).len());
+    assert_eq!(listed, [1, 0]);
     assert_eq!(ann.post("/v3/templates", json!({ "name": "app" })).await.1["error_code"], "quota_builds");
     after(3).await;
     assert!(ann.ended(&build).await["reason"]["message"].as_str().unwrap().contains("not started within 2h"));

@@ -6,7 +6,7 @@ use hotbed_protocol::{
     node::Resources,
 };
 
-use crate::catalog::{Build, DEFAULT_TAG, Draft, Template, Traits};
+use crate::catalog::{self, Build, DEFAULT_TAG, Draft, Template, Traits};
 
 #[derive(Clone, Copy)]
 pub(super) struct Shown<'a> {
@@ -50,7 +50,7 @@ impl<'a> Shown<'a> {
     }
 
     pub(super) fn tags(self) -> Vec<api::Tag> {
-        let tags = if self.is_own() { self.template.listed_tags() } else { self.template.tags.clone() };
+        let tags = if self.is_own() { self.template.listed_tags(catalog::now()) } else { self.template.tags.clone() };
         tags.into_iter().map(|it| api::Tag { tag: it.tag, build_id: it.build_id, created_at: it.created_at }).collect()
     }
 
