@@ -5,4 +5,16 @@ from .node import Node, Server
 from .setup import FIXTURES, HOTBED, IN_LAB, ROOT, SLOWDOWN, TARGET, wait_for
 from .witness import Witness
 
-__all__ = ["FIXTURES", "HOTBED", "IN_LAB", "ROOT", "SLOWDOWN", "TARGET", "Cluster", "Node", "Server", "Witness", "wait_for"]
+__all__ = [
+    "FIXTURES",
+    "HOTBED",
+    "IN_LAB",
+    "ROOT",
+    "SLOWDOWN",
+    "TARGET",
+    "Cluster",
+    "Node",
+    "Server",
+    "Witness",
+    "wait_for",
+]
