@@ -33,6 +33,9 @@ const MORE_COMMANDS: &str = "bunzip2 bzip2 clear cmp diff dmesg free hexdump hos
     wget which xz";
 
 const PROFILE: &str = include_str!("profile.sh");
+/// For an image that has none.
+const PLAIN_PROFILE: &str =
+    "for script in /etc/profile.d/*.sh; do\n    [ ! -r \"$script\" ] || . \"$script\"\ndone\nunset script\n";
 const KEEP_PATH: &str = "# See /etc/profile.\nPATH=${hotbed_path:-$PATH}\nunset hotbed_path\n";
 /// sudo would otherwise look the host's name up, and give each command a terminal of its own.
 const SUDO_RULE: &str = "user ALL=(ALL:ALL) NOPASSWD: ALL\nDefaults !fqdn, !use_pty\n";
@@ -153,6 +156,8 @@ fn wrap_profile() -> io::Result<()> {
     if !own.as_ref().is_some_and(|text| text.starts_with(b"# Hotbed ")) {
         if own.is_some() {
             fs::rename("/etc/profile", "/etc/profile.image")?;
+        } else {
+            write_file("/etc/profile.image", PLAIN_PROFILE.as_bytes())?;
         }
         write_file("/etc/profile", PROFILE.as_bytes())?;
     }

@@ -1,29 +1,19 @@
 # Hotbed starts a login shell for every command. This runs the image's own profile in silence, and keeps the PATH that
 # the caller gave. /etc/profile.d/00-hotbed.sh puts that back before the other scripts there add to it.
 hotbed_path=$PATH
-hotbed_profile() {
-    if [ -r /etc/profile.image ]; then
-        . /etc/profile.image
-        return
-    fi
-    for hotbed_script in /etc/profile.d/*.sh; do
-        if [ -r "$hotbed_script" ]; then
-            . "$hotbed_script"
-        fi
-    done
-}
-case $- in
-    *i*) hotbed_profile ;;
-    *) hotbed_profile >/dev/null 2>&1 ;;
-esac
+if [ -r /etc/profile.image ]; then
+    case $- in
+        *i*) . /etc/profile.image ;;
+        *) . /etc/profile.image >/dev/null 2>&1 ;;
+    esac
+fi
 if [ -n "${hotbed_path-}" ]; then
     case ":$PATH:" in
         *":$hotbed_path:"*) ;;
         *) PATH="$hotbed_path:$PATH" ;;
     esac
 fi
-unset hotbed_path hotbed_script
-unset -f hotbed_profile
+unset hotbed_path
 if [ -d "$HOME/.local/bin" ]; then
     case ":$PATH:" in
         *":$HOME/.local/bin:"*) ;;

@@ -32,10 +32,10 @@ mkdir -p $work/lists/partial $work/archives/partial
 apt="$0 -q -o Dir::State::Lists=$work/lists -o Dir::Cache=$work -o Dir::Cache::pkgcache=pkgcache.bin
     -o Acquire::Languages=none -o Acquire::Retries=1 -o Acquire::http::Timeout=20 -o Acquire::https::Timeout=20"
 export DEBIAN_FRONTEND=noninteractive
-failure=1
+failure=
 $apt -o APT::Update::Error-Mode=any update || failure=75
 $apt -o Dpkg::Use-Pty=0 -o Dpkg::Options::=--force-confold -o Dpkg::Options::=--force-unsafe-io \
-    install --yes --no-install-recommends "$@" || exit $failure
+    install --yes --no-install-recommends "$@" || exit ${failure:-$?}
 rm -rf $work"#;
 const DNF: &str = r#"
 "$0" -y --setopt=install_weak_deps=0 --setopt=timeout=20 --setopt=retries=2 install "$@"

@@ -13,8 +13,8 @@ use std::{
 use rustix::{
     fs::{
         AtFlags, CWD, Dir, FileType, Gid, Mode, OFlags, ResolveFlags, Timespec, Timestamps, Uid, XattrFlags, chmodat,
-        chownat, fchmod, fchown, flistxattr, fremovexattr, fsetxattr, fstat, futimens, linkat, lsetxattr, mkdirat,
-        mknodat, openat, openat2, statat, symlinkat, unlinkat, utimensat,
+        chownat, fchmod, fchown, fgetxattr, flistxattr, fremovexattr, fsetxattr, fstat, futimens, linkat, lsetxattr,
+        mkdirat, mknodat, openat, openat2, statat, symlinkat, unlinkat, utimensat,
     },
     io::Errno,
     process::umask,
@@ -35,8 +35,8 @@ const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLO
 pub(super) struct Folder {
     pub(super) fd: OwnedFd,
     pub(super) inode: u64,
-    /// Whether what is made in it gets its group.
-    passes_group_on: bool,
+    /// Whether what is made in it gets its group, or its default permissions.
+    passes_rights_on: bool,
 }
 
 pub(super) struct Tree {
@@ -89,7 +89,8 @@ impl Folder {
 
     fn new(fd: OwnedFd) -> rustix::io::Result<Self> {
         let stat = fstat(&fd)?;
-        Ok(Self { fd, inode: stat.st_ino, passes_group_on: stat.st_mode & libc::S_ISGID != 0 })
+        let has_defaults = matches!(fgetxattr(&fd, c"system.posix_acl_default", &mut [0_u8; 1]), Err(Errno::RANGE));
+        Ok(Self { fd, inode: stat.st_ino, passes_rights_on: has_defaults || stat.st_mode & libc::S_ISGID != 0 })
     }
 
     pub(super) fn names(&self) -> io::Result<Vec<Vec<u8>>> {
@@ -161,10 +162,10 @@ impl Tree {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let file = File::from(self.replace(&parent, name, || openat(at, name, flags, mode))?);
                 archive.fill(&file, *len, extents)?;
-                if entry.owner != ROOT || parent.passes_group_on {
+                if entry.owner != ROOT || parent.passes_rights_on {
                     fchown(&file, uid, gid)?;
                 }
-                if entry.mode > 0o777 {
+                if entry.mode > 0o777 || parent.passes_rights_on {
                     fchmod(&file, mode)?;
                 }
                 set_xattrs(entry, |key, value| fsetxattr(&file, key, value, XattrFlags::empty()))?;

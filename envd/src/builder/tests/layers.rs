@@ -40,6 +40,17 @@ fn every_kind_of_entry_keeps_its_owner_mode_time_and_attributes() {
 }
 
 #[test]
+fn a_folders_default_permissions_do_not_change_a_files_mode() {
+    // Version 2, then the entries of the owner, the group and the others. Only the owner may do anything.
+    let private =
+        [&[2, 0, 0, 0][..], &[[1, 7], [4, 0], [32, 0]].map(|[who, may]| [who, 0, may, 0, 255, 255, 255, 255]).concat()]
+            .concat();
+    let image = Image::of(&[folder("d").record("SCHILY.xattr.system.posix_acl_default", &private), file("d/f", "")]);
+    assert_eq!(xattr(&image.root.join("d"), "system.posix_acl_default"), Some(private));
+    assert_eq!(image.rights("d/f"), (0, 0, 0o644));
+}
+
+#[test]
 fn a_whiteout_removes_only_what_is_below_its_layer() {
     let image = Image::of(&[file("a", ""), file("d/e/f", ""), symlink("l", "kept"), file("kept/x", ""), file("b", "")]);
     let gone = [".wh.a", ".wh.d", ".wh.l", ".wh.absent", "absent/.wh.x", ".wh.b", ".wh..wh.plnk/1"];
