@@ -1,6 +1,7 @@
 """What the files of an image become in a sandbox, and what an image gets that has no shell, no user or no tools."""
 
 import json
+import re
 import struct
 
 import pytest
@@ -107,6 +108,13 @@ def test_layers_add_replace_and_hide_files(busybox):
 
 def test_a_layer_may_have_more_files_than_a_new_filesystem_holds(busybox):
     assert run(busybox, "ls -R /many | grep -c '^[0-9]'") == [str(MANY + MANY // 1000)]
+
+
+def test_a_layer_that_outgrows_the_disk_says_what_to_raise(node, registry):
+    name = registry.push(images.busybox(layer(file("large", bytes(300 << 20)))), "large:1")
+    refusal = node.http.post("/sandboxes-cold", json={"image": name, "diskSizeMB": 300}, timeout=LIFETIME)
+    assert refusal.is_client_error
+    assert re.search(r'cannot write "large": No space left.*raise diskSizeMB', refusal.json()["message"])
 
 
 def test_a_program_keeps_its_capabilities(busybox):
