@@ -4,10 +4,14 @@ import pytest
 from e2b import Sandbox, Template
 
 from harness import SLOWDOWN, debian, images, wait_for
+from harness.builds import build
 from harness.internet import Internet
 from harness.registry import Registry
 
 LIFETIME = 900 * SLOWDOWN
+# dockerd gives a containerd of its own 15 s to start, which an emulated guest on a busy host can miss.
+START = "containerd & until [ -S /run/containerd/containerd.sock ]; do sleep 1; done; exec dockerd"
+READY = "[ -S /run/docker.sock ] && docker info >/dev/null"
 # Notes each name that the sandbox has had, as the container sees it.
 FOLLOW = "while true; do cat /sandbox-name >>/out/names; sleep 0.2; done"
 
@@ -24,7 +28,7 @@ def docker(node):
     root = images.layer(images.file("busybox.tar", images.tar(*images.busybox_entries())))
     with Internet(), Registry() as registry:
         template = Template().from_image(registry.push(debian.image(debian.docker_layer(), root), "docker:1"))
-        Template.build(template.set_user("root").set_start_cmd("dockerd", "docker info >/dev/null 2>&1"), "docker")
+        build(node, template.set_user("root").set_start_cmd(START, READY), "docker", memory_mb=1024)
         with Sandbox.create("docker", timeout=LIFETIME) as sandbox:
             run(sandbox, "docker import /busybox.tar busybox")
             yield sandbox

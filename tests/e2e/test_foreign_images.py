@@ -8,6 +8,7 @@ import pytest
 from e2b import CommandExitException, PtySize, Sandbox, Template
 
 from harness import SLOWDOWN, debian, images
+from harness.builds import SMALL
 from harness.images import device, fifo, file, folder, hardlink, layer, opaque, symlink, whiteout
 from harness.internet import Internet
 from harness.registry import Registry
@@ -57,8 +58,8 @@ def registry(node):
         yield own
 
 
-def start(name, template, **options):
-    Template.build(template, name, **options)
+def start(name, template):
+    Template.build(template, name, **SMALL)
     return Sandbox.create(name, timeout=LIFETIME)
 
 
@@ -164,7 +165,7 @@ def test_a_debian_image_gets_sudo_curl_git_and_certificates(registry):
             url = internet.add_repository("demo", {"a": "cloned"})
             assert run(sandbox, f"git clone -q {url} && cat demo/a") == ["cloned"]
             assert run(sandbox, "ss -Hltn sport 49983 | wc -l; pgrep -c ^no-such$ || true") == ["1", "0"]
-            assert run(sandbox, "find /var/cache /var/lib/apt -name '*.deb' -o -name '*Packages*'") == []
+            assert run(sandbox, "sudo find /var/cache /var/lib/apt -name '*.deb' -o -name '*Packages*'") == []
 
             # A program that was started before the sandbox was can ask for its variables, unless it is a stranger's.
             answers = [run(sandbox, f"{ASK_FOR_VARIABLES} {uid}", user="root") for uid in (0, 1000, 65534)]
