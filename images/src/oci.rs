@@ -9,10 +9,14 @@ mod ecr;
 mod files;
 mod guard;
 mod manifest;
+#[cfg(test)]
+pub(crate) mod mock;
 mod remote;
 mod retry;
 mod settings;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use std::{fs::File, path::Path, sync::Arc};
 

@@ -7,6 +7,8 @@
 mod layer;
 mod lsmt;
 mod probe;
+#[cfg(test)]
+mod tests;
 mod zfile;
 
 use std::{sync::Arc, thread};

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::{
     Error, Image, Part,
     files::Files,
-    manifest::{Document, UNSTATED, candidates, digest_of, parse},
+    manifest::{Document, UNSTATED, candidates, digest_of, is_mismatch, parse},
     quote,
     source::Source,
 };
@@ -98,7 +98,8 @@ fn only(entries: Vec<Entry>) -> Result<Image, Error> {
                 names.push(name.unwrap_or_else(|| image.digest.clone()));
                 images.push(image);
             }
-            Err(error) => drop(first_error.get_or_insert(error)),
+            Err(error) if is_mismatch(&error) => drop(first_error.get_or_insert(error)),
+            Err(error) => return Err(error),
         }
     }
     if images.len() > 1 {

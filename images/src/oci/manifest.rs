@@ -18,6 +18,14 @@ pub(super) const UNSTATED: u8 = 1;
 const CONFIG_TYPES: [&str; 2] =
     ["application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json"];
 
+const OTHER_PLATFORM: &str = "it has no image for linux/amd64";
+const NO_IMAGE: &str = "it is not an image";
+
+/// Whether an error means only that an entry of an index is not the one for us. Any other must not be passed over.
+pub(super) fn is_mismatch(error: &Error) -> bool {
+    matches!(error, Error::Refused(cause) if cause.starts_with(OTHER_PLATFORM) || cause.starts_with(NO_IMAGE))
+}
+
 pub(super) fn finish(hasher: Sha256) -> String {
     format!("sha256:{}", hex::encode(hasher.finalize()))
 }
@@ -80,7 +88,7 @@ impl Document {
             Fields { manifests: None, config: Some(config), layers } => {
                 let config = Part::new(&config)?;
                 if !CONFIG_TYPES.contains(&config.media_type.as_str()) {
-                    return Err(Error::Refused(format!("it is not an image but a {}", quote(&config.media_type))));
+                    return Err(Error::Refused(format!("{NO_IMAGE} but a {}", quote(&config.media_type))));
                 }
                 Ok(Self::Manifest { config, layers: layers.iter().flatten().map(Part::new).collect::<Result<_, _>>()? })
             }
@@ -123,8 +131,8 @@ pub(super) fn candidates(entries: &[Descriptor]) -> Result<Vec<(u8, Part)>, Erro
 
 fn other_platforms(names: BTreeSet<String>) -> Error {
     Error::Refused(match Vec::from_iter(names).join(", ") {
-        names if names.is_empty() => "its index lists no image".into(),
-        names => format!("it has no image for linux/amd64, only for {}", quote(&names)),
+        names if names.is_empty() => OTHER_PLATFORM.into(),
+        names => format!("{OTHER_PLATFORM}, only for {}", quote(&names)),
     })
 }
 

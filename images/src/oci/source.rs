@@ -8,7 +8,7 @@ use super::{
     Error, Image, Part, Remote,
     download::cannot_keep,
     files::{Files, Slice, room_in},
-    manifest::{Document, MAX_DOCUMENT, UNSTATED, candidates, configuration},
+    manifest::{Document, MAX_DOCUMENT, candidates, configuration, is_mismatch},
 };
 
 /// How many manifests and indexes are read in search of one image. Indexes can nest without end.
@@ -39,26 +39,21 @@ impl Source {
 
     /// The image for linux/amd64 that a manifest is or that an index leads to.
     pub(super) async fn resolve(&self, digest: String, text: &[u8]) -> Result<Image, Error> {
-        let mut to_visit = Vec::new();
+        let (mut to_visit, mut first_mismatch) = (Vec::new(), None);
         let mut outcome = self.visit(digest, text, &mut to_visit).await;
-        let mut first_refusal = None;
-        for _ in 0..MAX_VISITS {
+        for visits in 1.. {
             match outcome {
                 Ok(Some(image)) => return Ok(image),
                 Ok(None) => {}
-                Err(refusal @ Error::Refused(_)) => drop(first_refusal.get_or_insert(refusal)),
-                Err(other) => return Err(other),
+                Err(error) if is_mismatch(&error) => drop(first_mismatch.get_or_insert(error)),
+                Err(error) => return Err(error),
             }
-            let Some((rank, part)) = to_visit.pop() else { break };
-            // One that says that it is for us has no stand-in: what is wrong with it is the error.
-            if rank != UNSTATED {
-                (to_visit, first_refusal) = (Vec::new(), None);
-            }
+            let Some((_, part)) = to_visit.pop().filter(|_| visits < MAX_VISITS) else { break };
             let text = self.manifest(&part).await?;
             outcome = self.visit(part.name, &text, &mut to_visit).await;
         }
         let lost = || Error::Refused(format!("its first {MAX_VISITS} manifests and indexes lead to no image"));
-        Err(first_refusal.unwrap_or_else(lost))
+        Err(first_mismatch.unwrap_or_else(lost))
     }
 
     async fn visit(&self, digest: String, text: &[u8], to_visit: &mut Vec<(u8, Part)>) -> Result<Option<Image>, Error> {

@@ -160,7 +160,12 @@ impl Probe {
             return Ok((within, None));
         }
         let trailer = within.end.saturating_sub(zfile::TRAILER)..within.end;
-        let zfile = layer.stored(remote, trailer, |trailer| ZFile::parse(trailer, &within)).await?;
+        // What is wrong with a trailer that has its checksum is no damage, and another attempt would find it again.
+        let parse = |trailer: &[u8]| {
+            let parsed = ZFile::parse(trailer, &within);
+            if ZFile::check_trailer(trailer)? { Ok(parsed) } else { parsed.map(Ok) }
+        };
+        let zfile = layer.stored(remote, trailer, parse).await?.map_err(malformed)?;
         Ok((within, Some(zfile)))
     }
 

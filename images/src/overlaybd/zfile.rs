@@ -61,8 +61,8 @@ pub(super) struct ZFile {
 }
 
 impl ZFile {
-    /// Reads the trailer of the ZFile that is at `within` in its blob. The number is the table's checksum, if it has one.
-    pub(super) fn parse(trailer: &[u8], within: &Range<u64>) -> Result<(Self, Option<u32>), String> {
+    /// Checks that `trailer` is one, and tells whether a checksum vouches for it.
+    pub(super) fn check_trailer(trailer: &[u8]) -> Result<bool, String> {
         let flags = field::<8>(trailer, 32);
         if !starts(trailer) || flags & KIND_FLAGS != TRAILER_KIND || trailer.len() as u64 != TRAILER {
             return Err("it does not end as a sealed ZFile does".into());
@@ -72,6 +72,12 @@ impl ZFile {
         if has_digests && u64::from(own) != field::<4>(trailer, 28) {
             return Err("its ZFile's trailer does not have its checksum".into());
         }
+        Ok(has_digests)
+    }
+
+    /// Reads the trailer of the ZFile that is at `within` in its blob, and the table's checksum if that has one.
+    pub(super) fn parse(trailer: &[u8], within: &Range<u64>) -> Result<(Self, Option<u32>), String> {
+        let has_digests = Self::check_trailer(trailer)?;
         let codec = match trailer[76] {
             1 => Codec::Lz4,
             2 => Codec::Zstd,
