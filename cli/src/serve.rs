@@ -145,6 +145,8 @@ async fn open_runner(
         limits: settings.limits.clone(),
         memory: settings.memory.clone(),
         registries: settings.registries.clone(),
+        repository: settings.repository.clone(),
+        cache: settings.cache.clone(),
         data_dir: settings.data_dir.clone(),
         envd: ENVD,
         store_command,

@@ -43,6 +43,7 @@ pub(crate) struct Settings {
     pub(crate) builds: hotbed_pool_manager::BuildSettings,
     pub(crate) registries: hotbed_images::oci::RegistrySettings,
     pub(crate) repository: hotbed_images::repository::RepositorySettings,
+    pub(crate) cache: hotbed_images::repository::CacheSettings,
 }
 
 impl Default for Settings {
@@ -61,6 +62,7 @@ impl Default for Settings {
             builds: Default::default(),
             registries: Default::default(),
             repository: Default::default(),
+            cache: Default::default(),
         }
     }
 }
@@ -163,6 +165,7 @@ impl Assignment {
         let sections = settings.pool_manager.check().and(settings.runner.check()).and(settings.guest.check());
         let sections = sections.and(settings.network.check()).and(settings.limits.check()).and(settings.memory.check());
         let sections = sections.and(settings.builds.check()).and(settings.registries.check());
+        let sections = sections.and(settings.repository.check()).and(settings.cache.check());
         sections.map_err(|problem| Error::invalid(origin, problem))?;
         Ok(assignment)
     }

@@ -60,6 +60,12 @@ pub enum Error {
     /// An image cannot be had.
     #[error(transparent)]
     Image(#[from] crate::oci::Error),
+    /// The repository failed, also after retries.
+    #[error("the repository: {0}")]
+    Repository(String),
+    /// The bytes have to be fetched, and the caller would not wait.
+    #[error("the bytes are not on this node")]
+    Miss,
     /// The store refused a request.
     #[error("the store: {0}")]
     Store(String),

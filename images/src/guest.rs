@@ -126,6 +126,11 @@ impl Assets {
         self.dir.join(TOOLKIT_FILE)
     }
 
+    /// Where nodes keep [`Self::root_layer`] compressed, once the first of them has uploaded it.
+    pub fn packs(&self) -> PathBuf {
+        self.dir.join("packs")
+    }
+
     /// The folder that holds [`Self::root_layer`] and [`Self::blank_layer`].
     pub fn layers(&self) -> LayerDir {
         LayerDir::new(self.dir.join("layers"))

@@ -1,4 +1,4 @@
-//! Bytes at rest: layers, snapshots, the store that serves them to VMMs, and the guest's kernel and base image.
+//! Bytes at rest: layers, snapshots, their repository, the store that serves them to VMMs, and the guest's kernel and base image.
 //!
 //! Everything here blocks. Call it from a thread that may.
 
@@ -8,6 +8,7 @@ pub mod guest;
 pub mod layer;
 pub mod oci;
 pub mod overlaybd;
+pub mod parallel;
 pub mod repository;
 pub mod snapshot;
 pub mod store;

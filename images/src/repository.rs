@@ -1,5 +1,175 @@
-//! Where committed snapshots are kept.
+//! Where committed snapshots are kept: named objects in a folder or a bucket. `docs/repository.md` describes them.
 
+mod collect;
+mod entries;
+mod holds;
+mod posix;
+mod s3;
 mod settings;
 
-pub use self::settings::{Backend, RepositorySettings};
+use std::{
+    fmt,
+    ops::Range,
+    path::Path,
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+use serde::{Serialize, de::DeserializeOwned};
+
+pub use self::{
+    collect::Collector,
+    entries::Shelf,
+    holds::Holds,
+    settings::{Backend, CacheSettings, RepositorySettings},
+};
+use crate::{Context, Error, snapshot::hash};
+
+pub(crate) const LAYERS: &str = "layers";
+const HOLDS: &str = "holds";
+const CONDEMNED: &str = "condemned";
+const WORKING_SETS: &str = "working-sets";
+
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LAST_PAUSE: Duration = Duration::from_secs(5);
+
+/// Why one attempt failed.
+#[derive(Debug)]
+enum Fault {
+    /// Another may succeed.
+    Passing(String),
+    Lasting(String),
+}
+
+/// An object in a listing.
+#[derive(Debug)]
+struct Listed {
+    /// Without its folder.
+    name: String,
+    modified: SystemTime,
+    /// Changes whenever its bytes do.
+    version: String,
+}
+
+impl Listed {
+    fn is_older_than(&self, age: Duration) -> bool {
+        self.modified.elapsed().is_ok_and(|elapsed| elapsed > age)
+    }
+}
+
+/// A backend. A key is `folder/name`. An object is replaced whole or not at all, and every call that begins after a
+/// change has returned sees that change.
+trait Objects: Send + Sync + fmt::Debug {
+    /// Returns once the object is durable.
+    fn put(&self, key: &str, bytes: &Bytes) -> Result<(), Fault>;
+    /// Makes a file that never changes the object, and says whether it could.
+    fn link(&self, _key: &str, _file: &Path) -> bool {
+        false
+    }
+    fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Bytes>, Fault>;
+    fn list(&self, folder: &str) -> Result<Vec<Listed>, Fault>;
+    /// A missing object is no error.
+    fn delete(&self, key: &str) -> Result<(), Fault>;
+    /// Removes what writes that never ended have left.
+    fn tidy(&self) {}
+}
+
+/// A backend, with retries.
+#[derive(Debug)]
+pub struct Repository {
+    objects: Box<dyn Objects>,
+    attempts: u32,
+}
+
+impl Repository {
+    /// The repository of the node whose data directory is `data_dir`. It sends nothing.
+    pub fn open(settings: &RepositorySettings, data_dir: &Path) -> Result<Self, Error> {
+        let objects: Box<dyn Objects> = match settings.backend {
+            Backend::PosixFs => Box::new(posix::Folder::open(settings.folder(data_dir))?),
+            Backend::S3 => Box::new(s3::Bucket::open(settings)?),
+        };
+        Ok(Self { objects, attempts: settings.attempts })
+    }
+
+    /// A folder that is no node's repository.
+    pub(crate) fn in_folder(path: &Path) -> Result<Self, Error> {
+        Ok(Self { objects: Box::new(posix::Folder::open(path.to_owned())?), attempts: 1 })
+    }
+
+    pub(crate) fn put(&self, key: &str, bytes: impl Into<Bytes>) -> Result<(), Error> {
+        let bytes = bytes.into();
+        self.retry("write", key, || self.objects.put(key, &bytes))
+    }
+
+    /// Stores `bytes`, which are those of `file`, without a copy where that is possible.
+    pub(crate) fn put_file(&self, key: &str, file: &Path, bytes: Vec<u8>) -> Result<(), Error> {
+        if self.objects.link(key, file) { Ok(()) } else { self.put(key, bytes) }
+    }
+
+    /// What `check` makes of an object, or of a range of it. Bytes that it finds damaged are fetched again.
+    pub(crate) fn get<T>(
+        &self,
+        key: &str,
+        range: Option<Range<u64>>,
+        check: impl Fn(Bytes) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
+        let attempt = || match self.objects.get(key, range.clone())?.map(&check).transpose() {
+            Err(Error::Damaged { reason, .. }) => Err(Fault::Passing(format!("it is damaged: {reason}"))),
+            outcome => Ok(outcome),
+        };
+        self.retry("read", key, attempt)?
+    }
+
+    fn list(&self, folder: &str) -> Result<Vec<Listed>, Error> {
+        self.retry("list", folder, || self.objects.list(folder))
+    }
+
+    fn delete(&self, key: &str) -> Result<(), Error> {
+        self.retry("delete", key, || self.objects.delete(key))
+    }
+
+    /// Stores JSON after a line with its hash.
+    fn put_record(&self, key: &str, record: &impl Serialize) -> Result<(), Error> {
+        let json = serde_json::to_string(record).context("encode", key)?;
+        self.put(key, format!("{}\n{json}", hash(&json)))
+    }
+
+    fn record<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
+        self.get(key, None, |bytes| {
+            let whole = first_line(&bytes).filter(|(sum, json)| *sum == hash(json).as_bytes());
+            let (_, json) = whole.ok_or_else(|| Error::damaged(key.as_ref(), "its checksum does not match"))?;
+            serde_json::from_slice(json).map_err(|error| Error::damaged(key.as_ref(), error))
+        })
+    }
+
+    fn retry<T>(&self, action: &str, key: &str, attempt: impl Fn() -> Result<T, Fault>) -> Result<T, Error> {
+        let (mut tried, mut pause) = (0, FIRST_PAUSE);
+        loop {
+            tried += 1;
+            match attempt() {
+                Ok(done) => return Ok(done),
+                Err(Fault::Passing(reason)) if tried < self.attempts => {
+                    tracing::debug!("cannot {action} {key} in the repository, and will try again: {reason}");
+                    // Nodes that failed together do not come back together.
+                    std::thread::sleep(
+                        pause.mul_f32(0.75 + f32::from(hotbed_protocol::random_bytes::<1>()[0]) / 512.0),
+                    );
+                    pause = LAST_PAUSE.min(pause * 2);
+                }
+                Err(Fault::Passing(reason) | Fault::Lasting(reason)) => {
+                    let often = if tried > 1 { format!(" in {tried} attempts") } else { String::new() };
+                    return Err(Error::Repository(format!("cannot {action} {key}{often}: {reason}")));
+                }
+            }
+        }
+    }
+}
+
+/// The first line, and all after it.
+fn first_line(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let end = bytes.iter().position(|&byte| byte == b'\n')?;
+    Some((&bytes[..end], &bytes[end + 1..]))
+}
+
+#[cfg(test)]
+pub(crate) mod tests;

@@ -132,6 +132,26 @@ impl Manifest {
     pub fn layers(&self) -> impl Iterator<Item = &LayerId> {
         self.memory.iter().chain(self.disks.iter().flat_map(|disk| &disk.layers))
     }
+
+    /// As it is stored: one line.
+    pub fn encode(&self) -> Result<Vec<u8>, Error> {
+        let body = serde_json::value::to_raw_value(self).context("encode", MANIFEST)?;
+        let envelope = Envelope { version: VERSION, manifest_blake3: hash(body.get()), manifest: &body };
+        serde_json::to_vec(&envelope).context("encode", MANIFEST)
+    }
+
+    /// Reads and checks the bytes that were stored at `path`.
+    pub(crate) fn decode(text: &[u8], path: &Path) -> Result<Self, Error> {
+        let Versioned { version } = parse(text, path)?;
+        if version > VERSION {
+            return Err(Error::TooNew { path: path.to_owned(), version });
+        }
+        let envelope: Envelope = parse(text, path)?;
+        if hash(envelope.manifest.get()) != envelope.manifest_blake3 {
+            return Err(Error::damaged(path, "its checksum does not match"));
+        }
+        parse(envelope.manifest.get().as_bytes(), path)
+    }
 }
 
 /// The manifest as it is stored. The checksum covers the text of `manifest`, so that fields can be added to it.
@@ -170,10 +190,12 @@ impl SnapshotDir {
 
     /// Replaces a snapshot's manifest in one step.
     pub fn rewrite(&self, id: &SnapshotId, manifest: &Manifest) -> Result<(), Error> {
-        let dir = self.0.join(id.as_str());
-        let body = serde_json::value::to_raw_value(manifest).context("write in", &dir)?;
-        let envelope = Envelope { version: VERSION, manifest_blake3: hash(body.get()), manifest: &body };
-        files::write_durably(&dir, MANIFEST, &serde_json::to_vec(&envelope).context("write in", &dir)?)
+        files::write_durably(&self.0.join(id.as_str()), MANIFEST, &manifest.encode()?)
+    }
+
+    /// The file `name` beside a snapshot's manifest.
+    pub fn file(&self, id: &SnapshotId, name: &str) -> PathBuf {
+        self.0.join(id.as_str()).join(name)
     }
 
     /// The ids of all snapshots, finished or not.
@@ -184,19 +206,10 @@ impl SnapshotDir {
     /// Reads and checks a snapshot's manifest. One that was never finished has none.
     pub fn manifest(&self, id: &SnapshotId) -> Result<Option<Manifest>, Error> {
         let path = self.0.join(id.as_str()).join(MANIFEST);
-        let text = match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            text => text.context("read", &path)?,
-        };
-        let Versioned { version } = parse(&text, &path)?;
-        if version > VERSION {
-            return Err(Error::TooNew { path, version });
+        match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            text => Manifest::decode(&text.context("read", &path)?, &path).map(Some),
         }
-        let envelope: Envelope = parse(&text, &path)?;
-        if hash(envelope.manifest.get()) != envelope.manifest_blake3 {
-            return Err(Error::damaged(&path, "its checksum does not match"));
-        }
-        parse(envelope.manifest.get().as_bytes(), &path).map(Some)
     }
 
     /// Reads and checks the state of a snapshot's vCPUs and devices.

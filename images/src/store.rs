@@ -14,9 +14,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use client::{Client, Export, ExportName};
+pub use client::{Client, Export, ExportName, Watch};
 pub use server::serve;
-pub use wire::Transport;
+pub use wire::{Configuration, Transport};
 
 use crate::{Error, files, layer::LayerDir};
 
@@ -28,6 +28,7 @@ pub const UBLK_CONTROL: &str = "/dev/ublk-control";
 pub struct Layout {
     /// The node's layers.
     pub layers: PathBuf,
+    data_dir: PathBuf,
     run: PathBuf,
     mount: PathBuf,
 }
@@ -35,7 +36,12 @@ pub struct Layout {
 impl Layout {
     /// The places under the data directory `data_dir`.
     pub fn new(data_dir: &Path) -> Self {
-        Self { layers: data_dir.join("layers"), run: data_dir.join("run"), mount: data_dir.join("run/exports") }
+        Self {
+            layers: data_dir.join("layers"),
+            data_dir: data_dir.to_owned(),
+            run: data_dir.join("run"),
+            mount: data_dir.join("run/exports"),
+        }
     }
 
     /// Frees what a store that has ended left: its mount, its block devices and its writable layers. The VMs that used

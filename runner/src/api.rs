@@ -19,7 +19,7 @@ use hotbed_protocol::{
 };
 use serde::Deserialize;
 
-use crate::{baseline, error::blocking, node::Node, process, sandbox::Guest, tunnel};
+use crate::{baseline, error::blocking, node::Node, process, sandbox::Guest, tunnel, working_set};
 
 pub(crate) fn router(node: Arc<Node>, token: Secret) -> Router {
     Router::new()
@@ -40,6 +40,7 @@ pub(crate) fn router(node: Arc<Node>, token: Secret) -> Router {
         .route("/v1/baselines/{snapshot}", post(measure_baseline))
         .route("/v1/report", get(async |State(node): Shared| Json(node.report())))
         .merge(crate::build::routes())
+        .merge(crate::cache::routes())
         .merge(crate::pressure::routes())
         .layer(middleware::from_fn_with_state(token, authenticate))
         .with_state(node)
@@ -131,7 +132,11 @@ async fn take_snapshot(State(node): Shared, Path(id): Id, Json(request): Json<Ta
 async fn roll_back(State(node): Shared, Path(id): Id, Json(request): Json<Rollback>) -> Answer<Status> {
     let sandbox = node.sandbox(&id, Some(request.epoch))?;
     // The sandbox is there, so this must not read as its being gone.
-    let snapshot = node.snapshot(&request.snapshot).map_err(|error| Error::new(ErrorKind::Invalid, error.message))?;
+    let snapshot = node.snapshot(&request.snapshot).await.map_err(|error| match error.kind {
+        ErrorKind::Unavailable => error,
+        _ => Error::new(ErrorKind::Invalid, error.message),
+    })?;
+    working_set::fetch_ahead(&node.launcher.store, &snapshot);
     Ok(Json(sandbox.roll_back(snapshot.image().await?, request.deadline).await?))
 }
 
@@ -178,5 +183,5 @@ async fn open_tunnel(
 }
 
 async fn measure_baseline(State(node): Shared, Path(snapshot): Path<SnapshotId>) -> Answer<Baseline> {
-    Ok(Json(baseline::measure(&node.launcher, node.snapshot(&snapshot)?.image().await?).await?))
+    Ok(Json(baseline::measure(&node.launcher, node.snapshot(&snapshot).await?.image().await?).await?))
 }

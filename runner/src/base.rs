@@ -147,5 +147,5 @@ async fn build(node: &Node, unbooted: &Image, purpose: Purpose) -> Result<Arc<St
     vm.halt(false).await?;
     let stored = node.library.keep(Key::Snapshot(SnapshotId::random()), vm.capture_stopped(true).await?, purpose);
     drop(vm);
-    stored.reach(Durability::Committed).await.map(|_| stored)
+    stored.reach(Durability::Local).await.map(|_| stored)
 }

@@ -7,7 +7,7 @@ use hotbed_protocol::node::Baseline;
 use tempfile::NamedTempFile;
 
 use crate::{
-    error::{Error, blocking},
+    error::{Error, apart},
     library::{Image, ids},
     pool::stand_in,
     vm::{Launcher, step},
@@ -20,7 +20,7 @@ pub(crate) async fn flatten(launcher: &Arc<Launcher>, image: &Image) -> Result<N
     }
     let (layers, memory, size) =
         (launcher.layers.clone(), ids(&image.memory), u64::from(image.resources.memory_mib) << 20);
-    let flat = blocking(move || {
+    let flat = apart(move || {
         let flat = layers.dir.scratch_file()?;
         layers.dir.stack(&memory, size)?.flatten(flat.path())?;
         // For the jail's user, and QEMU opens it for writing. The folder keeps everybody else out.

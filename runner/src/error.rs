@@ -75,6 +75,12 @@ pub enum Error {
     /// A capture could not be made durable.
     #[error("the capture cannot be saved: {0}")]
     Unsaved(String),
+    /// A capture is on this node's disk, and could not be taken to the repository.
+    #[error("the capture cannot be committed: {0}")]
+    Uncommitted(String),
+    /// The store could not serve a VM, for this reason.
+    #[error("its memory or disk could not be read: {0}")]
+    Unreadable(String),
     /// A build cannot go on, through no fault of the node.
     #[error("{0}")]
     Build(String),
@@ -106,7 +112,8 @@ impl From<Error> for hotbed_protocol::Error {
             Error::Unsupported(_) | Error::Build(_) => ErrorKind::Invalid,
             Error::Images(hotbed_images::Error::Image(oci::Error::Refused(_))) => ErrorKind::Invalid,
             Error::Images(hotbed_images::Error::Image(_)) => ErrorKind::Unavailable,
-            Error::StoreDown | Error::Stopping => ErrorKind::Unavailable,
+            Error::Images(hotbed_images::Error::Repository(_)) => ErrorKind::Unavailable,
+            Error::StoreDown | Error::Stopping | Error::Uncommitted(_) | Error::Unreadable(_) => ErrorKind::Unavailable,
             _ => ErrorKind::Internal,
         };
         Self::from_cause(kind, &error)
@@ -160,4 +167,26 @@ pub(crate) async fn blocking<T: Send + 'static, E: Into<Error> + Send + 'static>
     work: impl FnOnce() -> Result<T, E> + Send + 'static,
 ) -> Result<T, Error> {
     tokio::task::spawn_blocking(work).await.doing("finish a blocking task")?.map_err(Into::into)
+}
+
+/// Runs `work` on a thread of its own, which a stop does not wait for. That suits what waits for the repository.
+pub(crate) async fn apart<T: Send + 'static, E: Into<Error> + Send + 'static>(
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
+) -> Result<T, Error> {
+    let (done, outcome) = tokio::sync::oneshot::channel();
+    let thread = std::thread::Builder::new().name("repository".into());
+    thread.spawn(move || drop(done.send(work()))).doing("start a thread")?;
+    outcome.await.map_err(io::Error::other).doing("finish a blocking task")?.map_err(Into::into)
+}
+
+/// The same at a low priority, which the threads that it starts have too.
+pub(crate) async fn gently<T: Send + 'static, E: Into<Error> + Send + 'static>(
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
+) -> Result<T, Error> {
+    apart(|| {
+        // On Linux that is the calling thread alone.
+        let _ = rustix::process::nice(10);
+        work()
+    })
+    .await
 }

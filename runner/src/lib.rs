@@ -6,6 +6,7 @@ mod base;
 mod baseline;
 mod branch;
 mod build;
+mod cache;
 mod confine;
 mod envd;
 mod error;

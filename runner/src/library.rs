@@ -3,12 +3,13 @@
 mod compaction;
 mod image;
 mod layers;
+mod remote;
 mod stored;
 mod tally;
 
 use std::{
     collections::HashMap,
-    path::Path,
+    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -18,18 +19,20 @@ use std::{
 
 use hotbed_images::{
     layer::LayerDir,
+    repository::{CacheSettings, Holds, Repository, RepositorySettings, Shelf},
     snapshot::{Purpose, SnapshotDir},
     store::Layout,
 };
-use hotbed_protocol::{SandboxId, SnapshotId, node::Durability};
+use hotbed_protocol::{LayerId, NodeId, SandboxId, SnapshotId, node::Durability};
 use parking_lot::Mutex;
 
+use self::remote::Remote;
 pub(crate) use self::{
     image::{Disk, Image},
     layers::{Layers, Lease, ids, shorten},
     stored::{Saved, Stored},
 };
-use crate::error::{Error, blocking, describe};
+use crate::error::{Error, blocking, describe, gently};
 
 /// How often unused layers are looked for.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -43,10 +46,44 @@ pub(crate) enum Key {
     Step(SnapshotId),
 }
 
-/// Everything that is stored. An entry keeps its layers, and leaves only when its manifest has been removed.
+impl Key {
+    fn at(shelf: Shelf, id: SnapshotId) -> Self {
+        match shelf {
+            Shelf::Snapshots => Self::Snapshot(id),
+            Shelf::Pauses => Self::Pause(id.as_str().parse().expect("all kinds of id have one form")),
+            Shelf::Steps => Self::Step(id),
+        }
+    }
+
+    fn place(&self) -> (Shelf, SnapshotId) {
+        match self {
+            Self::Snapshot(id) => (Shelf::Snapshots, id.clone()),
+            Self::Pause(id) => (Shelf::Pauses, id.as_str().parse().expect("all kinds of id have one form")),
+            Self::Step(id) => (Shelf::Steps, id.clone()),
+        }
+    }
+}
+
+/// What a library is opened with.
+pub(crate) struct Plan<'a> {
+    pub(crate) data_dir: PathBuf,
+    pub(crate) node: NodeId,
+    pub(crate) max_layers: u32,
+    pub(crate) repository: &'a RepositorySettings,
+    pub(crate) cache: &'a CacheSettings,
+    /// The base image's layer, and the folder in which its packs are kept ready.
+    pub(crate) prepacked: Option<(LayerId, PathBuf)>,
+}
+
+/// All that is stored on this node. An entry keeps its layers, and leaves only when its manifest has been removed.
 pub(crate) struct Library {
+    pub(crate) node: NodeId,
     pub(crate) layers: Arc<Layers>,
-    shelves: Shelves,
+    data_dir: PathBuf,
+    remote: Arc<Remote>,
+    /// The most committed entries that stay although nothing uses them.
+    max_idle: usize,
+    runtime: tokio::runtime::Handle,
     stored: Mutex<HashMap<Key, Arc<Stored>>>,
     /// Why each manifest that could not be read at the start could not.
     unreadable: Mutex<HashMap<Key, String>>,
@@ -59,48 +96,76 @@ pub(crate) struct Library {
 
 impl Library {
     /// Reads the data directory. No layer is removed before [`Self::keep_house`]. It blocks.
-    pub(crate) fn open(data_dir: &Path, max_layers: u32) -> Result<Self, Error> {
-        let path = Layout::new(data_dir).layers;
+    pub(crate) fn open(plan: Plan) -> Result<Self, Error> {
+        let (data_dir, path) = (&plan.data_dir, Layout::new(&plan.data_dir).layers);
         hotbed_images::files::create_private_dir(&path)?;
-        let dir = LayerDir::new(path);
+        let (dir, repository) = (LayerDir::new(path), Arc::new(Repository::open(plan.repository, data_dir)?));
         dir.remove_scratch_files()?;
-        let layers = Arc::new(Layers::new(dir, max_layers as usize));
+        dir.set_repository(repository.clone());
+        let holds = Holds::new(repository.clone(), &plan.node, dir.uploaded()?);
+        let layers = Arc::new(Layers::new(dir, plan.max_layers as usize, holds, plan.prepacked));
+        remote::check_location(&plan.repository.location(), data_dir, &layers)?;
         let present = layers.lease_all(&layers.dir.ids()?);
-        let [snapshots, pauses, steps] =
-            ["snapshots", "paused", "steps"].map(|name| SnapshotDir::new(data_dir.join(name)));
-        let shelves = Shelves { snapshots, pauses, steps };
-
-        let (mut stored, mut unreadable) = (HashMap::new(), HashMap::new());
-        for key in shelves.keys()? {
-            let (dir, id) = shelves.place(&key);
-            match dir.manifest(&id) {
-                Ok(Some(manifest)) => drop(stored.insert(key, Stored::found(dir, id, manifest, &layers))),
-                Ok(None) => dir.remove(&id)?,
-                Err(error) => {
-                    tracing::error!("{}; until it is deleted, no older layer is collected", describe(&error));
-                    unreadable.insert(key, describe(&error));
-                }
-            }
-        }
-        let in_doubt = Mutex::new(if unreadable.is_empty() { Vec::new() } else { present });
-        Ok(Self {
+        let keep_steps = Duration::from_secs(plan.repository.keep_steps_s.into());
+        let library = Self {
+            node: plan.node,
             layers,
-            shelves,
-            stored: Mutex::new(stored),
-            unreadable: Mutex::new(unreadable),
-            in_doubt,
+            remote: Arc::new(Remote::open(repository, data_dir, keep_steps)?),
+            data_dir: plan.data_dir,
+            max_idle: plan.cache.max_snapshots as usize,
+            runtime: tokio::runtime::Handle::current(),
+            stored: Mutex::default(),
+            unreadable: Mutex::default(),
+            in_doubt: Mutex::default(),
             shares: Mutex::default(),
             changed: true.into(),
-        })
+        };
+        for shelf in Shelf::ALL {
+            library.shelf(shelf).ids()?.into_iter().try_for_each(|id| library.read(Key::at(shelf, id)))?;
+        }
+        if !library.unreadable.lock().is_empty() {
+            *library.in_doubt.lock() = present;
+        }
+        library.entries().iter().for_each(|(_, stored)| stored.start_saving());
+        Ok(library)
+    }
+
+    fn read(&self, key: Key) -> Result<(), Error> {
+        let (dir, id) = self.place(&key);
+        match dir.manifest(&id) {
+            Ok(Some(manifest)) => {
+                let stored = Stored::found(self, &key, manifest);
+                stored.pin(true)?;
+                self.stored.lock().insert(key, stored);
+            }
+            Ok(None) => dir.remove(&id)?,
+            Err(error) => {
+                tracing::error!("{}; until it is deleted, no older layer is collected", describe(&error));
+                self.unreadable.lock().insert(key, describe(&error));
+            }
+        }
+        Ok(())
+    }
+
+    fn shelf(&self, shelf: Shelf) -> SnapshotDir {
+        SnapshotDir::new(self.data_dir.join(shelf.name()))
+    }
+
+    fn place(&self, key: &Key) -> (SnapshotDir, SnapshotId) {
+        let (shelf, id) = key.place();
+        (self.shelf(shelf), id)
+    }
+
+    fn note_change(&self) {
+        self.changed.store(true, Ordering::Release);
     }
 
     /// Keeps `image`, and starts making it durable. Nothing may be stored under `key`.
     pub(crate) fn keep(&self, key: Key, image: Image, purpose: Purpose) -> Arc<Stored> {
-        let (dir, id) = self.shelves.place(&key);
-        let stored = Stored::new(dir, id, image, purpose, &self.layers);
+        let stored = Stored::new(self, &key, image, purpose);
         self.stored.lock().insert(key, stored.clone());
-        self.changed.store(true, Ordering::Release);
-        tokio::spawn(stored.clone().save());
+        self.note_change();
+        stored.start_saving();
         stored
     }
 
@@ -111,11 +176,6 @@ impl Library {
 
     pub(crate) fn get(&self, key: &Key) -> Option<Arc<Stored>> {
         self.stored.lock().get(key).cloned()
-    }
-
-    /// An entry of this node, or else of the repository.
-    pub(crate) async fn find(self: &Arc<Self>, key: &Key) -> Result<Option<Arc<Stored>>, Error> {
-        Ok(self.get(key)) // SEAM
     }
 
     /// Why the manifest under `key` cannot be read, if it cannot.
@@ -133,7 +193,8 @@ impl Library {
         stored.iter().filter(|(key, _)| matches!(key, Key::Snapshot(_))).map(|(_, stored)| stored.clone()).collect()
     }
 
-    /// Removes whatever is under `key`, readable or not. VMs that came from it go on.
+    /// Removes whatever is under `key`, readable or not. VMs that came from it go on. The repository loses it
+    /// later, so this never waits for that.
     pub(crate) async fn discard(self: &Arc<Self>, key: Key) -> Result<(), Error> {
         let stored = self.get(&key);
         if stored.is_none() && self.damage(&key).is_none() {
@@ -141,12 +202,16 @@ impl Library {
         }
         let library = self.clone();
         blocking(move || {
-            let (dir, id) = library.shelves.place(&key);
-            stored.inspect(|stored| stored.stop_writing());
+            let (dir, id) = library.place(&key);
+            stored.iter().for_each(|stored| stored.stop_writing());
+            match stored.filter(|stored| stored.is_builtin()) {
+                Some(builtin) => builtin.pin(false)?,
+                None => library.remote.erase_later(&key),
+            }
             dir.remove(&id)?;
             library.stored.lock().remove(&key);
             library.shares.lock().remove(&key);
-            library.changed.store(true, Ordering::Release);
+            library.note_change();
             let mut unreadable = library.unreadable.lock();
             if unreadable.remove(&key).is_some() && unreadable.is_empty() {
                 library.in_doubt.lock().clear();
@@ -165,8 +230,36 @@ impl Library {
         }
     }
 
-    /// Collects unused layers, tallies the rest and compacts deep stacks, for as long as it is polled. Whatever uses a layer must hold
-    /// its lease by now.
+    /// Removes an entry from this node alone, if the repository has it and nothing uses it. It blocks.
+    pub(crate) fn let_go(&self, key: &Key) -> Result<(), Error> {
+        let mut stored = self.stored.lock();
+        if stored.get(key).is_some_and(|it| is_idle(key, it)) {
+            let (dir, id) = self.place(key);
+            dir.remove(&id)?;
+            stored.remove(key);
+            self.note_change();
+        }
+        Ok(())
+    }
+
+    /// Lets go of the idle entries that were used longest ago, and of steps that have expired. It blocks.
+    fn thin_out(&self) -> Result<(), Error> {
+        let mut idle: Vec<_> = {
+            let stored = self.stored.lock();
+            stored.iter().filter(|(key, it)| is_idle(key, it)).map(|(key, it)| (it.last_use(), key.clone())).collect()
+        };
+        idle.sort_by_key(|(used, _)| std::cmp::Reverse(*used));
+        for (place, (used, key)) in idle.iter().enumerate() {
+            let has_expired = matches!(key, Key::Step(_)) && used.elapsed().is_ok_and(|it| it > self.remote.keep_steps);
+            if place >= self.max_idle || has_expired {
+                self.let_go(key)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Collects unused layers here and in the repository, tallies the rest and compacts deep stacks, for as long as it is
+    /// polled. Whatever uses a layer must hold its lease by now.
     pub(crate) async fn keep_house(self: &Arc<Self>) {
         let sweep = async {
             loop {
@@ -180,12 +273,12 @@ impl Library {
         let compact = async {
             loop {
                 let (stack, library) = (self.layers.next_deep_stack().await, self.clone());
-                if let Err(error) = blocking(move || library.compact(&stack)).await {
+                if let Err(error) = gently(move || library.compact(&stack)).await {
                     tracing::warn!("cannot compact a stack of layers: {}", describe(&error));
                 }
             }
         };
-        tokio::join!(sweep, compact);
+        tokio::join!(sweep, compact, self.keep_erasing(), self.keep_collecting());
     }
 
     fn tidy(&self) -> Result<(), Error> {
@@ -193,39 +286,25 @@ impl Library {
             let shares = self.tally();
             *self.shares.lock() = shares;
         }
-        self.layers.sweep()
+        let thinned = self.thin_out();
+        if self.layers.sweep()? {
+            self.remote.to_collect.notify_one();
+        }
+        thinned
     }
 
     fn compact(&self, stack: &[Lease]) -> Result<(), Error> {
         if compaction::compact(&self.layers, stack)? {
             self.entries().iter().try_for_each(|(_, stored)| stored.shorten())?;
-            self.changed.store(true, Ordering::Release);
+            self.note_change();
         }
         Ok(())
     }
 }
 
-/// The folder of each kind of entry.
-struct Shelves {
-    snapshots: SnapshotDir,
-    pauses: SnapshotDir,
-    steps: SnapshotDir,
-}
-
-impl Shelves {
-    fn keys(&self) -> Result<Vec<Key>, Error> {
-        let pauses = self.pauses.ids()?.into_iter().filter_map(|id| id.as_str().parse().ok()).map(Key::Pause);
-        let steps = self.steps.ids()?.into_iter().map(Key::Step);
-        Ok(self.snapshots.ids()?.into_iter().map(Key::Snapshot).chain(pauses).chain(steps).collect())
-    }
-
-    fn place(&self, key: &Key) -> (SnapshotDir, SnapshotId) {
-        match key {
-            Key::Snapshot(id) => (self.snapshots.clone(), id.clone()),
-            Key::Pause(id) => (self.pauses.clone(), id.as_str().parse().expect("all kinds of id have one form")),
-            Key::Step(id) => (self.steps.clone(), id.clone()),
-        }
-    }
+/// Only the library has it, and it could be brought back. A pause stays with its sandbox.
+fn is_idle(key: &Key, stored: &Arc<Stored>) -> bool {
+    Arc::strong_count(stored) == 1 && !matches!(key, Key::Pause(_)) && stored.is_in_repository()
 }
 
 #[cfg(test)]

@@ -30,6 +30,7 @@ use crate::{
     pool::Pool,
     sandbox::{self, Beginning, Facts, Handle, Source, not_found},
     vm::Launcher,
+    working_set,
 };
 
 pub(crate) struct Node {
@@ -65,28 +66,40 @@ impl Node {
         self.revision.fetch_add(1, Ordering::Relaxed)
     }
 
-    pub(crate) fn snapshot(&self, id: &SnapshotId) -> Result<Arc<Stored>, Error> {
+    /// A snapshot of this node, or else of the repository.
+    pub(crate) async fn snapshot(&self, id: &SnapshotId) -> Result<Arc<Stored>, Error> {
         let key = Key::Snapshot(id.clone());
-        self.library.get(&key).ok_or_else(|| match self.library.damage(&key) {
+        self.library.find(&key).await?.ok_or_else(|| match self.library.damage(&key) {
             Some(damage) => Error::new(ErrorKind::Internal, damage),
-            None => Error::new(ErrorKind::NotFound, format!("this node does not have snapshot {id}")),
+            None => Error::new(ErrorKind::NotFound, format!("neither this node nor the repository has snapshot {id}")),
         })
     }
 
-    pub(crate) async fn delete_snapshot(&self, id: &SnapshotId) -> Result<(), Error> {
-        if self.snapshot(id).is_ok_and(|stored| matches!(stored.purpose, Purpose::Builtin { .. })) {
+    /// Removes a snapshot from this node. The repository loses it later.
+    async fn discard_snapshot(&self, id: &SnapshotId) -> Result<(), Error> {
+        let key = Key::Snapshot(id.clone());
+        if self.library.get(&key).is_some_and(|stored| matches!(stored.purpose, Purpose::Builtin { .. })) {
             return Err(Error::new(ErrorKind::Invalid, format!("snapshot {id} is the node's own `{}`", base::NAME)));
         }
-        self.library.discard(Key::Snapshot(id.clone())).await?;
+        self.library.discard(key).await?;
         self.pool.remove(id);
         Ok(())
     }
 
+    /// Returns once the repository has lost it too.
+    pub(crate) async fn delete_snapshot(&self, id: &SnapshotId) -> Result<(), Error> {
+        self.discard_snapshot(id).await?;
+        Ok(self.library.erase_now(Key::Snapshot(id.clone())).await?)
+    }
+
     /// Admits and starts a sandbox. It goes on starting if the caller gives up.
     pub(crate) async fn start(self: &Arc<Self>, start: Start) -> Result<Started, Error> {
-        let (stored, mut identity) = (self.snapshot(&start.snapshot)?, start.identity);
+        let (stored, mut identity) = (self.snapshot(&start.snapshot).await?, start.identity);
         identity.env = stored.purpose.env().into_iter().chain(identity.env).collect();
         let seat = self.admit(stored.resources, Arrival::New)?;
+        if self.pool.ready(&stored.id) == 0 {
+            working_set::anticipate(self, &stored);
+        }
         let facts = Facts {
             epoch: start.epoch,
             identity,
@@ -190,7 +203,13 @@ impl Node {
     /// Carries out the answer to `report`, which must be the last one that was sent.
     pub(crate) async fn obey(&self, report: &Report, orders: &Orders) {
         self.sandboxes.lock().ended.drain(..report.ended.len());
-        self.pool.set_targets(orders.pools.iter().filter_map(|(id, &size)| Some((self.snapshot(id).ok()?, size))));
+        let pools = orders.pools.iter().filter(|(_, size)| **size > 0);
+        let held = |(id, &size): (&SnapshotId, _)| {
+            let store = self.launcher.store.clone();
+            let on_found = move |snapshot: &Arc<Stored>| working_set::fetch_ahead(&store, snapshot);
+            Some((self.library.want(Key::Snapshot(id.clone()), on_found)?, size))
+        };
+        self.pool.set_targets(pools.filter_map(held).collect::<Vec<_>>());
         for stray in &orders.strays {
             if let Ok(handle) = self.sandbox(&stray.id, Some(stray.epoch)) {
                 tracing::warn!(sandbox = %stray.id, "killed, since the catalog does not place it here");
@@ -198,7 +217,7 @@ impl Node {
             }
         }
         for id in &orders.deleted_snapshots {
-            if let Err(error) = self.delete_snapshot(id).await {
+            if let Err(error) = self.discard_snapshot(id).await {
                 tracing::warn!(snapshot = %id, "cannot delete it: {error}");
             }
         }

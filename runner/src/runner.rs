@@ -15,7 +15,8 @@ use hotbed_images::{
     Context, files,
     guest::Progress,
     oci::RegistrySettings,
-    store::{Client, Layout},
+    repository::{CacheSettings, RepositorySettings},
+    store::{Client, Configuration, Layout},
 };
 use hotbed_protocol::{NodeId, Secret};
 use tokio::{net::TcpListener, sync::Semaphore};
@@ -30,7 +31,7 @@ use crate::{
     confine::Confinement,
     error::{Doing, Error, blocking},
     host::{self, Host},
-    library::Library,
+    library::{Library, Plan},
     net::Uplink,
     node::Node,
     pressure, recovery,
@@ -68,6 +69,10 @@ pub struct Setup {
     pub memory: MemorySettings,
     /// The `[registries]` settings.
     pub registries: RegistrySettings,
+    /// The `[repository]` settings.
+    pub repository: RepositorySettings,
+    /// The `[cache]` settings.
+    pub cache: CacheSettings,
     /// Where the node keeps everything.
     pub data_dir: PathBuf,
     /// The statically linked envd that goes into the guest.
@@ -102,6 +107,7 @@ impl Runner {
     pub async fn open(mut setup: Setup) -> Result<Self, Error> {
         setup.settings.check().and(setup.guest.check()).map_err(Error::Setting)?;
         setup.network.check().and(setup.limits.check()).and(setup.memory.check()).map_err(Error::Setting)?;
+        setup.repository.check_whole().and(setup.cache.check()).map_err(Error::Setting)?;
         host::require_root()?;
         host::require_devices()?;
         files::create_private_dir(&setup.data_dir.join("run"))?;
@@ -136,8 +142,10 @@ impl Runner {
 
         let (own_setup, stop_store) = (setup.clone(), CancellationToken::new());
         let command = Box::new(move || (own_setup.store_command)(&own_setup.data_dir));
+        let (repository, cache, registries) = (setup.repository.clone(), setup.cache.clone(), setup.registries.clone());
+        let recipe = store::Recipe { command, settings: Configuration { repository, cache, registries } };
         let (store, supervise) =
-            store::start(Layout::new(&setup.data_dir), running, command, stop_store.clone()).await?;
+            store::start(Layout::new(&setup.data_dir), running, recipe, stop_store.clone()).await?;
         let run = async {
             let _stop_store = stop_store.drop_guard();
             let launcher = launcher(&setup, &host, confinement.0.clone(), boot, &library, store)?;
@@ -179,7 +187,15 @@ fn look_around(setup: &Setup, confinement: &Confinement) -> Result<(BootSource, 
         layout.clean()?;
     }
     let boot = BootSource::find(&setup.guest, &setup.data_dir, setup.envd, &*setup.progress)?;
-    Ok((boot, Library::open(&setup.data_dir, setup.settings.max_layers)?, running))
+    let library = Library::open(Plan {
+        data_dir: setup.data_dir.clone(),
+        node: update(&setup.data_dir, NODE_ID_FILE, |id: Option<NodeId>| id.is_none().then(NodeId::random))?,
+        max_layers: setup.settings.max_layers,
+        repository: &setup.repository,
+        cache: &setup.cache,
+        prepacked: Some((boot.assets.root_layer.clone(), boot.assets.packs())),
+    })?;
+    Ok((boot, library, running))
 }
 
 fn launcher(
@@ -222,7 +238,7 @@ fn assemble(
     let Setup { settings, data_dir, .. } = setup;
     let starts = update(data_dir, STARTS_FILE, |starts: Option<u64>| Some(starts.unwrap_or(0) + 1))?;
     Ok(Node {
-        id: update(data_dir, NODE_ID_FILE, |id: Option<NodeId>| id.is_none().then(NodeId::random))?,
+        id: library.node.clone(),
         address,
         host,
         admission: Admission::new(settings.clone(), setup.memory.clone(), data_dir.clone()),

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use hotbed_images::store::{Client, Export, Layout};
+use hotbed_images::store::{Client, Configuration, Export, Layout};
 use hotbed_protocol::{LayerId, node::Resources};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -24,12 +24,18 @@ use crate::{
 
 const START_LIMIT: Duration = Duration::from_secs(60);
 
-/// Makes the command that runs a store.
-pub(crate) type StoreCommand = Box<dyn Fn() -> Command + Send + Sync>;
+/// What it takes to start a store.
+pub(crate) struct Recipe {
+    /// Makes the command that runs one.
+    pub(crate) command: Box<dyn Fn() -> Command + Send + Sync>,
+    pub(crate) settings: Configuration,
+}
 
 /// One store process, and the VMs that depend on it.
 pub(crate) struct Store {
     pub(crate) client: Client,
+    /// False for one that an earlier release started. That reads only layers that are whole, and evicts nothing.
+    pub(crate) has_cache: bool,
     /// Kills every VM of this store that this runner has.
     pub(crate) ended: CancellationToken,
     /// Counts the VMs whose resources are not yet freed.
@@ -40,9 +46,14 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    fn new(client: Client, needed: bool) -> Arc<Self> {
+    async fn new(client: Client, settings: &Configuration, needed: bool) -> Result<Arc<Self>, Error> {
+        let (own, settings) = (client.clone(), settings.clone());
+        let has_cache = blocking(move || own.configure(&settings)).await?;
+        if !has_cache {
+            tracing::warn!("the store is of an earlier release; until it is restarted, snapshots are fetched whole");
+        }
         let (ended, vms) = (CancellationToken::new(), TaskTracker::new());
-        Arc::new(Self { client, ended, vms, memories: Mutex::default(), needed: needed.into() })
+        Ok(Arc::new(Self { client, has_cache, ended, vms, memories: Mutex::default(), needed: needed.into() }))
     }
 
     /// The one file through which all VMs of a stack share its memory. It may block.
@@ -83,12 +94,12 @@ impl CurrentStore {
 pub(crate) async fn start(
     layout: Layout,
     running: Option<Client>,
-    command: StoreCommand,
+    recipe: Recipe,
     stop: CancellationToken,
 ) -> Result<(CurrentStore, impl Future<Output = ()>), Error> {
     let (mut process, store) = match running {
-        Some(client) => (Watched::other(client.process()?)?, Store::new(client, true)),
-        None => spawn(&layout, &command).await?,
+        Some(client) => (Watched::other(client.process()?)?, Store::new(client, &recipe.settings, true).await?),
+        None => spawn(&layout, &recipe).await?,
     };
     let (publish, current) = watch::channel(store);
     let supervise = async move {
@@ -112,7 +123,7 @@ pub(crate) async fn start(
                 if stop.is_cancelled() {
                     return;
                 }
-                match spawn(&layout, &command).await {
+                match spawn(&layout, &recipe).await {
                     Ok((next_process, next)) => {
                         process = next_process;
                         publish.send_replace(next);
@@ -137,8 +148,8 @@ pub(crate) fn end(layout: &Layout) -> Result<(), Error> {
     Ok(layout.clean()?)
 }
 
-async fn spawn(layout: &Layout, command: &StoreCommand) -> Result<(Watched, Arc<Store>), Error> {
-    let mut command = command();
+async fn spawn(layout: &Layout, recipe: &Recipe) -> Result<(Watched, Arc<Store>), Error> {
+    let mut command = (recipe.command)();
     // In a group of its own, so that Ctrl-C does not take the disks from under the VMs.
     command.process_group(0).stdin(Stdio::null()).stdout(Stdio::null());
     let mut child = tokio::process::Command::from(command).spawn().doing("start the store")?;
@@ -149,13 +160,13 @@ async fn spawn(layout: &Layout, command: &StoreCommand) -> Result<(Watched, Arc<
             }
             let layout = layout.clone();
             if let Ok(client) = blocking(move || Client::connect(&layout)).await {
-                return Ok(client);
+                return Store::new(client, &recipe.settings, false).await;
             }
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     };
     match within(START_LIMIT, "starting the store", ready).await {
-        Ok(client) => Ok((Watched::Child(child), Store::new(client, false))),
+        Ok(store) => Ok((Watched::Child(child), store)),
         Err(error) => {
             let _ = child.kill().await;
             layout.clean()?;

@@ -1,4 +1,4 @@
-"""A full disk and damaged files give a clear error, and never wrong data."""
+"""A full disk and damaged files are mended or give a clear error, and never wrong data."""
 
 import contextlib
 import json
@@ -16,15 +16,16 @@ from harness.witness import ON_DISK
 
 DAMAGE = re.compile("damaged|checksum|hash")
 FULL = re.compile("space|disk is full", re.IGNORECASE)
+IMPATIENT = "[repository]\nattempts = 2\n"
 
 
 @pytest.fixture(scope="module")
 def small_node():
     """A node whose data directory is a tmpfs of its own."""
-    node = Node("[pool_manager]\npool_size = 0\n[runner]\nmin_free_disk_mib = 64\npause_linger_ms = 0\n")
+    node = Node("[pool_manager]\npool_size = 0\n[runner]\nmin_free_disk_mib = 64\npause_linger_ms = 0\n" + IMPATIENT)
     disk = node.data_dir
     disk.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1536m,mode=700", "tmpfs", disk], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2g,mode=700", "tmpfs", disk], check=True)
     try:
         with contextlib.closing(node):
             node.start()
@@ -38,12 +39,14 @@ def small_node():
 def planted(small_node):
     layers = small_node.data_dir / "layers"
     before = host.files(layers).keys()
+    stored = {f"{name.partition('.')[0]}.data" for name in before}
     with Sandbox.create(timeout=3600, **small_node.sdk) as sandbox:
         witness = Witness.plant(sandbox, random.Random(5))
         sandbox.commands.run("sync")
         yield sandbox, witness
     # Otherwise their collection would make room on the next test's full disk.
     host.wait_for_no_new_files(layers, before)
+    host.wait_for_no_new_files(small_node.data_dir / "repository/layers", {"", *stored})
 
 
 @contextlib.contextmanager
@@ -81,6 +84,12 @@ def flip(path, offsets):
     with path.open("r+b", buffering=0) as file:
         for offset in offsets:
             os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+
+
+def spoil_packs(node, layer):
+    """Damages every chunk of the repository's copy of a layer."""
+    for pack in (node.data_dir / "repository/layers").glob(f"{layer.stem}.*.pack"):
+        pack.write_bytes(bytes(pack.stat().st_size))
 
 
 def offsets_of(path, part):
@@ -143,12 +152,26 @@ def test_on_a_full_disk_a_pause_stays_in_memory_until_there_is_room(small_node, 
     witness.check(sandbox.connect())
 
 
-def test_damaged_memory_refuses_the_resume_and_the_sandbox_can_be_deleted(small_node, planted):
+def test_damaged_memory_disk_and_state_heal_from_the_repository(small_node, planted):
+    sandbox, witness = planted
+    path = pause_and_find(small_node, sandbox)
+    manifest = json.loads(path.read_text())["manifest"]
+    for layers in (manifest["memory"], manifest["disks"][0]["layers"]):
+        layer = top_layer(small_node, layers)
+        flip(layer, offsets_of(layer, witness.data[256 << 10 :][:64]))
+    flip(path.with_name("state"), [100])
+
+    witness.check(sandbox.connect())
+    assert DAMAGE.search(small_node.log)
+
+
+def test_memory_with_both_copies_damaged_refuses_the_resume_and_the_sandbox_can_be_deleted(small_node, planted):
     sandbox, _ = planted
     manifest = json.loads(pause_and_find(small_node, sandbox).read_text())["manifest"]
     # Memory is checked as it is read. A page with the sandbox's name is one that a resume touches.
     layer = top_layer(small_node, manifest["memory"])
     flip(layer, offsets_of(layer, sandbox.sandbox_id.encode()))
+    spoil_packs(small_node, layer)
 
     assert DAMAGE.search(error_of(post(small_node, sandbox, "connect", timeout=60)))
     assert small_node.state(sandbox.sandbox_id) == "paused"
@@ -161,6 +184,7 @@ def test_one_flipped_bit_in_a_disk_layer_is_never_read_as_data(small_node, plant
     manifest = json.loads(pause_and_find(small_node, sandbox).read_text())["manifest"]
     layer = top_layer(small_node, manifest["disks"][0]["layers"])
     flip(layer, offsets_of(layer, witness.data[256 << 10 :][:64]))
+    spoil_packs(small_node, layer)
 
     # Whoever reads the chunk first gets the error: the resume, or the guest.
     with pytest.raises(SandboxException, match="damaged|Input/output error"):
@@ -173,7 +197,8 @@ def test_a_damaged_record_is_named_after_a_restart_and_the_sandbox_can_be_delete
     sandbox, _ = planted
     path = pause_and_find(small_node, sandbox).with_name(name)
     assert small_node.stop() == 0
-    flip(path, [path.stat().st_size // 2])
+    for copy in (path, small_node.data_dir / "repository/paused" / sandbox.sandbox_id):
+        flip(copy, [copy.stat().st_size // 2])
     small_node.start()
 
     assert DAMAGE.search(error_of(post(small_node, sandbox, "connect", timeout=60)))

@@ -19,6 +19,8 @@ ESTABLISHED = "01"
 CONNECTION = "end of an open connection on the host's loopback"
 # The roles keep idle connections to each other, as many as were ever in use at once. A leak grows with the rounds.
 SPARE_CONNECTIONS = 8
+# A node writes its list of the layers that it holds soon after its first start.
+HOLDS = "repository/holds/"
 VMM_NAMES = ("firecracker", "qemu-system")
 
 
@@ -81,10 +83,20 @@ def wait_for_no_new_files(folder: Path, known: Iterable[str]) -> None:
     """Waits until `folder` holds only entries among `known`, and fails with a list of the others."""
     # The first pause makes this folder, which then stays, empty.
     known = {*known, "paused"}
+    # A layer that was there stays in the repository too, once a capture has taken it there.
+    layers = {_layer_of(path) for path in known if path.endswith(".data")}
+
+    def left() -> list[str]:
+        new = files(folder).keys() - known
+        return sorted(path for path in new if _layer_of(path) not in layers and not path.startswith(HOLDS))
+
     with contextlib.suppress(AssertionError):
-        wait_for(lambda: not files(folder).keys() - known, 20)
-    left = files(folder).keys() - known
-    assert not left, f"left behind: {sorted(left)}"
+        wait_for(lambda: not left(), 30)
+    assert not left(), f"left behind: {left()}"
+
+
+def _layer_of(path: str) -> str:
+    return Path(path).name.partition(".")[0]
 
 
 def cgroups() -> list[Path]:
@@ -135,7 +147,7 @@ class Footprint:
         things.update(f"namespace {link}" for link in namespaces)
 
         if data_dir:
-            things.update(f"file {path}" for path in files(data_dir))
+            things.update(f"file {path}" for path in files(data_dir) if not path.startswith(HOLDS))
         return cls(things)
 
     def wait_until_restored(self, data_dir: Path | None = None) -> None:

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
+    ffi::OsStr,
     fs::{self, File},
     os::{
         fd::AsRawFd,
@@ -17,43 +18,62 @@ use rustix::fs::{AtFlags, CWD, linkat};
 use tempfile::NamedTempFile;
 
 use super::{
-    BLOCK, Stack,
+    BLOCK, Cache, Stack,
+    fetch::Source,
     index::{Index, Kind},
+    packs::Packs,
     sealed::Layer,
     sparse,
 };
 use crate::{Context, Error, files};
 
-const DATA: &str = "data";
-const INDEX: &str = "index";
+pub(super) const DATA: &str = "data";
+pub(super) const INDEX: &str = "index";
+/// A copy of the layer's index in the repository.
+pub(super) const PACKS: &str = "packs";
+/// An empty file, which keeps the cache away from the layer.
+pub(super) const PINNED: &str = "pinned";
 
-/// What a layer's index says of it.
+/// What a layer's files say of it.
 #[derive(Debug, Clone, Copy)]
 pub struct Summary {
     /// How many bytes of data it holds.
     pub data_len: u64,
-    /// Whether its chunks have hashes.
-    pub committed: bool,
+    /// Whether it is on disk, with a hash for each chunk.
+    pub hashed: bool,
+    /// How many bytes that data takes in the repository, once it is there.
+    pub packed_len: Option<u64>,
 }
 
 /// A folder of layers. Stacks that it opens share their layers' files and indexes.
 #[derive(Debug)]
 pub struct LayerDir {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     /// Begins the names of the files that are not layers yet.
     scratch_prefix: &'static str,
-    committed: Mutex<HashMap<LayerId, Weak<Layer>>>,
+    pub(super) source: Arc<Source>,
+    /// A layer is open only once, so that the cache can keep all of its readers out while it evicts.
+    open: Mutex<HashMap<LayerId, Weak<Layer>>>,
 }
 
 impl LayerDir {
     /// The layers in the folder at `path`, which must exist.
     pub fn new(path: PathBuf) -> Self {
-        Self { path, scratch_prefix: ".tmp", committed: Mutex::default() }
+        Self { path, scratch_prefix: ".tmp", source: Arc::default(), open: Mutex::default() }
     }
 
     /// The same for the store, whose scratch files are disks that must outlive the others' restarts.
     pub(crate) fn for_store(path: PathBuf) -> Self {
         Self { scratch_prefix: "open-", ..Self::new(path) }
+    }
+
+    /// The same, with the cache. Only one process may have that.
+    pub(crate) fn with_cache(path: PathBuf, pieces: PathBuf) -> Result<(Arc<Self>, Arc<Cache>), Error> {
+        let cache = Cache::open(pieces)?;
+        let source = Arc::new(Source { cache: Some(cache.clone()), repository: Default::default() });
+        let dir = Arc::new(Self { source, ..Self::for_store(path) });
+        cache.serve(&dir);
+        Ok((dir, cache))
     }
 
     /// Opens `layers`, the lowest first, as a disk or memory of `size` bytes.
@@ -92,18 +112,20 @@ impl LayerDir {
             for (range, _) in extents.iter().filter(|(_, kind)| *kind == Kind::Zeros) {
                 sparse::release_space(source, range);
             }
-            self.add(source, Index { size, extents, chunks: None })?
+            self.add(source, Index::new(size, extents))?
         } else {
             let copy = self.scratch_file()?;
             let extents = sparse::scan(source, |bytes, at| copy.as_file().write_all_at(bytes, at));
-            self.add(copy.as_file(), Index { size, extents: extents.context("write", &copy)?, chunks: None })?
+            self.add(copy.as_file(), Index::new(size, extents.context("write", &copy)?))?
         };
         Ok(layer.id.clone())
     }
 
     /// Seals a layer that reads an overlaybd image from its registry. It can only be the lowest of a stack.
-    pub fn add_overlaybd(&self, _descriptor: &crate::overlaybd::Descriptor) -> Result<LayerId, Error> {
-        Err(Error::Store("SEAM".into()))
+    pub fn add_overlaybd(&self, descriptor: &crate::overlaybd::Descriptor) -> Result<LayerId, Error> {
+        let overlaybd = Some(serde_json::to_string(descriptor).context("write in", &self.path)?);
+        let index = Index { overlaybd, ..Index::new(descriptor.size, Default::default()) };
+        Ok(self.add(self.scratch_file()?.as_file(), index)?.id.clone())
     }
 
     /// Seals a new layer that has the effect of all of `layers`, the lowest first.
@@ -111,7 +133,7 @@ impl LayerDir {
         let size = layers.iter().try_fold(0, |size, id| Ok::<_, Error>(self.layer(id)?.index.size.max(size)))?;
         let (stack, file) = (self.stack(layers, size)?, self.scratch_file()?);
         stack.flatten(file.path())?;
-        Ok(self.add(file.as_file(), Index { size, extents: stack.extents(), chunks: None })?.id.clone())
+        Ok(self.add(file.as_file(), Index::new(size, stack.extents()))?.id.clone())
     }
 
     /// Waits until a sealed layer is on disk.
@@ -122,20 +144,25 @@ impl LayerDir {
     /// Hashes a sealed layer's chunks and makes it durable. Whoever opens it afterwards checks what they read.
     pub fn commit(&self, id: &LayerId) -> Result<(), Error> {
         let layer = self.layer(id)?;
-        if layer.index.chunks.is_none() {
+        if layer.hashes.get().is_none() {
             let index = layer.hashed_index()?;
             files::sync(&self.file(id, DATA))?;
-            files::write_durably(&self.path, &format!("{id}.{INDEX}"), &index.encode())?;
+            self.write(id, INDEX, &index.encode())?;
         }
         Ok(())
     }
 
     /// Reads a layer's index.
     pub fn summary(&self, id: &LayerId) -> Result<Summary, Error> {
-        self.layer(id).map(|layer| Summary { data_len: layer.data_len, committed: layer.index.chunks.is_some() })
+        let layer = self.layer(id)?;
+        Ok(Summary {
+            data_len: layer.data_len,
+            hashed: layer.hashes.get().is_some(),
+            packed_len: layer.packs.get().map(Packs::len),
+        })
     }
 
-    /// Checks a layer's files as they are now: its index, and once it is committed, all of its data.
+    /// Checks a layer's files as they are now: its index, and all data that has hashes and cannot be fetched again.
     pub fn verify(&self, id: &LayerId) -> Result<(), Error> {
         self.read(id)?.verify()
     }
@@ -154,13 +181,18 @@ impl LayerDir {
 
     /// The id of every layer that has a file here.
     pub fn ids(&self) -> Result<BTreeSet<LayerId>, Error> {
-        let id = |path: &PathBuf| path.extension().and(path.file_stem())?.to_str()?.parse().ok();
+        self.ids_with(|_| true)
+    }
+
+    pub(super) fn ids_with(&self, extension: impl Fn(&OsStr) -> bool) -> Result<BTreeSet<LayerId>, Error> {
+        let id =
+            |path: &PathBuf| path.extension().filter(|it| extension(it)).and(path.file_stem())?.to_str()?.parse().ok();
         Ok(files::entries(&self.path)?.iter().filter_map(id).collect())
     }
 
     /// Removes a layer. Those who have it open can go on reading.
     pub fn remove(&self, id: &LayerId) -> Result<(), Error> {
-        [INDEX, DATA].into_iter().try_for_each(|extension| files::remove(&self.file(id, extension)))
+        [INDEX, DATA, PACKS, PINNED].into_iter().try_for_each(|extension| files::remove(&self.file(id, extension)))
     }
 
     /// Removes the scratch files that a dead process of the caller's kind left.
@@ -180,31 +212,43 @@ impl LayerDir {
             File::open(&data_path)
         };
         let file = name().context("write", &index_path).inspect_err(|_| drop(self.remove(&id)))?;
-        Ok(Arc::new(Layer::new(id, index, file, data_path)))
+        Ok(self.enter(Layer::new(id, index, file, data_path, self.source.clone())))
     }
 
-    /// Only a committed layer is shared. Any other may have been committed since it was opened.
-    fn layer(&self, id: &LayerId) -> Result<Arc<Layer>, Error> {
-        if let Some(layer) = self.committed.lock().get(id).and_then(Weak::upgrade) {
-            return Ok(layer);
-        }
-        let layer = Arc::new(self.read(id)?);
-        if layer.index.chunks.is_some() {
-            let mut committed = self.committed.lock();
-            committed.retain(|_, layer| layer.strong_count() > 0);
-            committed.insert(id.clone(), Arc::downgrade(&layer));
-        }
+    pub(super) fn layer(&self, id: &LayerId) -> Result<Arc<Layer>, Error> {
+        let open = self.open.lock().get(id).and_then(Weak::upgrade);
+        let layer = match open {
+            // What it has open stays readable, whatever has become of its files.
+            Some(layer) => layer.catch_up().map_or(layer.clone(), |_| layer),
+            None => self.enter(self.read(id).or_else(|error| self.mend(id, error))?),
+        };
+        self.source.cache.iter().try_for_each(|cache| cache.track(&layer))?;
         Ok(layer)
     }
 
-    fn read(&self, id: &LayerId) -> Result<Layer, Error> {
+    fn enter(&self, layer: Layer) -> Arc<Layer> {
+        let mut open = self.open.lock();
+        open.get(&layer.id).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let layer = Arc::new(layer);
+            open.retain(|_, layer| layer.strong_count() > 0);
+            open.insert(layer.id.clone(), Arc::downgrade(&layer));
+            layer
+        })
+    }
+
+    pub(super) fn read(&self, id: &LayerId) -> Result<Layer, Error> {
         let (data_path, index_path) = (self.file(id, DATA), self.file(id, INDEX));
         let index = Index::decode(&fs::read(&index_path).context("read", &index_path)?, &index_path)?;
         let file = File::open(&data_path).context("open", &data_path)?;
-        Ok(Layer::new(id.clone(), index, file, data_path))
+        let layer = Layer::new(id.clone(), index, file, data_path, self.source.clone());
+        layer.find_packs().map(|_| layer)
     }
 
-    fn file(&self, id: &LayerId, extension: &str) -> PathBuf {
+    pub(super) fn write(&self, id: &LayerId, extension: &str, bytes: &[u8]) -> Result<(), Error> {
+        files::write_durably(&self.path, &format!("{id}.{extension}"), bytes)
+    }
+
+    pub(super) fn file(&self, id: &LayerId, extension: &str) -> PathBuf {
         self.path.join(format!("{id}.{extension}"))
     }
 }

@@ -7,7 +7,7 @@ use parking_lot::{Mutex, RwLock};
 use tempfile::NamedTempFile;
 
 use super::{
-    BLOCK, LayerDir, Stack, check_range,
+    BLOCK, LayerDir, Stack, Wait, check_range,
     extents::{Extents, part},
     index::{Index, Kind},
     sparse::release_space,
@@ -76,29 +76,81 @@ impl Disk {
 
     /// Fills `buf` from `offset`.
     pub fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
-        check_range(offset, buf.len() as u64, self.size)?;
-        self.state.read().read_at(0, buf, offset)
+        self.read(buf, offset, Wait::Yes)
     }
 
     /// Writes all of `bytes` at `offset`.
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<(), Error> {
-        check_range(offset, bytes.len() as u64, self.size)?;
-        let [head, whole, tail] = split(offset..offset + bytes.len() as u64);
-        let of = |range: &Range<u64>| &bytes[(range.start - offset) as usize..(range.end - offset) as usize];
-        let mut state = self.state.write();
-        state.patch_block(of(&head), head.start)?;
-        state.write_blocks(of(&whole), whole.start)?;
-        state.patch_block(of(&tail), tail.start)
+        self.write(bytes, offset, Wait::Yes)
     }
 
     /// Makes a range read as zeros, and frees its space. A discard is the same thing.
     pub fn zero(&self, offset: u64, len: u64) -> Result<(), Error> {
+        self.clear(offset, len, Wait::Yes)
+    }
+
+    /// Nothing is fetched under the lock, which writes and captures need.
+    pub(crate) fn read(&self, buf: &mut [u8], offset: u64, wait: Wait) -> Result<(), Error> {
+        check_range(offset, buf.len() as u64, self.size)?;
+        let (state, mut missed) = (self.state.read(), Vec::new());
+        state.read_at(0, buf, offset, &mut |buf, at| match state.below.read(buf, at, Wait::No) {
+            Err(Error::Miss) if wait == Wait::Yes => {
+                missed.push(at..at + buf.len() as u64);
+                Ok(())
+            }
+            outcome => outcome,
+        })?;
+        if missed.is_empty() {
+            return Ok(());
+        }
+        let below = state.below.clone();
+        drop(state);
+        missed.iter().try_for_each(|piece| below.read_at(part(buf, offset, piece), piece.start))
+    }
+
+    /// After a miss it may be partly done, and can be repeated.
+    pub(crate) fn write(&self, bytes: &[u8], offset: u64, wait: Wait) -> Result<(), Error> {
+        check_range(offset, bytes.len() as u64, self.size)?;
+        let [head, whole, tail] = split(offset..offset + bytes.len() as u64);
+        let of = |range: &Range<u64>| &bytes[(range.start - offset) as usize..(range.end - offset) as usize];
+        self.patch_block(of(&head), head.start, wait)?;
+        self.patch_block(of(&tail), tail.start, wait)?;
+        self.state.write().write_blocks(of(&whole), whole.start)
+    }
+
+    /// Writes bytes that lie within one block.
+    fn patch_block(&self, bytes: &[u8], offset: u64, wait: Wait) -> Result<(), Error> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        let (start, mut block) = (offset - offset % BLOCK, [0; BLOCK as usize]);
+        let mut fetched_from = None;
+        loop {
+            let mut state = self.state.write();
+            let is_fetched = fetched_from.as_ref().is_some_and(|below| Arc::ptr_eq(below, &state.below));
+            let mut below = |buf: &mut [u8], at| if is_fetched { Ok(()) } else { state.below.read(buf, at, Wait::No) };
+            match state.read_at(0, &mut block, start, &mut below) {
+                Err(Error::Miss) if wait == Wait::Yes => {
+                    let below = fetched_from.insert(state.below.clone());
+                    drop(state);
+                    below.read_at(&mut block, start)?;
+                }
+                read => {
+                    read?;
+                    block[(offset - start) as usize..][..bytes.len()].copy_from_slice(bytes);
+                    return state.write_blocks(&block, start);
+                }
+            }
+        }
+    }
+
+    pub(crate) fn clear(&self, offset: u64, len: u64, wait: Wait) -> Result<(), Error> {
         check_range(offset, len, self.size)?;
         let [head, whole, tail] = split(offset..offset + len);
-        let mut state = self.state.write();
         for edge in [head, tail] {
-            state.patch_block(&[0; BLOCK as usize][..(edge.end - edge.start) as usize], edge.start)?;
+            self.patch_block(&[0; BLOCK as usize][..(edge.end - edge.start) as usize], edge.start, wait)?;
         }
+        let mut state = self.state.write();
         state.taken -= state.top.data_in(whole.clone());
         release_space(state.top.file.as_file(), whole.clone());
         state.top.written.set(whole, Kind::Zeros);
@@ -126,7 +178,7 @@ impl Disk {
                 (state.below.clone(), state.cut.first().cloned())
             };
             let Some(open) = lowest else { return Ok(below.ids()) };
-            let index = Index { size: self.size, extents: open.written.clone(), chunks: None };
+            let index = Index::new(self.size, open.written.clone());
             let mut next = Stack::clone(&below);
             next.push(self.dir.add(open.file.as_file(), index)?);
             let mut state = self.state.write();
@@ -143,16 +195,22 @@ impl Disk {
 }
 
 impl State {
-    /// Reads the disk without its topmost `skip` open layers.
-    fn read_at(&self, skip: usize, buf: &mut [u8], offset: u64) -> Result<(), Error> {
+    /// Reads the disk without its topmost `skip` open layers. What none of the others has is left to `below`.
+    fn read_at(
+        &self,
+        skip: usize,
+        buf: &mut [u8],
+        offset: u64,
+        below: &mut impl FnMut(&mut [u8], u64) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let mut open = std::iter::once(&self.top).chain(self.cut.iter().rev().map(Arc::as_ref));
-        let Some(Open { file, written }) = open.nth(skip) else { return self.below.read_at(buf, offset) };
+        let Some(Open { file, written }) = open.nth(skip) else { return below(buf, offset) };
         for (piece, kind) in written.pieces(offset..offset + buf.len() as u64) {
             let buf = part(buf, offset, &piece);
             match kind {
                 Some(Kind::Data) => file.as_file().read_exact_at(buf, piece.start).context("read", file)?,
                 Some(Kind::Zeros) => buf.fill(0),
-                None => self.read_at(skip + 1, buf, piece.start)?,
+                None => self.read_at(skip + 1, buf, piece.start, below)?,
             }
         }
         Ok(())
@@ -172,17 +230,6 @@ impl State {
         written.set(offset..offset + bytes.len() as u64, Kind::Data);
         self.taken += growth;
         Ok(())
-    }
-
-    /// Writes bytes that lie within one block.
-    fn patch_block(&mut self, bytes: &[u8], offset: u64) -> Result<(), Error> {
-        if bytes.is_empty() {
-            return Ok(());
-        }
-        let (start, mut block) = (offset - offset % BLOCK, [0; BLOCK as usize]);
-        self.read_at(0, &mut block, start)?;
-        block[(offset - start) as usize..][..bytes.len()].copy_from_slice(bytes);
-        self.write_blocks(&block, start)
     }
 }
 

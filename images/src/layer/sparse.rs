@@ -50,7 +50,7 @@ pub(super) fn has_exact_holes(file: &File) -> io::Result<bool> {
 }
 
 /// All are listed before any is read, since on some filesystems reading ahead fills a hole.
-fn written_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
+pub(super) fn written_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
     let (mut ranges, mut end) = (Vec::new(), 0);
     loop {
         let start = match seek(file, SeekFrom::Data(end)) {

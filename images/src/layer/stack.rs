@@ -5,7 +5,7 @@ use std::{fs::File, os::unix::fs::FileExt, path::Path, sync::Arc};
 use hotbed_protocol::LayerId;
 
 use super::{
-    check_range,
+    Wait, check_range,
     extents::{Extents, part},
     index::Kind,
     sealed::Layer,
@@ -27,6 +27,9 @@ impl Stack {
     }
 
     pub(super) fn push(&mut self, layer: Arc<Layer>) {
+        if layer.index.overlaybd.is_some() {
+            self.owners.set(0..layer.index.size, Some(self.layers.len()));
+        }
         for (range, kind) in layer.index.extents.iter() {
             self.owners.set(range, (kind == Kind::Data).then_some(self.layers.len()));
         }
@@ -67,10 +70,14 @@ impl Stack {
 
     /// Fills `buf` from `offset`. What no layer has reads as zeros.
     pub fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
+        self.read(buf, offset, Wait::Yes)
+    }
+
+    pub(crate) fn read(&self, buf: &mut [u8], offset: u64, wait: Wait) -> Result<(), Error> {
         check_range(offset, buf.len() as u64, self.size)?;
         for (piece, owner) in self.owners.pieces(offset..offset + buf.len() as u64) {
             match owner.flatten() {
-                Some(layer) => self.layers[layer].read_at(part(buf, offset, &piece), piece.start)?,
+                Some(layer) => self.layers[layer].read(part(buf, offset, &piece), piece.start, wait)?,
                 None => part(buf, offset, &piece).fill(0),
             }
         }

@@ -2,7 +2,9 @@
 
 use std::{
     fs::File,
-    os::fd::OwnedFd,
+    io,
+    net::Shutdown,
+    os::{fd::OwnedFd, unix::net::UnixStream},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -17,9 +19,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Layout,
-    wire::{self, ExportId, Reply, Request, SOCKET, Transport},
+    wire::{self, Configuration, ExportId, Reply, Request, SOCKET, Transport},
 };
-use crate::{Context, Error, files};
+use crate::{
+    Context, Error, files,
+    layer::{CacheUsage, Chunks},
+};
 
 /// A store that takes longer than this is taken to be stuck.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -59,6 +64,55 @@ impl Client {
         self.call(&Request::CloseAllBut { exports: keep.into_iter().map(|name| name.id).collect() }).map(drop)
     }
 
+    /// Gives the store its settings, and says whether it took them. One of an earlier release does not: it reads only
+    /// layers that are whole, and knows none of the calls about the cache.
+    pub fn configure(&self, settings: &Configuration) -> Result<bool, Error> {
+        match self.call(&Request::Configure { settings: Box::new(settings.clone()) }) {
+            Err(Error::Io { source, .. }) if source.kind() == io::ErrorKind::UnexpectedEof => {
+                self.call(&Request::Ping).map(|_| false)
+            }
+            reply => reply.map(|_| true),
+        }
+    }
+
+    /// Has chunks fetched in the background.
+    pub fn prefetch(&self, chunks: Chunks) -> Result<(), Error> {
+        self.call(&Request::Prefetch { chunks }).map(drop)
+    }
+
+    /// Checks every chunk of these layers that has a hash, and waits until those that are missing or damaged have been
+    /// fetched.
+    pub fn complete(&self, layers: &[LayerId]) -> Result<(), Error> {
+        self.converse(&Request::Complete { layers: layers.to_vec() }, None).map(drop)
+    }
+
+    /// Drops what the cache has of these layers.
+    pub fn evict(&self, layers: &[LayerId]) -> Result<(), Error> {
+        self.call(&Request::Evict { layers: layers.to_vec() }).map(drop)
+    }
+
+    /// Begins to note which chunks of these layers are read.
+    pub fn watch(&self, layers: &[LayerId]) -> Result<Watch, Error> {
+        let (_, stream) = self.converse(&Request::Watch { layers: layers.to_vec() }, Some(PATIENCE))?;
+        Ok(Watch { stream, run: self.run.clone() })
+    }
+
+    /// Why a read of one of these layers has failed in the last minute, if one has.
+    pub fn failure(&self, layers: &[LayerId]) -> Result<Option<String>, Error> {
+        match self.call(&Request::Failure { layers: layers.to_vec() })? {
+            Reply::Failure(reason) => Ok(reason),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    /// How full the cache is.
+    pub fn usage(&self) -> Result<CacheUsage, Error> {
+        match self.call(&Request::Usage)? {
+            Reply::Usage(usage) => Ok(usage),
+            other => Err(unexpected(&other)),
+        }
+    }
+
     /// The store's process.
     pub fn pid(&self) -> Pid {
         self.pid
@@ -82,17 +136,40 @@ impl Client {
     }
 
     fn call(&self, request: &Request) -> Result<Reply, Error> {
+        self.converse(request, Some(PATIENCE)).map(|(reply, _)| reply)
+    }
+
+    fn converse(&self, request: &Request, patience: Option<Duration>) -> Result<(Reply, UnixStream), Error> {
         let reply = files::connect(&self.run, SOCKET).and_then(|stream| {
             if socket_peercred(&stream)?.pid != self.pid {
-                return Ok(Reply::Failed("it has been restarted".into()));
+                return Ok((Reply::Failed("it has been restarted".into()), stream));
             }
-            stream.set_read_timeout(Some(PATIENCE))?;
+            stream.set_read_timeout(patience)?;
             wire::send(&stream, request)?;
-            wire::receive(&stream)
+            Ok((wire::receive(&stream)?, stream))
         });
         match reply.context("reach the store in", &self.run)? {
-            Reply::Failed(reason) => Err(Error::Store(reason)),
+            (Reply::Failed(reason), _) => Err(Error::Store(reason)),
+            (Reply::RepositoryFailed(reason), _) => Err(Error::Repository(reason)),
             reply => Ok(reply),
+        }
+    }
+}
+
+/// The store notes what is read of some layers, until this is dropped.
+#[derive(Debug)]
+pub struct Watch {
+    stream: UnixStream,
+    run: PathBuf,
+}
+
+impl Watch {
+    /// The chunks that any VM has read meanwhile, the least recent first.
+    pub fn finish(self) -> Result<Vec<(LayerId, usize)>, Error> {
+        let reply = self.stream.shutdown(Shutdown::Write).and_then(|()| wire::receive(&self.stream));
+        match reply.context("reach the store in", &self.run)? {
+            Reply::Read(chunks) => Ok(chunks),
+            other => Err(unexpected(&other)),
         }
     }
 }

@@ -1,4 +1,6 @@
 //! Disks and memory as the files of one FUSE mount. A file's name is its inode number.
+//!
+//! All VMs share the mount's few threads. A request that has to wait for the network is answered from another.
 
 use std::{
     cell::RefCell,
@@ -13,9 +15,9 @@ use std::{
 };
 
 use fuser::{
-    BackgroundSession, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, LockOwner,
-    MountOption, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request, SessionACL,
-    WriteFlags,
+    BackgroundSession, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo,
+    KernelConfig, LockOwner, MountOption, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen,
+    ReplyWrite, Request, SessionACL, WriteFlags,
 };
 use parking_lot::RwLock;
 use rustix::mount::UnmountFlags;
@@ -23,11 +25,14 @@ use rustix::mount::UnmountFlags;
 use super::wire::ExportId;
 use crate::{
     Context, Error,
-    layer::{BLOCK, Disk, Stack},
+    layer::{BLOCK, Cache, Disk, Stack, Wait},
 };
 
 /// Names are never reused and attributes never change, so the kernel may keep both.
 const TTL: Duration = Duration::from_secs(86_400);
+
+/// How many reads ahead the kernel may have open. Those that wait for the network must leave room for the others.
+const MAX_BACKGROUND: u16 = 4096;
 
 #[derive(Debug, Clone)]
 pub(super) enum Content {
@@ -42,10 +47,17 @@ impl Content {
             Self::Memory(stack) => stack.size(),
         }
     }
+
+    fn read(&self, buf: &mut [u8], offset: u64, wait: Wait) -> Result<(), Error> {
+        match self {
+            Self::Disk(disk) => disk.read(buf, offset, wait),
+            Self::Memory(stack) => stack.read(buf, offset, wait),
+        }
+    }
 }
 
-#[derive(Clone, Default)]
-struct Files(Arc<RwLock<HashMap<ExportId, Content>>>);
+#[derive(Clone)]
+struct Files(Arc<RwLock<HashMap<ExportId, Content>>>, Arc<Cache>);
 
 /// The mount, until this is dropped.
 pub(super) struct Mount {
@@ -56,14 +68,14 @@ pub(super) struct Mount {
 }
 
 impl Mount {
-    pub(super) fn new(path: &Path) -> Result<Self, Error> {
+    pub(super) fn new(path: &Path, cache: Arc<Cache>) -> Result<Self, Error> {
         let mut config = fuser::Config::default();
         config.mount_options = vec![MountOption::FSName("hotbed".into()), MountOption::NoAtime];
         // A jailed VMM is not root. It reaches only the files that are bound into its jail, since the folder above the
         // mount is private.
         config.acl = SessionACL::All;
         config.n_threads = Some(std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16));
-        let files = Files::default();
+        let files = Files(Arc::default(), cache);
         let session = fuser::spawn_mount(files.clone(), path, &config).context("mount FUSE on", path)?;
         Ok(Self { path: path.to_owned(), files, next_id: AtomicU64::new(u64::from(INodeNo::ROOT) + 1), session })
     }
@@ -143,6 +155,11 @@ fn report(error: &Error) -> Errno {
 }
 
 impl Filesystem for Files {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
+        let _ = config.set_max_background(MAX_BACKGROUND);
+        Ok(())
+    }
+
     fn lookup(&self, _: &Request, _parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let inode = name.to_str().and_then(|name| name.parse().ok()).map(INodeNo).filter(|&it| it != INodeNo::ROOT);
         match inode.and_then(|inode| self.attributes(inode)) {
@@ -186,12 +203,15 @@ impl Filesystem for Files {
         let len = u64::from(len).min(content.size() - offset) as usize;
         BUFFER.with_borrow_mut(|buffer| {
             buffer.resize(buffer.len().max(len), 0);
-            let read = match content {
-                Content::Disk(disk) => disk.read_at(&mut buffer[..len], offset),
-                Content::Memory(stack) => stack.read_at(&mut buffer[..len], offset),
-            };
-            match read {
+            match content.read(&mut buffer[..len], offset, Wait::No) {
                 Ok(()) => reply.data(&buffer[..len]),
+                Err(Error::Miss) => self.1.in_background(move |_| {
+                    let mut buffer = vec![0; len];
+                    match content.read(&mut buffer, offset, Wait::Yes) {
+                        Ok(()) => reply.data(&buffer),
+                        Err(error) => reply.error(report(&error)),
+                    }
+                }),
                 Err(error) => reply.error(report(&error)),
             }
         });
@@ -210,9 +230,17 @@ impl Filesystem for Files {
         reply: ReplyWrite,
     ) {
         let Some(Content::Disk(disk)) = self.get(inode) else { return reply.error(Errno::EROFS) };
-        match disk.write_at(bytes, offset) {
-            Ok(()) => reply.written(bytes.len() as u32),
+        let len = bytes.len() as u32;
+        let answer = move |outcome: Result<(), Error>| match outcome {
+            Ok(()) => reply.written(len),
             Err(error) => reply.error(report(&error)),
+        };
+        match disk.write(bytes, offset, Wait::No) {
+            Err(Error::Miss) => {
+                let bytes = bytes.to_vec();
+                self.1.in_background(move |_| answer(disk.write_at(&bytes, offset)));
+            }
+            outcome => answer(outcome),
         }
     }
 
@@ -227,15 +255,19 @@ impl Filesystem for Files {
         reply: ReplyEmpty,
     ) {
         let zeroes = mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) != 0;
-        let outcome = match self.get(inode) {
-            Some(Content::Disk(disk)) if zeroes => disk.zero(offset, len).map_err(|error| report(&error)),
+        let disk = match self.get(inode) {
+            Some(Content::Disk(disk)) if zeroes => disk,
             // QEMU's balloon punches holes in a file that it maps privately, and frees nothing unless that succeeds.
-            Some(_) => Ok(()),
-            None => Err(Errno::EIO),
+            Some(_) => return reply.ok(),
+            None => return reply.error(Errno::EIO),
         };
-        match outcome {
+        let answer = move |outcome: Result<(), Error>| match outcome {
             Ok(()) => reply.ok(),
-            Err(errno) => reply.error(errno),
+            Err(error) => reply.error(report(&error)),
+        };
+        match disk.clear(offset, len, Wait::No) {
+            Err(Error::Miss) => self.1.in_background(move |_| answer(disk.zero(offset, len))),
+            outcome => answer(outcome),
         }
     }
 

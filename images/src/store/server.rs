@@ -8,6 +8,7 @@ use std::{
         atomic::{AtomicBool, Ordering},
     },
     thread,
+    time::Duration,
 };
 
 use hotbed_protocol::LayerId;
@@ -21,14 +22,20 @@ use super::{
 };
 use crate::{
     Context, Error, files,
-    layer::{Disk, LayerDir, Stack},
+    layer::{Cache, Disk, LayerDir, Stack},
+    oci::Registries,
+    repository::Repository,
 };
+
+/// How often the cache looks for layers that have been uploaded or removed.
+const TIDY_INTERVAL: Duration = Duration::from_secs(1);
 
 type StackKey = (Vec<LayerId>, u64);
 
 struct Store {
     layout: Layout,
     layers: Arc<LayerDir>,
+    cache: Arc<Cache>,
     mount: Mount,
     /// Sandboxes of one snapshot share one map of its layers.
     stacks: Mutex<HashMap<StackKey, Weak<Stack>>>,
@@ -45,10 +52,13 @@ pub fn serve(layout: &Layout) -> Result<(), Error> {
     }
     // The socket is taken first, so that a second store fails before it mounts over this one.
     let listener = files::listen(&layout.run, SOCKET).context("listen in", &layout.run)?;
+    let (layers, cache) = LayerDir::with_cache(layout.layers.clone(), layout.data_dir.join("pieces"))?;
+    keep_tidy(Arc::downgrade(&cache), Arc::downgrade(&layers)).context("start a thread for", &layout.layers)?;
     let store = Store {
         layout: layout.clone(),
-        layers: Arc::new(LayerDir::for_store(layout.layers.clone())),
-        mount: Mount::new(&layout.mount)?,
+        layers,
+        mount: Mount::new(&layout.mount, cache.clone())?,
+        cache,
         stacks: Mutex::default(),
         devices: Mutex::default(),
         stopping: AtomicBool::new(false),
@@ -57,10 +67,10 @@ pub fn serve(layout: &Layout) -> Result<(), Error> {
         for stream in listener.incoming().take_while(|_| !store.stopping.load(Ordering::SeqCst)) {
             let store = &store;
             let spawned =
-                stream.and_then(|stream| thread::Builder::new().spawn_scoped(scope, move || store.answer(&stream)));
+                stream.and_then(|stream| thread::Builder::new().spawn_scoped(scope, move || store.answer(stream)));
             if let Err(error) = spawned {
                 tracing::warn!("cannot take a request: {error}");
-                thread::sleep(std::time::Duration::from_millis(100));
+                thread::sleep(Duration::from_millis(100));
             }
         }
     });
@@ -68,18 +78,68 @@ pub fn serve(layout: &Layout) -> Result<(), Error> {
     files::remove(&layout.run.join(SOCKET))
 }
 
+fn keep_tidy(cache: Weak<Cache>, layers: Weak<LayerDir>) -> std::io::Result<()> {
+    let tidy = move || {
+        while layers.strong_count() > 0 {
+            if let Some(Err(error)) = cache.upgrade().map(|cache| cache.tidy()) {
+                tracing::warn!("cannot tidy the cache: {}", error.describe());
+            }
+            thread::sleep(TIDY_INTERVAL);
+        }
+    };
+    thread::Builder::new().name("tidy".into()).spawn(tidy).map(drop)
+}
+
+fn failed(error: Error) -> Reply {
+    match error {
+        Error::Repository(reason) => Reply::RepositoryFailed(reason),
+        error => Reply::Failed(error.describe()),
+    }
+}
+
 impl Store {
-    fn answer(&self, stream: &UnixStream) {
-        let Ok(request) = wire::receive(stream) else { return };
-        let reply = self.carry_out(request).unwrap_or_else(|error| Reply::Failed(error.describe()));
-        if let (Err(_), Reply::Opened { export, .. }) = (wire::send(stream, &reply), &reply) {
+    fn answer(&self, stream: UnixStream) {
+        let Ok(request) = wire::receive(&stream) else { return };
+        // These two take long, and a stop does not wait for them.
+        let reply = match request {
+            Request::Complete { layers } => {
+                return self.cache.in_background(move |cache| {
+                    let _ = wire::send(&stream, &cache.complete(&layers).map_or_else(failed, |()| Reply::Done));
+                });
+            }
+            Request::Watch { layers } => match self.cache.watch(&layers) {
+                Ok(read) => {
+                    let watch = move || {
+                        let _ = wire::send(&stream, &Reply::Done).and_then(|()| wire::receive::<Request>(&stream));
+                        let _ = wire::send(&stream, &Reply::Read(read()));
+                    };
+                    return drop(thread::Builder::new().name("watch".into()).spawn(watch));
+                }
+                Err(error) => failed(error),
+            },
+            request => self.carry_out(request).unwrap_or_else(failed),
+        };
+        if let (Err(_), Reply::Opened { export, .. }) = (wire::send(&stream, &reply), &reply) {
             self.close(*export);
         }
     }
 
     fn carry_out(&self, request: Request) -> Result<Reply, Error> {
         match request {
-            Request::Ping => Ok(Reply::Done),
+            Request::Configure { settings } => {
+                self.layers.set_repository(Arc::new(Repository::open(&settings.repository, &self.layout.data_dir)?));
+                self.cache.configure(u64::from(settings.cache.size_mib) << 20, Registries::new(&settings.registries)?);
+                Ok(Reply::Done)
+            }
+            Request::Prefetch { chunks } => {
+                // Whoever needs these chunks will hear of a failure.
+                self.cache.in_background(move |cache| drop(cache.prefetch(&chunks)));
+                Ok(Reply::Done)
+            }
+            Request::Evict { layers } => self.cache.evict(&layers).map(|()| Reply::Done),
+            Request::Failure { layers } => Ok(Reply::Failure(self.cache.failure(&layers))),
+            Request::Usage => self.cache.tidy().map(|()| Reply::Usage(self.cache.usage())),
+            Request::Ping | Request::Complete { .. } | Request::Watch { .. } => Ok(Reply::Done),
             Request::OpenDisk { layers, size, transport } => {
                 let disk = Arc::new(Disk::open(self.layers.clone(), self.stack((layers, size))?)?);
                 match transport {

@@ -1,4 +1,5 @@
-//! A disk as a ublk block device.
+//! A disk as a ublk block device. Each has a thread of its own, so a request that waits for the network holds up no
+//! other VM.
 
 use std::{
     path::{Path, PathBuf},

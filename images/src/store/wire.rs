@@ -9,6 +9,12 @@ use std::{
 use hotbed_protocol::LayerId;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+use crate::{
+    layer::{CacheUsage, Chunks},
+    oci::RegistrySettings,
+    repository::{CacheSettings, RepositorySettings},
+};
+
 pub(super) const SOCKET: &str = "store.sock";
 
 /// How a disk reaches its VMM.
@@ -19,6 +25,17 @@ pub enum Transport {
     Ublk,
     /// As a file.
     Fuse,
+}
+
+/// What a store needs in order to fetch and to evict. Without it, it does neither.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Configuration {
+    /// The `[repository]` settings.
+    pub repository: RepositorySettings,
+    /// The `[cache]` settings.
+    pub cache: CacheSettings,
+    /// The `[registries]` settings.
+    pub registries: RegistrySettings,
 }
 
 /// Names an export until it is closed. It is also the export's inode number.
@@ -36,6 +53,15 @@ pub(super) enum Request {
     Close { export: ExportId },
     CloseAllBut { exports: Vec<ExportId> },
     Stop,
+    // A store that is older than the cache closes the connection at any of these.
+    Configure { settings: Box<Configuration> },
+    Prefetch { chunks: Chunks },
+    Complete { layers: Vec<LayerId> },
+    Evict { layers: Vec<LayerId> },
+    // It is answered twice: at once, and when the client has shut its side of the connection.
+    Watch { layers: Vec<LayerId> },
+    Failure { layers: Vec<LayerId> },
+    Usage,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -45,6 +71,10 @@ pub(super) enum Reply {
     Opened { export: ExportId, path: PathBuf },
     Sealed(Vec<LayerId>),
     Failed(String),
+    RepositoryFailed(String),
+    Read(Vec<(LayerId, usize)>),
+    Failure(Option<String>),
+    Usage(CacheUsage),
 }
 
 pub(super) fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {

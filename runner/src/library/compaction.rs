@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use hotbed_images::layer::BLOCK;
-use hotbed_protocol::node::Durability;
 
 use super::{Layers, Lease, ids, shorten};
 use crate::Error;
@@ -15,8 +14,8 @@ pub(super) fn compact(layers: &Layers, stack: &[Lease]) -> Result<bool, Error> {
     let Some(run) = plan(&sizes.collect::<Result<Vec<_>, Error>>()?, layers.max_depth) else { return Ok(false) };
     let (top, run) = (&stack[run.end - 1], ids(&stack[run]));
     let merged = layers.lease(&layers.dir.merge(&run)?);
-    // It may take the place of committed layers.
-    layers.save(&merged, Durability::Committed)?;
+    // It may take the place of layers that are on disk.
+    layers.hash(&merged)?;
     top.note_merged(run, merged);
     Ok(true)
 }

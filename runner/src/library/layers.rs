@@ -1,13 +1,17 @@
-//! Which layers are in use. A layer's files go once nothing holds a lease on it.
+//! Which layers are in use. A layer's files, and the node's hold on it in the repository, go with its last lease.
 
 use std::{
-    collections::{HashMap, VecDeque},
-    sync::{Arc, OnceLock, Weak},
+    collections::{HashMap, HashSet, VecDeque},
+    path::PathBuf,
+    sync::{
+        Arc, OnceLock, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
-use hotbed_images::layer::LayerDir;
-use hotbed_protocol::{LayerId, node::Durability};
-use parking_lot::Mutex;
+use hotbed_images::{layer::LayerDir, parallel::Turn, repository::Holds};
+use hotbed_protocol::LayerId;
+use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
 
 use crate::error::{Error, describe};
@@ -23,8 +27,27 @@ pub(crate) struct Layer {
     /// Runs of layers that end in this one, each with the one layer that has the same effect.
     merged: Mutex<Vec<(Vec<LayerId>, Lease)>>,
     /// How safe it is known to be, or the error that says it never will be. Locked while it is made safer.
-    saved: Mutex<Result<Durability, String>>,
+    saved: Mutex<Result<Level, String>>,
+    /// Whether the repository has been seen to have it, since it was held.
+    uploaded: AtomicBool,
+    /// Taken to change that. Saving it on this node never waits for this.
+    transfer: Turn,
     data_len: OnceLock<u64>,
+}
+
+/// How safe a layer is on this node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Level {
+    Sealed,
+    Synced,
+    Hashed,
+}
+
+#[derive(Default)]
+struct Leases {
+    live: HashMap<LayerId, Weak<Layer>>,
+    /// Those whose files are being removed. One that comes back has to wait for that.
+    leaving: HashSet<LayerId>,
 }
 
 impl Layer {
@@ -60,27 +83,35 @@ pub(crate) struct Layers {
     pub(crate) dir: LayerDir,
     /// A stack that is deeper than this is compacted.
     pub(super) max_depth: usize,
-    leases: Mutex<HashMap<LayerId, Weak<Layer>>>,
+    pub(super) holds: Holds,
+    /// The base image's layer, and where its packs are kept ready.
+    prepacked: Option<(LayerId, PathBuf)>,
+    leases: Mutex<Leases>,
+    left: Condvar,
     deep: Mutex<VecDeque<Vec<Lease>>>,
     noted: Notify,
 }
 
 impl Layers {
-    pub(super) fn new(dir: LayerDir, max_depth: usize) -> Self {
-        Self { dir, max_depth, leases: Mutex::default(), deep: Mutex::default(), noted: Notify::new() }
+    pub(super) fn new(dir: LayerDir, max_depth: usize, holds: Holds, prepacked: Option<(LayerId, PathBuf)>) -> Self {
+        let (leases, left, deep, noted) = Default::default();
+        Self { dir, max_depth, holds, prepacked, leases, left, deep, noted }
     }
 
-    /// A lease on a layer that is new, or that is known to be leased already.
+    /// A lease on a layer that is new, that is known to be leased already, or whose files the caller will put in place.
     pub(crate) fn lease(&self, id: &LayerId) -> Lease {
         let mut leases = self.leases.lock();
-        leases.get(id).and_then(Weak::upgrade).unwrap_or_else(|| {
+        self.left.wait_while(&mut leases, |leases| leases.leaving.contains(id));
+        leases.live.get(id).and_then(Weak::upgrade).unwrap_or_else(|| {
             let layer = Arc::new(Layer {
                 id: id.clone(),
                 merged: Mutex::default(),
-                saved: Mutex::new(Ok(Durability::Resident)),
+                saved: Mutex::new(Ok(Level::Sealed)),
+                uploaded: false.into(),
+                transfer: Turn::default(),
                 data_len: OnceLock::new(),
             });
-            leases.insert(id.clone(), Arc::downgrade(&layer));
+            leases.live.insert(id.clone(), Arc::downgrade(&layer));
             layer
         })
     }
@@ -95,14 +126,23 @@ impl Layers {
         layer.data_len.get().copied().unwrap_or_else(read)
     }
 
-    /// Brings a layer to `level`. It blocks.
-    pub(super) fn save(&self, layer: &Layer, level: Durability) -> Result<(), Error> {
+    /// Waits until a layer is on this node's disk.
+    pub(super) fn sync(&self, layer: &Layer) -> Result<(), Error> {
+        self.save(layer, Level::Synced)
+    }
+
+    /// Waits until its chunks have hashes as well.
+    pub(super) fn hash(&self, layer: &Layer) -> Result<(), Error> {
+        self.save(layer, Level::Hashed)
+    }
+
+    fn save(&self, layer: &Layer, level: Level) -> Result<(), Error> {
         let mut saved = layer.saved.lock();
         let reached = saved.clone().map_err(Error::Unsaved)?;
-        if reached < level && self.dir.summary(&layer.id)?.committed {
-            *saved = Ok(Durability::Committed);
+        if reached < level && self.dir.summary(&layer.id)?.hashed {
+            *saved = Ok(Level::Hashed);
         } else if reached < level {
-            if reached < Durability::Local {
+            if reached < Level::Synced {
                 self.dir.sync(&layer.id).inspect_err(|error| {
                     // The kernel drops what it could not write, so a second sync would succeed and prove nothing.
                     if matches!(error.errno(), libc::EIO | libc::ENOSPC | libc::EDQUOT) {
@@ -110,12 +150,34 @@ impl Layers {
                     }
                 })?;
             }
-            if level == Durability::Committed {
+            if level == Level::Hashed {
                 self.dir.commit(&layer.id)?;
             }
             *saved = Ok(level);
         }
         Ok(())
+    }
+
+    /// Waits until the repository has a layer that is hashed and held.
+    pub(super) fn upload(&self, layer: &Layer, stop: &(dyn Fn() -> bool + Sync)) -> Result<(), hotbed_images::Error> {
+        let ready = self.prepacked.as_ref().filter(|(id, _)| *id == layer.id).map(|(_, folder)| folder.as_path());
+        layer.transfer.take(|| {
+            if !layer.uploaded.load(Ordering::Acquire) {
+                self.dir.upload(&layer.id, ready, stop)?;
+                layer.uploaded.store(true, Ordering::Release);
+            }
+            Ok(())
+        })
+    }
+
+    /// Makes a layer that is held known on this node, and says whether the repository has it. It blocks.
+    pub(super) fn summon(&self, layer: &Layer) -> Result<bool, hotbed_images::Error> {
+        layer.transfer.take(|| self.dir.summon(&layer.id))
+    }
+
+    /// Downloads what a layer lacks, for a store that cannot. It blocks.
+    pub(crate) fn make_whole(&self, layer: &Layer) -> Result<(), hotbed_images::Error> {
+        if self.dir.is_uploaded(&layer.id) { layer.transfer.take(|| self.dir.make_whole(&layer.id)) } else { Ok(()) }
     }
 
     /// Has a stack compacted in the background, if it is deep.
@@ -136,9 +198,22 @@ impl Layers {
         }
     }
 
-    /// Removes the layers whose last lease has gone. It blocks.
-    pub(super) fn sweep(&self) -> Result<(), Error> {
-        let unused: Vec<_> = self.leases.lock().extract_if(|_, layer| layer.strong_count() == 0).collect();
-        Ok(unused.iter().map(|(id, _)| self.dir.remove(id)).fold(Ok(()), Result::and)?)
+    /// Removes the layers whose last lease has gone, and says whether the repository may have garbage now. It blocks.
+    pub(crate) fn sweep(&self) -> Result<bool, Error> {
+        let unused: Vec<_> = {
+            let Leases { live, leaving } = &mut *self.leases.lock();
+            let unused: Vec<_> = live.extract_if(|_, layer| layer.strong_count() == 0).map(|(id, _)| id).collect();
+            leaving.extend(unused.iter().cloned());
+            unused
+        };
+        let remove = |id| {
+            // In this order, since a layer that has files here is taken to be held.
+            let released = self.dir.remove(id).map(|()| self.holds.release(id));
+            self.leases.lock().leaving.remove(id);
+            self.left.notify_all();
+            released
+        };
+        let released: Vec<_> = unused.iter().map(remove).collect();
+        Ok(released.into_iter().try_fold(false, |any, released| released.map(|it| any | it))?)
     }
 }

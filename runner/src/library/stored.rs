@@ -1,17 +1,26 @@
 //! One snapshot or pause, on its way from `resident` to `committed`.
 
-use std::{sync::Arc, time::Duration};
+mod commit;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, SystemTime},
+};
 
 use hotbed_images::snapshot::{Manifest, Purpose, SnapshotDir};
 use hotbed_protocol::{
-    SnapshotId,
+    LayerId, SnapshotId,
     node::{Durability, Resources},
 };
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::{runtime::Handle, sync::watch};
 use tokio_util::sync::CancellationToken;
 
-use super::{Disk, Image, Layers, Lease, ids, shorten};
+use self::commit::Commit;
+use super::{Disk, Image, Key, Layers, Lease, Library, ids, remote::Remote, shorten};
 use crate::error::{Error, blocking, describe, longer};
 
 /// How far a capture has come.
@@ -26,9 +35,17 @@ pub(crate) struct Stored {
     pub(crate) id: SnapshotId,
     pub(crate) resources: Resources,
     pub(crate) purpose: Purpose,
+    key: Key,
     dir: SnapshotDir,
     layers: Arc<Layers>,
+    remote: Arc<Remote>,
     content: Mutex<Content>,
+    commit: Mutex<Option<Commit>>,
+    used: Mutex<SystemTime>,
+    has_started: AtomicBool,
+    /// Held by the one task that makes it safer.
+    saving: tokio::sync::Mutex<()>,
+    runtime: Handle,
     /// Held while its files are written.
     writing: Mutex<()>,
     discarded: CancellationToken,
@@ -45,44 +62,41 @@ struct Content {
 }
 
 impl Stored {
-    pub(super) fn new(
-        dir: SnapshotDir,
-        id: SnapshotId,
-        image: Image,
-        purpose: Purpose,
-        layers: &Arc<Layers>,
-    ) -> Arc<Self> {
+    pub(super) fn new(library: &Library, key: &Key, image: Image, purpose: Purpose) -> Arc<Self> {
         let manifest = image.manifest(purpose);
         let content = Content { manifest, memory: image.memory, disks: image.disks, unwritten: Some(image.state) };
-        Self::with(dir, id, content, Durability::Resident, layers)
+        Self::with(library, key, content, Durability::Resident)
     }
 
-    /// One that an earlier run wrote. It blocks.
-    pub(super) fn found(dir: SnapshotDir, id: SnapshotId, manifest: Manifest, layers: &Arc<Layers>) -> Arc<Self> {
-        let committed = manifest.layers().all(|id| layers.dir.summary(id).is_ok_and(|layer| layer.committed));
-        let memory = layers.lease_all(&manifest.memory);
-        let disks = manifest.disks.iter().map(|disk| Disk::lease(disk, layers)).collect();
-        let content = Content { manifest, memory, disks, unwritten: None };
-        let stored =
-            Self::with(dir, id, content, if committed { Durability::Committed } else { Durability::Local }, layers);
-        tokio::spawn(stored.clone().save());
+    /// One that is on disk. It blocks.
+    pub(super) fn found(library: &Library, key: &Key, manifest: Manifest) -> Arc<Self> {
+        let memory = library.layers.lease_all(&manifest.memory);
+        let disks = manifest.disks.iter().map(|disk| Disk::lease(disk, &library.layers)).collect();
+        let stored = Self::with(library, key, Content { manifest, memory, disks, unwritten: None }, Durability::Local);
+        if let Some(commit) = stored.read_commit() {
+            *stored.used.lock() = commit.at;
+            *stored.commit.lock() = Some(commit);
+            stored.saved.send_modify(|saved| saved.durability = Durability::Committed);
+        }
         stored
     }
 
-    fn with(
-        dir: SnapshotDir,
-        id: SnapshotId,
-        content: Content,
-        durability: Durability,
-        layers: &Arc<Layers>,
-    ) -> Arc<Self> {
+    fn with(library: &Library, key: &Key, content: Content, durability: Durability) -> Arc<Self> {
+        let (dir, id) = library.place(key);
         Arc::new(Self {
             id,
             resources: content.manifest.resources,
             purpose: content.manifest.purpose.clone(),
+            key: key.clone(),
             dir,
-            layers: layers.clone(),
+            layers: library.layers.clone(),
+            remote: library.remote.clone(),
             content: Mutex::new(content),
+            commit: Mutex::default(),
+            used: Mutex::new(SystemTime::now()),
+            has_started: false.into(),
+            saving: Default::default(),
+            runtime: library.runtime.clone(),
             writing: Mutex::default(),
             discarded: CancellationToken::new(),
             saved: watch::Sender::new(Saved { durability, failure: None }),
@@ -92,12 +106,46 @@ impl Stored {
     /// What a VM needs to start from it.
     pub(crate) async fn image(self: &Arc<Self>) -> Result<Image, Error> {
         let (content, stored) = (self.content.lock().clone(), self.clone());
-        blocking(move || {
-            let read = || stored.dir.state(&stored.id, &content.manifest).map(Arc::from);
-            let state = content.unwritten.clone().map_or_else(read, Ok)?;
-            Ok::<_, Error>(content.into_image(state))
-        })
-        .await
+        if let Some(state) = content.unwritten.clone() {
+            return Ok(content.into_image(state));
+        }
+        let manifest = content.manifest.clone();
+        let state = match blocking(move || stored.dir.state(&stored.id, &manifest)).await {
+            Err(error) => self.state_from_repository(error).await?,
+            Ok(state) => state,
+        };
+        Ok(content.into_image(state.into()))
+    }
+
+    pub(crate) fn layer_ids(&self) -> Vec<LayerId> {
+        self.content.lock().manifest.layers().cloned().collect()
+    }
+
+    /// The node makes it by itself. The repository gets its layers only when another entry has them.
+    pub(super) fn is_builtin(&self) -> bool {
+        matches!(self.purpose, Purpose::Builtin { .. })
+    }
+
+    /// Says whether the layers of a built-in snapshot stay whole on this node, so that it needs no repository. It blocks.
+    pub(super) fn pin(&self, pinned: bool) -> Result<(), Error> {
+        let layers = if self.is_builtin() { self.layer_ids() } else { Vec::new() };
+        Ok(layers.iter().try_for_each(|layer| self.layers.dir.set_pinned(layer, pinned))?)
+    }
+
+    pub(super) fn last_use(&self) -> SystemTime {
+        *self.used.lock()
+    }
+
+    pub(super) fn note_use(self: &Arc<Self>) {
+        *self.used.lock() = SystemTime::now();
+        if matches!(self.key, Key::Step(_)) && self.is_in_repository() && self.is_due() {
+            self.start_saving();
+        }
+    }
+
+    /// True for the first caller alone.
+    pub(crate) fn is_first_start(&self) -> bool {
+        !self.has_started.swap(true, Ordering::Relaxed)
     }
 
     /// Its disk alone, which needs nothing else to be whole.
@@ -121,27 +169,34 @@ impl Stored {
         let settled = saved.wait_for(|saved| saved.durability >= level || saved.failure.is_some());
         match self.discarded.run_until_cancelled(settled).await.and_then(Result::ok).as_deref() {
             Some(saved) if saved.durability >= level => Ok(saved.durability),
+            Some(Saved { durability: Durability::Local, failure: Some(why) }) => Err(Error::Uncommitted(why.clone())),
             Some(Saved { failure: Some(failure), .. }) => Err(Error::Unsaved(failure.clone())),
             _ => Err(Error::Unsaved("it was deleted".into())),
         }
     }
 
+    pub(super) fn start_saving(self: &Arc<Self>) {
+        self.runtime.spawn(self.clone().save());
+    }
+
     /// Takes it through the levels, and tries again after a failure, until it is committed or discarded.
-    pub(super) async fn save(self: Arc<Self>) {
-        let mut backoff = Duration::ZERO;
+    async fn save(self: Arc<Self>) {
+        let (_saving, mut backoff) = (self.saving.lock().await, Duration::ZERO);
         while !self.discarded.is_cancelled() {
-            let level = match self.saved.borrow().durability {
-                Durability::Resident => Durability::Local,
-                Durability::Local => Durability::Committed,
-                Durability::Committed => return,
+            let (reached, stored) = (self.saved.borrow().durability, self.clone());
+            let raised = match reached {
+                Durability::Resident => blocking(move || stored.write()).await.map(|()| Durability::Local),
+                _ if self.is_builtin() || !self.is_due() => return,
+                _ => self.upload().await.map(|()| Durability::Committed),
             };
-            let stored = self.clone();
-            match blocking(move || stored.raise(level)).await {
-                Ok(()) if self.discarded.is_cancelled() => {}
-                Ok(()) => drop(self.saved.send_replace(Saved { durability: level, failure: None })),
+            match raised {
+                _ if self.discarded.is_cancelled() => {}
+                Ok(durability) => drop(self.saved.send_replace(Saved { durability, failure: None })),
                 Err(error) => {
-                    tracing::warn!(snapshot = %self.id, "cannot save it: {}", describe(&error));
-                    self.saved.send_modify(|saved| saved.failure = Some(describe(&error)));
+                    tracing::warn!(snapshot = %self.id, "cannot save it, and will keep trying: {}", describe(&error));
+                    if reached < Durability::Committed {
+                        self.saved.send_modify(|saved| saved.failure = Some(describe(&error)));
+                    }
                     backoff = longer(backoff);
                     self.discarded.run_until_cancelled(tokio::time::sleep(backoff)).await;
                 }
@@ -149,15 +204,17 @@ impl Stored {
         }
     }
 
-    fn raise(&self, level: Durability) -> Result<(), Error> {
-        let image = self.content.lock().clone().into_image(Arc::default());
-        for layer in image.layers().take_while(|_| !self.discarded.is_cancelled()) {
-            self.layers.save(layer, level)?;
+    /// Puts it on this node's disk.
+    fn write(&self) -> Result<(), Error> {
+        let content = self.content.lock().clone();
+        for layer in content.layers().take_while(|_| !self.discarded.is_cancelled()) {
+            if self.is_builtin() { self.layers.hash(layer) } else { self.layers.sync(layer) }?;
         }
-        // Compaction may have changed the stacks meanwhile, but it brings in only committed layers.
+        // Compaction may have changed the stacks meanwhile, but it brings in only layers that are on disk.
         let _writing = self.writing.lock();
         let Content { manifest, unwritten, .. } = self.content.lock().clone();
         if let Some(state) = unwritten.filter(|_| !self.discarded.is_cancelled()) {
+            self.pin(true)?;
             self.dir.save(&self.id, &manifest, &state)?;
             self.content.lock().unwritten = None;
         }
@@ -165,7 +222,7 @@ impl Stored {
     }
 
     /// Moves it onto the layers that compaction has made. It blocks.
-    pub(super) fn shorten(&self) -> Result<(), Error> {
+    pub(super) fn shorten(self: &Arc<Self>) -> Result<(), Error> {
         let _writing = self.writing.lock();
         let old = self.content.lock().clone();
         let disks = old.disks.iter().map(Disk::shortened).collect();
@@ -183,6 +240,8 @@ impl Stored {
             return Err(error.into());
         }
         *self.content.lock() = new;
+        // The merged layer can be evicted only once the repository has it.
+        self.start_saving();
         Ok(())
     }
 
@@ -194,6 +253,10 @@ impl Stored {
 }
 
 impl Content {
+    fn layers(&self) -> impl Iterator<Item = &Lease> {
+        self.memory.iter().chain(self.disks.iter().flat_map(|disk| &disk.layers))
+    }
+
     fn into_image(self, state: Arc<[u8]>) -> Image {
         let Manifest { platform, control_version, resources, .. } = self.manifest;
         Image { platform, control_version, resources, memory: self.memory, disks: self.disks, state }

@@ -13,7 +13,16 @@ use super::*;
 const SIZE: u64 = 1 << 20;
 
 fn open(dir: &tempfile::TempDir) -> Arc<Library> {
-    Arc::new(Library::open(dir.path(), 4).unwrap())
+    Arc::new(open_with(dir, &RepositorySettings::default(), &CacheSettings::default()).unwrap())
+}
+
+fn open_with(
+    dir: &tempfile::TempDir,
+    repository: &RepositorySettings,
+    cache: &CacheSettings,
+) -> Result<Library, Error> {
+    let node = hotbed_images::snapshot::hash(dir.path().to_str().unwrap())[..20].parse().unwrap();
+    Library::open(Plan { data_dir: dir.path().to_owned(), node, max_layers: 4, repository, cache, prepacked: None })
 }
 
 /// A layer with `number` in its block `number`, and in block 0.

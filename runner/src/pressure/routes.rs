@@ -52,7 +52,7 @@ async fn bare_vms(
     if !(1..=MAX_BARE_VMS).contains(&count) {
         return Err(Error::new(ErrorKind::Invalid, format!("a baseline has from 1 to {MAX_BARE_VMS} VMs")).into());
     }
-    let image = node.snapshot(&snapshot)?.image().await?;
+    let image = node.snapshot(&snapshot).await?.image().await?;
     let lines = bare::hold(node, image, count).await?.map(|started| {
         let line = started.map_or_else(|error| describe(&error).replace('\n', " "), |pid| pid.as_raw_pid().to_string());
         Ok::<_, Infallible>(line + "\n")

@@ -2,7 +2,7 @@
 
 use std::{future::pending, sync::Arc, time::Duration};
 
-use hotbed_images::snapshot::Purpose;
+use hotbed_images::{layer::Summary, snapshot::Purpose};
 use hotbed_protocol::node::{Durability, EndReason, PauseCause, Resumed, State, Status};
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep_until};
@@ -14,13 +14,13 @@ use super::{
 };
 use crate::{
     admission::Arrival,
-    error::{Error, blocking, describe, longer},
+    error::{Error, apart, describe, longer},
     library::{Disk, Image, Key, Lease, Saved, Stored},
     pressure::Phase,
     vm::{Urgency, Vm},
 };
 
-/// How much of a pause's newest data is checked before its guest runs. The rest is checked as it is read.
+/// How much of a pause's newest data is checked, or fetched, before its guest runs. The rest is checked as it is read.
 const CHECKED_AHEAD: u64 = 64 << 20;
 /// How long commands wait for a sandbox that was paused to make room, and how often it tries to come back.
 const RETURN_WAIT: Duration = Duration::from_secs(30);
@@ -53,7 +53,10 @@ impl Hold {
             Self::Lingering { failure, .. } => Saved { durability: Durability::Resident, failure: failure.clone() },
             // `local` also promises that the VMM is gone.
             Self::Saving { stored, .. } => {
-                Saved { durability: Durability::Resident, ..stored.saved().borrow().clone() }
+                let saved = stored.saved().borrow().clone();
+                // A repository that fails does not keep the VM.
+                let failure = saved.failure.filter(|_| saved.durability == Durability::Resident);
+                Saved { durability: Durability::Resident, failure }
             }
             Self::Stored(stored) => stored.saved().borrow().clone(),
         }
@@ -278,9 +281,13 @@ impl Task {
         // Damage that is found now leaves the pause as it is. Found later, it would end the sandbox.
         let stacks = image.disks.iter().map(Disk::upper).chain([&image.memory[..]]);
         let newest: Vec<Lease> = stacks.filter_map(|stack| stack.get(1..)?.last()).cloned().collect();
-        let check = blocking(move || {
-            newest.iter().try_for_each(|layer| match layers.dir.summary(&layer.id)?.data_len {
-                ..=CHECKED_AHEAD => layers.dir.verify(&layer.id),
+        let store = self.node.launcher.store.get()?;
+        let check = apart(move || {
+            newest.iter().map(|layer| &layer.id).try_for_each(|id| match layers.dir.summary(id)? {
+                Summary { data_len: ..=CHECKED_AHEAD, packed_len: None, .. } => layers.dir.verify(id),
+                Summary { data_len: ..=CHECKED_AHEAD, .. } if store.has_cache => {
+                    store.client.complete(std::slice::from_ref(id))
+                }
                 _ => Ok(()),
             })
         });

@@ -124,10 +124,14 @@ impl Launcher {
         }
     }
 
-    /// The damage in these layers, if they have any. All that a VMM shows of it is a fault.
+    /// Why these layers cannot be read, if they cannot. All that a VMM shows of it is a fault. Nothing is fetched.
     pub(crate) async fn damage(&self, stack: Vec<Lease>) -> Option<Error> {
-        let layers = self.layers.clone();
-        blocking(move || stack.iter().try_for_each(|layer| layers.dir.verify(&layer.id))).await.err()
+        let (layers, store) = (self.layers.clone(), self.store.get().ok().filter(|store| store.has_cache));
+        let look = move || match store.and_then(|store| store.client.failure(&ids(&stack)).ok()?) {
+            Some(failure) => Err(Error::Unreadable(failure)),
+            None => Ok(stack.iter().try_for_each(|layer| layers.dir.verify(&layer.id))?),
+        };
+        blocking(look).await.err()
     }
 
     async fn start(self: &Arc<Self>, image: &Image, urgency: Urgency, twist: Option<Twist>) -> Result<Vm, Error> {
@@ -185,6 +189,9 @@ impl Launcher {
             return Err(Error::Full(format!(
                 "it has {available} MiB of memory left, and runner.min_free_memory_mib is {floor}"
             )));
+        }
+        if !store.has_cache {
+            image.layers().try_for_each(|layer| self.layers.make_whole(layer))?;
         }
         let Image { resources, .. } = *image;
         let (mut platform, mut control_version, mut memory) = (image.platform.clone(), image.control_version, None);

@@ -1,0 +1,177 @@
+//! Taking layers to the repository, and making those that it has known on a node.
+//!
+//! The caller [holds](crate::repository::Holds) the layer, and does one such thing to it at a time.
+
+use std::{
+    collections::BTreeSet,
+    fs::{self, File, OpenOptions},
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    path::Path,
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use hotbed_protocol::LayerId;
+
+use super::{
+    LayerDir,
+    dir::{DATA, INDEX, PACKS, PINNED},
+    fetch::Fetched,
+    index::Index,
+    packs::{PACK, Pack, Packs, index_key},
+    sealed::Layer,
+};
+use crate::{Context, Error, files, parallel, repository::Repository};
+
+/// How many packs of one layer are compressed and sent at a time.
+const UPLOADS: usize = 3;
+
+impl LayerDir {
+    /// Names the repository that has, or will have, these layers.
+    pub fn set_repository(&self, repository: Arc<Repository>) {
+        *self.source.repository.write() = Some(repository);
+    }
+
+    /// Whether a layer has been uploaded or came from the repository.
+    pub fn is_uploaded(&self, id: &LayerId) -> bool {
+        self.file(id, PACKS).exists()
+    }
+
+    /// All such layers.
+    pub fn uploaded(&self) -> Result<BTreeSet<LayerId>, Error> {
+        self.ids_with(|extension| extension == PACKS)
+    }
+
+    /// Says whether all of a layer stays on this node even when the repository has it. Pin it before it is uploaded.
+    pub fn set_pinned(&self, id: &LayerId, pinned: bool) -> Result<(), Error> {
+        match self.file(id, PINNED) {
+            path if !pinned => files::remove(&path),
+            path if path.exists() => Ok(()),
+            path => File::create(&path).map(drop).context("create", &path),
+        }
+    }
+
+    /// Whether a layer is pinned, or shares its data file with another folder.
+    pub fn stays_whole(&self, id: &LayerId) -> bool {
+        stays_whole(&self.file(id, DATA))
+    }
+
+    /// Makes sure that the repository has a [committed](Self::commit) layer. From then on the cache may evict it.
+    ///
+    /// `ready` is a folder in which the layer's packs are kept, if that is possible, for others who upload it.
+    pub fn upload(&self, id: &LayerId, ready: Option<&Path>, stop: &(dyn Fn() -> bool + Sync)) -> Result<(), Error> {
+        let (layer, repository) = (self.layer(id)?, self.source.repository()?);
+        let bytes = match index_in(&repository, id)? {
+            Some(_) if layer.packs.get().is_some() => return Ok(()),
+            Some((_, bytes)) => bytes,
+            None => match ready.map(|folder| copy(&layer, folder, &repository, stop)) {
+                Some(Ok(bytes)) => bytes,
+                Some(Err(error @ (Error::Repository(_) | Error::Cancelled))) => return Err(error),
+                _ => pack(&layer, &repository, stop)?,
+            },
+        };
+        self.write(id, PACKS, &bytes)
+    }
+
+    /// Makes a layer of the repository one of this folder, with none of its data. Says whether the repository has it.
+    pub fn summon(&self, id: &LayerId) -> Result<bool, Error> {
+        if [PACKS, INDEX, DATA].iter().all(|extension| self.file(id, extension).exists()) {
+            return Ok(true);
+        }
+        let found = index_in(&*self.source.repository()?, id)?;
+        found.map(|(index, bytes)| self.lay_out(id, &index, &bytes)).transpose().map(|done| done.is_some())
+    }
+
+    /// Downloads all that a layer's data file lacks, for a store that is too old to fetch and to evict.
+    pub fn make_whole(&self, id: &LayerId) -> Result<(), Error> {
+        let layer = self.layer(id)?;
+        let taken = layer.file.metadata().context("look at", &layer.path)?.blocks() * 512;
+        if layer.packs.get().is_none() || taken >= layer.data_len || self.stays_whole(id) {
+            return Ok(());
+        }
+        let (writer, mut next) = (OpenOptions::new().write(true).open(&layer.path).context("open", &layer.path)?, 0);
+        while next < layer.chunk_count() {
+            let fetched = layer.read_or_download(next)?;
+            fetched.iter().try_for_each(|(chunk, bytes)| layer.write_chunk(&writer, chunk, bytes))?;
+            next += fetched.chunks.len();
+        }
+        Ok(())
+    }
+
+    /// Opens a layer whose files gave `error`, after writing them anew from the repository.
+    pub(super) fn mend(&self, id: &LayerId, error: Error) -> Result<Layer, Error> {
+        if !matches!(error, Error::Damaged { .. }) || !self.is_uploaded(id) {
+            return Err(error);
+        }
+        tracing::warn!("{}; it is fetched again", error.describe());
+        let (index, bytes) = index_in(&*self.source.repository()?, id)?.ok_or(error)?;
+        self.lay_out(id, &index, &bytes)?;
+        self.read(id)
+    }
+
+    /// The index goes last, so that a data file with holes is never opened without the way to fill them.
+    fn lay_out(&self, id: &LayerId, index: &Index, packs: &[u8]) -> Result<(), Error> {
+        let data = self.file(id, DATA);
+        if !data.exists() {
+            files::remove(&data)?;
+            let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&data);
+            let len = if index.data_len() == 0 { 0 } else { index.size };
+            file.and_then(|file| file.set_len(len)).context("create", &data)?;
+        }
+        self.write(id, PACKS, packs)?;
+        self.write(id, INDEX, &index.encode())
+    }
+}
+
+pub(super) fn stays_whole(data: &Path) -> bool {
+    data.with_extension(PINNED).exists() || data.symlink_metadata().is_ok_and(|it| it.is_symlink() || it.nlink() > 1)
+}
+
+fn index_in(repository: &Repository, id: &LayerId) -> Result<Option<(Index, Bytes)>, Error> {
+    let key = index_key(id);
+    repository.get(&key, None, |bytes| Ok((Packs::decode(id, &bytes, key.as_ref())?.0, bytes)))
+}
+
+/// Uploads a layer, and gives its index in the repository.
+fn pack(layer: &Layer, repository: &Repository, stop: &(dyn Fn() -> bool + Sync)) -> Result<Bytes, Error> {
+    let firsts: Vec<_> = (0..layer.chunk_count()).step_by(PACK).collect();
+    let packs = parallel::each(&firsts, UPLOADS, |&first| {
+        let mut fetched = Fetched::default();
+        let chunks = (first..layer.chunk_count().min(first + PACK)).map(|chunk| {
+            loop {
+                match fetched.get(chunk) {
+                    _ if stop() => return Err(Error::Cancelled),
+                    Some(bytes) => return Ok(bytes.clone()),
+                    None => fetched = layer.read_or_download(chunk)?,
+                }
+            }
+        });
+        let (pack, bytes) = Pack::make(chunks, &layer.path)?;
+        repository.put(&pack.key(&layer.id), bytes).map(|()| pack)
+    })?;
+    let bytes = Bytes::from(Packs(packs).encode(&layer.id, &layer.hashed_index()?));
+    repository.put(&index_key(&layer.id), bytes.clone()).map(|()| bytes)
+}
+
+/// Does the same from the packs in `folder`, which the first to come makes. Trouble with that folder is never an
+/// [`Error::Repository`].
+fn copy(layer: &Layer, folder: &Path, to: &Repository, stop: &(dyn Fn() -> bool + Sync)) -> Result<Bytes, Error> {
+    let (id, index) = (&layer.id, folder.join(index_key(&layer.id)));
+    if !index.exists() {
+        let ready = Repository::in_folder(folder)?;
+        let _lock = File::open(folder).and_then(|it| it.lock().map(|()| it)).context("lock", folder)?;
+        if !index.exists() {
+            pack(layer, &ready, stop).map_err(|error| Error::damaged(folder, error.describe()))?;
+        }
+    }
+    let bytes = Bytes::from(fs::read(&index).context("read", &index)?);
+    parallel::each(&Packs::decode(id, &bytes, &index)?.1.0, UPLOADS, |pack| {
+        let (key, path) = (pack.key(id), folder.join(pack.key(id)));
+        match fs::read(&path).context("read", &path)? {
+            _ if stop() => Err(Error::Cancelled),
+            bytes if pack.has(&bytes) => to.put_file(&key, &path, bytes),
+            _ => Err(Error::damaged(&path, "it does not match its name")),
+        }
+    })?;
+    to.put(&index_key(id), bytes.clone()).map(|()| bytes)
+}
