@@ -1,5 +1,7 @@
 //! Saving, compacting and collecting, on real files.
 
+mod remote;
+
 use std::{collections::BTreeMap, fs, os::unix::fs::FileExt};
 
 use hotbed_images::{
@@ -51,7 +53,7 @@ async fn keep_as(library: &Library, disk: &[Lease], purpose: Purpose) -> Key {
     };
     let key = Key::Snapshot(SnapshotId::random());
     let stored = library.keep(key.clone(), image, purpose);
-    stored.reach(Durability::Committed).await.unwrap();
+    stored.reach(if stored.is_builtin() { Durability::Local } else { Durability::Committed }).await.unwrap();
     key
 }
 
