@@ -141,7 +141,6 @@ def _holds(path, block):
         return any(block in piece for piece, _ in zip(iter(lambda: file.read(16 << 20), b""), range(32), strict=False))
 
 
-@pytest.mark.sdk
 def test_a_dockerfile_from_windows_builds_as_a_clean_one_does(own, registry, tmp_path):
     image = registry.push(images.busybox(), "windows")
     text = f'FROM {image}\nENV A="x y"\nWORKDIR /app\nRUN echo "$A" \\\n  z > out && {UNIQUE} >> out\n'
