@@ -9,7 +9,7 @@ from harness.internet import Internet
 from harness.registry import Registry
 
 LIFETIME = 900 * SLOWDOWN
-# dockerd gives a containerd of its own 15 s to start, which an emulated guest on a busy host can miss.
+# dockerd waits only briefly for a containerd of its own, and an emulated guest on a busy host is slow.
 START = "containerd & until [ -S /run/containerd/containerd.sock ]; do sleep 1; done; exec dockerd"
 READY = "[ -S /run/docker.sock ] && docker info >/dev/null"
 # Notes each name that the sandbox has had, as the container sees it.
