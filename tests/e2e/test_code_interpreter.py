@@ -55,6 +55,7 @@ def test_a_new_sandbox_runs_code_with_state_errors_and_plots(box, own):
     [plot] = box.run_code("import matplotlib.pyplot as plt; plt.plot([1, 2], [3, 4]); plt.show()").results
     assert base64.b64decode(plot.png).startswith(b"\x89PNG")
     assert (plot.chart.type, plot.chart.elements[0].points) == ("line", [(1, 3), (2, 4)])
+    assert box.run_code("from PIL import Image; Image.new('RGB', (2, 2)).show()").results[0].png
 
     route = {"E2b-Sandbox-Id": box.sandbox_id, "E2b-Sandbox-Port": "49999"}
     assert httpx.post(f"{own.url}/execute", json={"code": "1"}, headers=route, trust_env=False).status_code == 403

@@ -78,7 +78,9 @@ def test_e2bs_cli_creates_lists_publishes_and_deletes_a_template(node, tenant, t
     (owner, key), (_, other) = tenant(), tenant()
 
     def e2b(*args, key=key, code=0):
-        done = node.run("env", f"E2B_API_KEY={key}", TARGET / "node-20/bin/node", MODULES / ".bin/e2b", "template", *args)
+        done = node.run(
+            "env", f"E2B_API_KEY={key}", TARGET / "node-20/bin/node", MODULES / ".bin/e2b", "template", *args
+        )
         assert done.returncode == code, (done.stdout + done.stderr).decode()
         return (done.stdout + done.stderr).decode()
 
