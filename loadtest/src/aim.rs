@@ -22,6 +22,10 @@ impl Aim {
         Self { name: format!("{name}, under {bound} MiB"), measured, bound, met: measured < bound }
     }
 
+    pub(crate) fn under_percent(name: &str, measured: f64, bound: f64) -> Self {
+        Self { name: format!("{name}, under {bound}%"), measured, bound, met: measured < bound }
+    }
+
     pub(crate) fn above_times(name: &str, measured: f64, bound: f64, of: &str) -> Self {
         Self { name: format!("{name}, above {bound} times {of}"), measured, bound, met: measured > bound }
     }

@@ -138,20 +138,9 @@ impl Bench {
         Ok(sandbox)
     }
 
-    /// Runs a script that must succeed, and returns what it printed.
+    /// As [`shell`], unless the run is stopped.
     pub(crate) async fn shell(&self, sandbox: &Sandbox, script: &str) -> anyhow::Result<String> {
-        let process = Config { cmd: "/bin/sh".to_owned(), args: vec!["-c".into(), script.into()], ..Config::default() };
-        let start = StartRequest { process, stdin: Some(false), ..StartRequest::default() };
-        let run = async {
-            let (_, mut events) = self.client.envd(sandbox)?.start(&start, None).await?;
-            let mut printed = String::new();
-            while let Some(Output::Stdout(bytes) | Output::Stderr(bytes)) = events.output().await? {
-                printed.push_str(&String::from_utf8_lossy(&bytes));
-            }
-            ensure!(exit_code(&events.end().await?) == 0, "{}", printed.trim().escape_debug());
-            Ok(printed)
-        };
-        self.unless_stopped(run).await?.with_context(|| format!("`{script}` failed in a guest"))
+        self.unless_stopped(shell(&self.client, sandbox, script)).await?
     }
 
     /// Sets the pool's size, and waits until it holds exactly that many.
@@ -200,4 +189,20 @@ impl Bench {
         }
         Ok(())
     }
+}
+
+/// Runs a script that must succeed, and returns what it printed.
+pub(crate) async fn shell(client: &Client, sandbox: &Sandbox, script: &str) -> anyhow::Result<String> {
+    let process = Config { cmd: "/bin/sh".to_owned(), args: vec!["-c".into(), script.into()], ..Config::default() };
+    let start = StartRequest { process, stdin: Some(false), ..StartRequest::default() };
+    let run = async {
+        let (_, mut events) = client.envd(sandbox)?.start(&start, None).await?;
+        let mut printed = String::new();
+        while let Some(Output::Stdout(bytes) | Output::Stderr(bytes)) = events.output().await? {
+            printed.push_str(&String::from_utf8_lossy(&bytes));
+        }
+        ensure!(exit_code(&events.end().await?) == 0, "{}", printed.trim().escape_debug());
+        Ok(printed)
+    };
+    run.await.with_context(|| format!("`{script}` failed in a guest"))
 }

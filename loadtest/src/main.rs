@@ -7,6 +7,7 @@ mod density;
 mod disk;
 mod fork;
 mod host;
+mod lazy;
 mod noise;
 mod pause;
 mod process;
@@ -61,6 +62,8 @@ enum Benchmark {
     Proxy(proxy::Options),
     /// Measure the store's throughput beside qemu-storage-daemon's. It needs no node
     Disk(disk::Options),
+    /// Time an empty node's start of a large template from S3, beside a download first. It starts its own nodes
+    Lazy(lazy::Options),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -90,6 +93,7 @@ impl Cli {
                 let (options, stop) = (options.clone(), stop_on_signal()?);
                 self.print(&tokio::task::spawn_blocking(move || disk::run(&options, &stop)).await??)
             }
+            Benchmark::Lazy(options) => self.print(&lazy::run(options, &stop_on_signal()?).await?),
         }
     }
 

@@ -81,6 +81,29 @@ impl Process {
             thread::sleep(POLL);
         }
     }
+
+    /// The same for a question that takes its time, or a server that does.
+    pub(crate) async fn until<T>(&mut self, limit: Duration, ask: impl AsyncFn() -> Option<T>) -> anyhow::Result<T> {
+        let name = self.name;
+        let asking = async {
+            loop {
+                if let Some(answer) = ask().await {
+                    return Ok(answer);
+                }
+                self.check()?;
+                tokio::time::sleep(10 * POLL).await;
+            }
+        };
+        tokio::time::timeout(limit, asking)
+            .await
+            .ok()
+            .with_context(|| format!("{name} is still not ready after {limit:?}"))?
+    }
+
+    pub(crate) fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
 }
 
 impl Drop for Process {
@@ -88,8 +111,7 @@ impl Drop for Process {
         if self.check().is_ok() {
             let _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
             let _ = self.wait_for(|| None::<()>);
-            let _ = self.child.kill();
         }
-        let _ = self.child.wait();
+        self.kill();
     }
 }

@@ -11,6 +11,7 @@ use reqwest::{Method, RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(300);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
 pub(crate) struct Runner {
@@ -54,6 +55,18 @@ impl Runner {
 
     pub(crate) async fn memory(&self) -> anyhow::Result<NodeMemory> {
         self.call(Method::GET, "/v1/memory").await
+    }
+
+    /// What a snapshot takes in the repository.
+    pub(crate) async fn repository_bytes(&self, snapshot: &SnapshotId) -> anyhow::Result<u64> {
+        let sizes: serde_json::Value = self.call(Method::GET, &format!("/v1/snapshots/{snapshot}")).await?;
+        sizes["repository_bytes"].as_u64().context("the runner does not say how large the snapshot is")
+    }
+
+    /// Returns once all of a snapshot is in the node's cache.
+    pub(crate) async fn fetch(&self, snapshot: &SnapshotId) -> anyhow::Result<()> {
+        let patient = |request: RequestBuilder| request.timeout(FETCH_TIMEOUT);
+        self.send(Method::POST, &format!("/v1/snapshots/{snapshot}/fetch"), patient).await.map(drop)
     }
 
     /// The pids of `count` idle bare VMMs, which run until the response is dropped.

@@ -1,12 +1,15 @@
 """The benchmarks, in runs too small to say anything about speed."""
 
 import json
+import os
 import signal
 import subprocess
+import tempfile
 
 import pytest
 
 from harness import TARGET, wait_for
+from harness.setup import NODE_VARIABLES
 
 LOADTEST = TARGET / "release/hotbed-loadtest"
 POOL = "/templates/base/pool"
@@ -22,8 +25,8 @@ def benchmark(node):
     assert "loadtest" not in node.http.get("/snapshots").text
 
 
-def report_of(benchmark, *args):
-    return json.loads(subprocess.run([*benchmark, *args, "--json"], stdout=subprocess.PIPE, check=True).stdout)
+def report_of(benchmark, *args, env=None):
+    return json.loads(subprocess.check_output([*benchmark, *args, "--json"], env=env))
 
 
 def its_sandboxes(node):
@@ -102,3 +105,20 @@ def test_the_disk_report_has_every_load_beside_the_baseline(tmp_path):
     assert [aim["measured"] for aim in report["aims"]] == pytest.approx(ratios)
     assert report["baseline"].startswith("qemu-storage-daemon")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.timeout(900)
+def test_the_lazy_report_counts_what_each_kind_of_start_fetched():
+    # Short, because the paths of sockets are.
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chmod(scratch, 0o755)
+        sizes = ["--size", "64", "--rounds", "1", "--mbit", "0", "--scratch", scratch]
+        report = report_of([LOADTEST], "lazy", *sizes, env={**os.environ, **NODE_VARIABLES})
+        assert os.listdir(scratch) == []
+    [link] = report["links"]
+    lazy, baseline, whole = link["lazy"], link["baseline"], report["template_mib"]
+    assert link["shape"] is None
+    assert 0 < lazy["fetched_mib"] < baseline["fetched_mib"] - 48
+    assert baseline["fetched_mib"] == pytest.approx(whole, rel=0.1)
+    expected = [100 * lazy["fetched_mib"] / whole, baseline["imported_s"] / lazy["imported_s"]]
+    assert [aim["measured"] for aim in report["aims"]] == pytest.approx(expected)

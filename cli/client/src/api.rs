@@ -81,6 +81,12 @@ impl Client {
         Ok(Self { api, sandboxes, key: secret_header("E2B_API_KEY", &read("E2B_API_KEY")?)? })
     }
 
+    /// The node at `url`, for both kinds of traffic.
+    pub fn new(url: &str, key: &str) -> Result<Self, Error> {
+        let api = Server::new("the node's URL", url)?;
+        Ok(Self { sandboxes: api.clone(), api, key: secret_header("the key", key)? })
+    }
+
     pub(crate) fn call(&self, method: Method, path: &[&str]) -> RequestBuilder {
         self.api.request(method, path).header(API_KEY_HEADER, self.key.clone()).timeout(CALL_TIMEOUT)
     }

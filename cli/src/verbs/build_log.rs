@@ -100,7 +100,11 @@ pub(super) fn text(entry: &BuildLogEntry) -> String {
     message.split('\n').map(|line| output::harmless(line) + "\n").collect()
 }
 
+/// Leaves out the entry that says why the build failed, since the command ends by saying that.
 pub(super) fn to_stderr(entry: &BuildLogEntry) -> io::Result<()> {
+    if entry.level == LogLevel::Error {
+        return Ok(());
+    }
     io::stderr().write_all(text(entry).as_bytes()).map_err(output::write_failed)
 }
 
@@ -108,7 +112,7 @@ pub(super) fn to_stderr(entry: &BuildLogEntry) -> io::Result<()> {
 pub(super) fn failure(info: &BuildInfo, place: impl Fn(usize) -> Option<String>) -> Option<anyhow::Error> {
     let reason = info.reason.as_ref();
     let step = reason.and_then(|reason| reason.step.as_deref()).unwrap_or(BASE_STEP);
-    let place = step.parse().ok().and_then(place).map(|place| format!(" at {place}")).unwrap_or_default();
-    let message = reason.map_or("the node gave no reason", |reason| &reason.message);
-    (info.status == BuildStatus::Error).then(|| anyhow!("the build failed{place}: {message}"))
+    let place = step.parse().ok().and_then(place).map(|place| format!("{place}: ")).unwrap_or_default();
+    let message = reason.map_or("the build failed, and the node gave no reason", |reason| &reason.message);
+    (info.status == BuildStatus::Error).then(|| anyhow!("{place}{message}"))
 }

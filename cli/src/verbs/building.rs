@@ -97,7 +97,7 @@ impl Plan {
         for mut step in recipe.steps {
             step.step.files_hash = step.files.map(&mut hash).transpose()?;
             start.steps.get_or_insert_default().push(step.step);
-            places.push(format!("line {} of {}", step.line, dockerfile.unwrap_or_default()));
+            places.push(format!("{}: line {}", dockerfile.unwrap_or_default(), step.line));
         }
         let new = NewTemplate {
             name: Some(name),

@@ -42,7 +42,7 @@ pub(super) fn drive(text: &str) -> Result<AttachedDrive, String> {
         match field.split_once('=') {
             None if matches!(field, "ro" | "rw") => drive.read_only = Some(field == "ro"),
             Some(("at", path)) => drive.mount_path = Some(path.into()),
-            Some(("from", path)) => drive.sub_path = Some(path.into()),
+            Some(("from", path)) => drive.sub_path = Some(path.trim_start_matches('/').into()),
             Some(("id", id)) => drive.drive_id = id.into(),
             Some(("size", size)) => drive.disk_size_mb = Some(mebibytes(size)?),
             _ => return Err(format!("{field:?} is not one of at=DIR, from=DIR, id=NAME, size=SIZE, ro and rw")),
@@ -80,7 +80,7 @@ mod tests {
             ["h.io:5000/a:1,at=/data,from=/srv,rw,size=1GiB,id=data", "tools"].map(|text| drive(text).unwrap());
         let first = json!({
             "driveID": "data", "source": {"image": "h.io:5000/a:1"}, "readOnly": false, "mountPath": "/data",
-            "subPath": "/srv", "diskSizeMB": 1024,
+            "subPath": "srv", "diskSizeMB": 1024,
         });
         assert_eq!(json!(named(drives.into())), json!([first, {"driveID": "drive2", "source": {"image": "tools"}}]));
         for text in ["", "at=/data", "a,", "a,wr", "a,size=big"] {
