@@ -9,7 +9,7 @@ import shutil
 import subprocess
 
 import pytest
-from e2b import CommandExitException, Sandbox, SandboxException
+from e2b import CommandExitException, Sandbox, SandboxException, ServiceBusyException
 
 from harness import SLOWDOWN, Node, Witness, host, wait_for
 from harness.witness import ON_DISK
@@ -187,7 +187,7 @@ def test_one_flipped_bit_in_a_disk_layer_is_never_read_as_data(small_node, plant
     spoil_packs(small_node, layer)
 
     # Whoever reads the chunk first gets the error: the resume, or the guest.
-    with pytest.raises(SandboxException, match="damaged|Input/output error"):
+    with pytest.raises((ServiceBusyException, CommandExitException), match="damaged|Input/output error"):
         sandbox.connect().commands.run(f"dd if={ON_DISK} of=/dev/null iflag=direct bs=1M", timeout=60 * SLOWDOWN)
     assert DAMAGE.search(small_node.log)
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import hashlib
+import json
 import random
 import shutil
 import signal
 
 import pytest
-from e2b import CommandExitException, Sandbox, SandboxException
+from e2b import CommandExitException, Sandbox, ServiceBusyException
 
 from harness import SLOWDOWN, Node, Witness, runner, wait_for
 from harness.s3 import CREDENTIALS, S3, Fault
@@ -136,27 +137,22 @@ def test_a_guest_gets_an_io_error_for_damaged_bytes_and_its_neighbour_is_not_hel
         assert digest(sandbox) == expected
         with pytest.raises(CommandExitException):
             digest(sandbox, "missing")
-        disk = next(path for path in (small.data_dir / "layers").glob("*.packs") if holds_the_file(path))
+        manifest = json.loads((small.data_dir / "snapshots" / held / "manifest.json").read_text())["manifest"]
+        disk = manifest["disks"][0]["layers"][-1]
         evict(small, held)
-        with s3.failing(Fault("flip", disk.stem)), pytest.raises(CommandExitException, match="Input/output error"):
+        with s3.failing(Fault("flip", disk)), pytest.raises(CommandExitException, match="Input/output error"):
             digest(sandbox)
 
-        stall = Fault("slow", disk.stem, delay=15)
+        stall = Fault("slow", disk, delay=15)
         with s3.failing(stall):
             readers = "for n in 0 1 2 3; do dd if=data iflag=direct bs=1M skip=$n count=1 of=/dev/null & done; wait"
             reading = sandbox.commands.run(readers, background=True, timeout=0)
             wait_for(lambda: stall.hits)
             answered = len(s3.requests)
             run(neighbour, "dd if=/usr/bin/git iflag=direct bs=64k count=4 of=/dev/null")
-            assert not any(disk.stem in line for line, _ in s3.requests[answered:])
+            assert not any(disk in line for line, _ in s3.requests[answered:])
         reading.wait()
         assert digest(sandbox) == expected
-
-
-def holds_the_file(packs):
-    """Whether this is a layer of a disk with most of the 4 MiB of `saved` in the cache."""
-    about = packs.with_suffix(".data").stat()
-    return about.st_size > 1 << 30 and 4 * MIB <= about.st_blocks * 512 < 8 * MIB and packs.stat().st_size < 4096
 
 
 def test_while_the_server_is_down_a_pause_is_kept_and_used_locally_and_is_committed_later(s3, small):
@@ -174,11 +170,12 @@ def test_while_the_server_is_down_a_pause_is_kept_and_used_locally_and_is_commit
             small.start()
             shown = wait_for(lambda: "durabilityError" in (it := small.http.get(path).json()) and it)
             assert (shown["state"], shown["durability"]) == ("paused", "local") and "503" in shown["durabilityError"]
-        # Bytes that are damaged on their way up must be refused, since the node will drop its own.
-        damage = Fault("flip_upload", ".pack", every=2)
-        with s3.failing(damage):
-            wait_for(lambda: small.http.get(path).json()["durability"] == "committed", 120)
-        assert damage.hits and "durabilityError" not in small.http.get(path).json()
+            # Bytes that are damaged on their way up must be refused, since the node will drop its own.
+            s3.faults = [damage := Fault("flip_upload", ".pack")]
+            wait_for(lambda: damage.hits > 1, 120)
+            assert small.http.get(path).json()["durability"] == "local"
+        wait_for(lambda: small.http.get(path).json()["durability"] == "committed", 120)
+        assert "durabilityError" not in small.http.get(path).json()
 
         assert small.stop() == 0
         for packs in (small.data_dir / "layers").glob("*.packs"):
@@ -188,7 +185,7 @@ def test_while_the_server_is_down_a_pause_is_kept_and_used_locally_and_is_commit
                 with data.open("wb") as file:
                     file.truncate(size)
         small.start()
-        with s3.failing(Fault("down")), pytest.raises(SandboxException, match="the repository"):
+        with s3.failing(Fault("down")), pytest.raises(ServiceBusyException, match="the repository"):
             sandbox.connect()
         assert small.state(sandbox.sandbox_id) == "paused"
         witness.check(sandbox.connect())
@@ -228,7 +225,13 @@ def test_an_empty_node_starts_a_snapshot_with_under_a_tenth_of_it_and_deletes_it
     assert (node.data_dir / "snapshots" / held / "working-set").exists()
 
     wait_for(lambda: evict(node, held) or held not in runner.snapshots(node))
-    before = len(s3.requests)
+    # All that stays is the layer of `base`.
+    (base,) = {path.stem for path in (node.data_dir / "layers").glob("*.packs") if path.with_suffix(".pinned").exists()}
+
+    def left():
+        last = {line.split()[1].partition("?")[0]: line.split()[0] for line, _ in s3.requests if not line.startswith("GET")}
+        return [key for key, method in last.items() if method == "PUT" and "/empty/" in key and base not in key]
+
+    assert any(key.endswith(".pack") for key in left())
     assert Sandbox.delete_snapshot(name, **node.sdk)
-    deleted = lambda part: sum(line.startswith("DELETE") and part in line for line, _ in s3.requests[before:])  # noqa: E731
-    wait_for(lambda: deleted(f"snapshots/{held}") and deleted(".pack") >= 48, 120)
+    wait_for(lambda: all("/holds/" in key for key in left()), 120)

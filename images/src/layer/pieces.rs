@@ -21,6 +21,8 @@ use crate::{
 const IN_MEMORY: usize = 16 << 20;
 
 type Key = [u8; 32];
+/// A fetch that every reader of its piece waits for.
+type Flight = Arc<OnceLock<Result<Bytes, String>>>;
 
 #[derive(Debug)]
 pub(super) struct Pieces {
@@ -28,7 +30,7 @@ pub(super) struct Pieces {
     /// The space that each takes, and when it was last used.
     kept: Mutex<HashMap<Key, (u64, u64)>>,
     recent: Mutex<VecDeque<(Key, Bytes)>>,
-    flights: Mutex<HashMap<Key, Arc<OnceLock<Result<Bytes, String>>>>>,
+    flights: Mutex<HashMap<Key, Flight>>,
 }
 
 impl Pieces {

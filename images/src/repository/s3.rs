@@ -14,8 +14,10 @@ use aws_sdk_s3::{
     error::{ProvideErrorMetadata, SdkError},
 };
 use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
+use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use hotbed_protocol::ErrorKind;
+use md5::{Digest, Md5};
 use tokio::runtime::Handle;
 
 use super::{Fault, Listed, Objects, RepositorySettings};
@@ -55,7 +57,7 @@ impl Bucket {
             .http_client(http)
             .region(region)
             .force_path_style(settings.path_style)
-            // Many servers know no other checksum than the signature's, which covers the body.
+            // Many servers know no other checksum than `Content-MD5`.
             .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
             .response_checksum_validation(ResponseChecksumValidation::WhenRequired)
             // The repository's own retries also cover a body that is cut short or damaged.
@@ -85,6 +87,8 @@ impl Bucket {
 impl Objects for Bucket {
     fn put(&self, key: &str, bytes: &Bytes) -> Result<(), Fault> {
         let request = self.client.put_object().bucket(&self.name).key(self.key(key)).body(bytes.clone().into());
+        // The signature names the body's hash too, but not every server compares the two.
+        let request = request.content_md5(STANDARD.encode(Md5::digest(bytes)));
         self.wait(async { request.send().await.map(drop).map_err(fault) })
     }
 
