@@ -130,7 +130,7 @@ async fn measure(options: &Options) -> anyhow::Result<Report> {
     let aims = links.iter().flat_map(|Compared { shape, lazy, baseline }| {
         let (name, gain) = (name(*shape), baseline.imported_s / lazy.imported_s);
         [
-            Aim::under_percent(&format!("{name}: fetched"), 100.0 * lazy.fetched_mib / template_mib, 10.0),
+            Aim::under_percent(&format!("{name}: fetched"), 100.0 * lazy.fetched_mib / baseline.fetched_mib, 10.0),
             Aim::at_least_times(&format!("{name}: speed"), gain, 5.0, "the baseline's"),
         ]
     });

@@ -119,6 +119,6 @@ def test_the_lazy_report_counts_what_each_kind_of_start_fetched():
     lazy, baseline, whole = link["lazy"], link["baseline"], report["template_mib"]
     assert link["shape"] is None
     assert 0 < lazy["fetched_mib"] < baseline["fetched_mib"] - 48
-    assert baseline["fetched_mib"] == pytest.approx(whole, rel=0.1)
-    expected = [100 * lazy["fetched_mib"] / whole, baseline["imported_s"] / lazy["imported_s"]]
+    assert 64 < baseline["fetched_mib"] < whole
+    expected = [100 * lazy["fetched_mib"] / baseline["fetched_mib"], baseline["imported_s"] / lazy["imported_s"]]
     assert [aim["measured"] for aim in report["aims"]] == pytest.approx(expected)

@@ -15,9 +15,11 @@ const FILE_BYTES: usize = 1 << 20;
 /// What the disk has beside the files.
 const SPARE_DISK_MIB: u32 = 20_480;
 
-/// numpy is byte-compiled as `pip install` would, but for its own tests.
+/// numpy is byte-compiled as `pip install` would, but for its own tests. Python is written anew, since the nodes of one
+/// host all have the layer that it lies in.
 const DOCKERFILE: &str = "\
 FROM template:base
+RUN for path in $(readlink -f /usr/bin/python3) /usr/lib/python3.*; do cp -a $path $path~ && rm -r $path && mv $path~ $path; done
 COPY numpy /opt/numpy
 ENV PYTHONPATH=/opt/numpy
 RUN python3 -m compileall -q -x /tests/ /opt/numpy
