@@ -59,6 +59,8 @@ impl Objects for Folder {
     fn put(&self, key: &str, bytes: &Bytes) -> Result<(), Fault> {
         let write = || {
             let mut file = tempfile::Builder::new().rand_bytes(20).tempfile_in(self.0.join(UNFINISHED))?;
+            // It only tells `tidy` that the writer lives. A file that is removed all the same is written again.
+            let _ = file.as_file().try_lock();
             file.write_all(bytes)?;
             file.as_file().sync_all()?;
             file.persist(self.0.join(key))?;
@@ -114,8 +116,27 @@ impl Objects for Folder {
     }
 
     fn tidy(&self) {
-        for left in self.list(UNFINISHED).unwrap_or_default().iter().filter(|it| it.is_older_than(ABANDONED)) {
-            let _ = fs::remove_file(self.0.join(UNFINISHED).join(&left.name));
+        for left in self.list(UNFINISHED).unwrap_or_default() {
+            let path = self.0.join(UNFINISHED).join(&left.name);
+            let is_unlocked = || File::open(&path).is_ok_and(|file| file.try_lock_shared().is_ok());
+            if left.is_older_than(ABANDONED) || is_unlocked() {
+                let _ = fs::remove_file(path);
+            }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_dead_writer_left_is_removed_and_what_a_live_one_has_is_not() {
+        let dir = tempfile::tempdir().unwrap();
+        let folder = Folder::open(dir.path().to_owned()).unwrap();
+        let [_dead, live] = ["dead", "live"].map(|name| File::create(dir.path().join(UNFINISHED).join(name)).unwrap());
+        live.lock().unwrap();
+        folder.tidy();
+        assert_eq!(Vec::from_iter(folder.list(UNFINISHED).unwrap().into_iter().map(|it| it.name)), ["live"]);
     }
 }
