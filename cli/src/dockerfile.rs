@@ -34,6 +34,21 @@ pub(crate) struct Recipe {
     pub(crate) steps: Vec<Step>,
     /// What the user should know before it starts.
     pub(crate) notes: Vec<String>,
+    pub(crate) main: Main,
+}
+
+/// The last `ENTRYPOINT` and `CMD`, as words. They are read only for a function.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Main {
+    pub(crate) entrypoint: Option<Vec<String>>,
+    pub(crate) args: Option<Vec<String>>,
+}
+
+/// What a Dockerfile is to become.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Goal {
+    Template,
+    Function,
 }
 
 #[derive(Debug)]
@@ -59,10 +74,17 @@ struct Reader<'a> {
     from: Option<Origin>,
     steps: Vec<Step>,
     notes: Vec<String>,
+    /// Unset for a template.
+    main: Option<Main>,
 }
 
 /// `args` are the values of `--build-arg`. Files are listed, and not yet read.
-pub(crate) fn read(text: &str, context: &Context, args: &BTreeMap<String, String>) -> anyhow::Result<Recipe> {
+pub(crate) fn read(
+    text: &str,
+    context: &Context,
+    args: &BTreeMap<String, String>,
+    goal: Goal,
+) -> anyhow::Result<Recipe> {
     let escape = statements::escape(text)?;
     let statements = statements::statements(text, escape)?;
     // The first stage of several often uses more that is refused, which would hide the main cause.
@@ -73,19 +95,21 @@ pub(crate) fn read(text: &str, context: &Context, args: &BTreeMap<String, String
         );
     }
     let (scope, shell) = (Scope::new(escape, args), vec!["/bin/sh".into(), "-c".into()]);
-    let mut reader = Reader { context, scope, shell, from: None, steps: Vec::new(), notes: Vec::new() };
+    let main = (goal == Goal::Function).then(Main::default);
+    let mut reader = Reader { context, scope, shell, from: None, steps: Vec::new(), notes: Vec::new(), main };
     for statement in &statements {
         reader.take(statement).with_context(|| format!("line {}", statement.line))?;
     }
-    let Reader { scope, from, steps, mut notes, .. } = reader;
+    let Reader { scope, from, steps, mut notes, main, .. } = reader;
     notes.extend(scope.unused().map(|name| format!("no ARG takes --build-arg {name}")));
-    Ok(Recipe { from: from.context("there is no FROM")?, steps, notes })
+    Ok(Recipe { from: from.context("there is no FROM")?, steps, notes, main: main.unwrap_or_default() })
 }
 
 impl Reader<'_> {
     fn take(&mut self, statement: &Statement) -> anyhow::Result<()> {
         let Statement { line, keyword, arguments, .. } = statement;
-        if self.from.is_some() && (PASSED_OVER.contains(&&**keyword) || matches!(&**keyword, "CMD" | "ENTRYPOINT")) {
+        let is_unused = self.main.is_none() && matches!(&**keyword, "CMD" | "ENTRYPOINT");
+        if self.from.is_some() && (PASSED_OVER.contains(&&**keyword) || is_unused) {
             let hint = if PASSED_OVER.contains(&&**keyword) { "" } else { "; --start-cmd leaves a command running" };
             self.notes.push(format!("line {line}: {keyword} is passed over{hint}"));
             return Ok(());
@@ -113,10 +137,21 @@ impl Reader<'_> {
                 ensure!(!value.is_empty(), "{keyword} is empty");
                 self.push(*line, keyword, vec![value], None);
             }
+            Instruction::Cmd(it) => self.main.get_or_insert_default().args = Some(self.words(&it.arguments, arguments)),
+            Instruction::Entrypoint(it) => {
+                self.main.get_or_insert_default().entrypoint = Some(self.words(&it.arguments, arguments));
+            }
             Instruction::Shell(shell) => self.shell = shell.arguments.iter().map(|it| it.value.to_string()).collect(),
             _ => bail!("{keyword} is not supported"),
         }
         Ok(())
+    }
+
+    fn words(&self, command: &Command<'_>, text: &str) -> Vec<String> {
+        match command {
+            Command::Exec(words) => words.value.iter().map(|word| word.value.to_string()).collect(),
+            _ => self.shell.iter().cloned().chain([text.into()]).collect(),
+        }
     }
 
     fn push(&mut self, line: usize, kind: &str, args: Vec<String>, files: Option<Upload>) {

@@ -25,6 +25,7 @@ use crate::{env, output, settings::Settings};
 
 const ENVD: &[u8] = include_bytes!(env!("ENVD_PATH"));
 const CLUSTER_TOKEN_FILE: &str = "cluster-token";
+const SECRET_KEY_FILE: &str = "secret-key";
 /// Where benchmarks find the runner of `hotbed up`.
 const RUNNER_ADDRESS_FILE: &str = "runner-address";
 
@@ -36,8 +37,14 @@ pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<Exit
         let display = Display::new(stop.clone());
         let Some(runner) = open_runner(&settings, OnStop::Pause, &display, &stop).await? else { return Ok(()) };
         let (data_dir, token) = (&settings.data_dir, cluster_token(&settings)?);
-        let manager =
-            PoolManager::open(settings.pool_manager.clone(), settings.builds.clone(), data_dir, token.clone()).await?;
+        let manager = PoolManager::open(
+            settings.pool_manager.clone(),
+            settings.builds.clone(),
+            data_dir,
+            token.clone(),
+            secret_key(&settings)?,
+        )
+        .await?;
 
         let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
         let (manager_listener, runner_listener) = (bind_async(any_port)?, bind_async(any_port)?);
@@ -79,7 +86,8 @@ pub(crate) fn edge(settings: Settings, take_over: bool) -> anyhow::Result<ExitCo
 pub(crate) fn pool_manager(settings: Settings) -> anyhow::Result<ExitCode> {
     until_signal(&settings.log.clone(), async |stop| {
         let (listener, token) = (bind_async(settings.pool_manager.listen)?, cluster_token(&settings)?);
-        let manager = PoolManager::open(settings.pool_manager, settings.builds, &settings.data_dir, token).await?;
+        let key = secret_key(&settings)?;
+        let manager = PoolManager::open(settings.pool_manager, settings.builds, &settings.data_dir, token, key).await?;
         tracing::info!("the pool manager listens on {}", listener.local_addr()?);
         Ok(manager.serve(listener, stop).await?)
     })
@@ -138,6 +146,7 @@ async fn open_runner(
     display: &Arc<Display>,
     stop: &CancellationToken,
 ) -> anyhow::Result<Option<Runner>> {
+    hotbed_runner::host::require_root()?;
     let setup = Setup {
         settings: settings.runner.clone(),
         guest: settings.guest.clone(),
@@ -147,6 +156,7 @@ async fn open_runner(
         registries: settings.registries.clone(),
         repository: settings.repository.clone(),
         cache: settings.cache.clone(),
+        secret_key: secret_key(settings)?,
         data_dir: settings.data_dir.clone(),
         envd: ENVD,
         store_command,
@@ -165,12 +175,17 @@ fn store_command(data_dir: &Path) -> Command {
     command
 }
 
-/// The token from the settings, or else the data directory's, which the first role to start makes.
 fn cluster_token(settings: &Settings) -> anyhow::Result<Secret> {
-    if let Some(token) = &settings.cluster_token {
-        return Ok(token.clone());
-    }
-    let (dir, path) = (&settings.data_dir, settings.data_dir.join(CLUSTER_TOKEN_FILE));
+    settings.cluster_token.clone().map_or_else(|| kept_secret(&settings.data_dir, CLUSTER_TOKEN_FILE), Ok)
+}
+
+fn secret_key(settings: &Settings) -> anyhow::Result<Secret> {
+    settings.secret_key.clone().map_or_else(|| kept_secret(&settings.data_dir, SECRET_KEY_FILE), Ok)
+}
+
+/// One of the data directory's, which the first role to start makes.
+fn kept_secret(dir: &Path, name: &str) -> anyhow::Result<Secret> {
+    let path = dir.join(name);
     if !path.exists() {
         files::create_private_dir(dir)?;
         let file =
@@ -179,9 +194,10 @@ fn cluster_token(settings: &Settings) -> anyhow::Result<Secret> {
         file.as_file().sync_all()?;
         // If another role was quicker, its token stands.
         let _ = file.persist_noclobber(&path);
+        files::sync(dir)?;
     }
     let token = std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    anyhow::ensure!(!token.trim().is_empty(), "{} is empty; remove it, and a new token is made", path.display());
+    anyhow::ensure!(!token.trim().is_empty(), "{} is empty; remove it, and a new one is made", path.display());
     Ok(token.trim().to_owned().into())
 }
 

@@ -17,6 +17,7 @@ use hotbed_protocol::Secret;
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
+pub(crate) use self::file::read_toml;
 use self::keys::Key;
 
 /// Read when no file is named, if it exists.
@@ -33,6 +34,8 @@ pub(crate) struct Settings {
     pub(crate) log: String,
     /// What the roles show each other. Unset, it is kept in the data directory.
     pub(crate) cluster_token: Option<Secret>,
+    /// What encrypts secrets. Unset, it is kept in the data directory.
+    pub(crate) secret_key: Option<Secret>,
     pub(crate) edge: hotbed_edge_proxy::Settings,
     pub(crate) pool_manager: hotbed_pool_manager::Settings,
     pub(crate) runner: hotbed_runner::Settings,
@@ -52,6 +55,7 @@ impl Default for Settings {
             data_dir: "/var/lib/hotbed".into(),
             log: "info".into(),
             cluster_token: None,
+            secret_key: None,
             edge: Default::default(),
             pool_manager: Default::default(),
             runner: Default::default(),
@@ -140,6 +144,9 @@ impl Settings {
             ))
         } else if self.cluster_token.as_ref().is_some_and(|token| !is_token(token.expose())) {
             Err("a token is one or more printable ASCII characters, without spaces".into())
+        } else if self.secret_key.as_ref().is_some_and(|key| !is_token(key.expose()) || key.expose().len() < 32) {
+            Err("a key is at least 32 printable ASCII characters, without spaces; `openssl rand -hex 32` makes one"
+                .into())
         } else {
             Ok(())
         }

@@ -11,6 +11,7 @@ mod command;
 mod connect;
 mod download;
 mod exec;
+mod functions;
 mod install;
 mod keys;
 mod login;
@@ -18,6 +19,7 @@ mod machine;
 mod network;
 mod pull;
 mod report;
+mod reserve;
 mod sandboxes;
 mod signals;
 mod snapshots;
@@ -70,6 +72,10 @@ pub(crate) enum Verb {
     Build(build::Build),
     /// List, delete and install templates, and show their builds' logs
     Template(templates::Templates),
+    /// Have warm VMs of a template or a function made ahead of a batch
+    Reserve(reserve::Reserve),
+    /// Deploy, invoke and manage functions
+    Fn(Box<functions::Functions>),
     /// Manage tenants and their quotas
     Tenant(tenants::Tenants),
     /// Make, list and revoke API keys
@@ -85,6 +91,7 @@ impl Verb {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Build(verb) if verb.dry_run => verb.plan()?.print(),
+            Self::Fn(verb) if verb.is_dry_run() => verb.print_plan(),
             verb => verb.run_on(&Client::from_env()?),
         }
     }
@@ -110,6 +117,8 @@ impl Verb {
                 Self::Pull(verb) => verb.run(client).await,
                 Self::Build(verb) => verb.run(client).await,
                 Self::Template(verb) => verb.run(client).await,
+                Self::Reserve(verb) => verb.run(client).await,
+                Self::Fn(verb) => verb.run(client).await,
                 Self::Tenant(verb) => verb.run(client).await,
                 Self::Key(verb) => verb.run(client).await,
             }

@@ -1,7 +1,7 @@
 //! The replies that the edge makes itself. The SDKs pick their exception by the status and by the exact words.
 
 use bytes::Bytes;
-use hotbed_protocol::{Error, ErrorKind, SandboxId, api::SHOULD_RETRY_HEADER, envd::RpcError};
+use hotbed_protocol::{Error, ErrorKind, SandboxId, api::SHOULD_RETRY_HEADER, envd::RpcError, function};
 use http::header::{
     ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_MAX_AGE,
     ACCESS_CONTROL_REQUEST_HEADERS, ACCESS_CONTROL_REQUEST_METHOD, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER,
@@ -29,6 +29,13 @@ pub(crate) struct Failure {
 impl From<Box<pingora_core::Error>> for Failure {
     fn from(error: Box<pingora_core::Error>) -> Self {
         Self::new(400, format!("cannot pass the request on: {}", error.etype().as_str()))
+    }
+}
+
+impl From<function::Failure> for Failure {
+    fn from(failure: function::Failure) -> Self {
+        let (status, error_code) = failure.fault.reported();
+        Self::new(status, failure.message).with("error_code", error_code)
     }
 }
 
@@ -75,12 +82,19 @@ impl Failure {
         self
     }
 
+    pub(crate) fn message(&self) -> &str {
+        self.body["message"].as_str().unwrap_or_default()
+    }
+
     pub(crate) fn reply(&self) -> Result<(ResponseHeader, Bytes)> {
         let body = Bytes::from(self.body.to_string());
         let mut head = ResponseHeader::build(self.status, None)?;
         head.insert_header(CONTENT_TYPE, "application/json")?;
         head.insert_header(CONTENT_LENGTH, body.len())?;
         head.insert_header(ACCESS_CONTROL_ALLOW_ORIGIN, "*")?;
+        if let Some(code) = self.body["error_code"].as_str().filter(|code| code.starts_with("function_")) {
+            head.insert_header(function::ERROR_HEADER, code)?;
+        }
         // The edge sends these two only when nothing was done. After a 502 the call may have run.
         let retry = matches!(self.status, 429 | 503);
         head.insert_header(SHOULD_RETRY_HEADER, if retry { "true" } else { "false" })?;

@@ -8,6 +8,7 @@ mod access;
 mod client;
 mod connection;
 mod descriptors;
+mod directory;
 mod exchange;
 mod express;
 mod failure;
@@ -21,6 +22,7 @@ mod rate;
 mod routes;
 mod server;
 mod settings;
+mod sigv4;
 mod socket;
 mod target;
 #[cfg(test)]

@@ -1,5 +1,8 @@
 //! A request from its head to its end: who may make it, where it goes, and what the client is told if that fails.
 
+mod function;
+mod lambda;
+
 use std::{
     hash::{BuildHasher, RandomState},
     io,
@@ -26,13 +29,14 @@ use crate::{
     access::{self, Pass},
     client::Client,
     connection::IDLE,
+    directory::Directory,
     exchange::{Exchange, Fault},
     failure::{self, Failure, STREAM_NOT_FOUND, STREAM_PAUSED, is_gone},
     headers::{self, Way},
     pool::Pool,
     routes::Routes,
     socket::Socket,
-    target::{self, Address, Target},
+    target::{self, Address, Called, Target},
     tls::GuestTls,
     tunnel::Tunnels,
     upstream::{self, Dialect, Upstream},
@@ -52,6 +56,7 @@ const MAX_REROUTES: usize = 2;
 pub(crate) struct Edge {
     pool_manager: SocketAddr,
     routes: Routes,
+    directory: Directory,
     tunnels: Tunnels,
     guest_tls: GuestTls,
     reply_timeout: Duration,
@@ -83,6 +88,7 @@ enum Admitted {
     Guest(Guest),
     /// Plain TCP, for the sandbox's owner.
     Forward(Guest),
+    Function(Called),
 }
 
 impl Edge {
@@ -90,6 +96,7 @@ impl Edge {
         Ok(Self {
             pool_manager: settings.pool_manager,
             routes: Routes::new(settings.pool_manager, cluster_token.clone()).map_err(io::Error::other)?,
+            directory: Directory::new(settings.pool_manager, cluster_token.clone()).map_err(io::Error::other)?,
             tunnels: Tunnels { cluster_token, borrow_sockets: settings.borrow_sockets },
             guest_tls: GuestTls::new().map_err(io::Error::other)?,
             reply_timeout: Duration::from_secs(settings.reply_timeout_s.get().into()),
@@ -99,10 +106,13 @@ impl Edge {
     }
 
     pub(crate) async fn keep_house(&self) {
-        loop {
-            tokio::time::sleep(SWEEP_INTERVAL).await;
-            self.pool.sweep(Instant::now());
-        }
+        let sweep = async {
+            loop {
+                tokio::time::sleep(SWEEP_INTERVAL).await;
+                self.pool.sweep(Instant::now());
+            }
+        };
+        tokio::join!(sweep, self.directory.keep_watching());
     }
 
     /// Sends a whole reply, or fails. The client's connection or stream must then be dropped.
@@ -111,6 +121,10 @@ impl Edge {
             Ok(Admitted::Api) => self.pass_on(client, None, true).await,
             Ok(Admitted::Guest(guest)) => self.pass_on(client, Some(guest), true).await,
             Ok(Admitted::Forward(guest)) => Box::pin(self.forward(client, guest)).await,
+            Ok(Admitted::Function(Called::Lambda(name))) => {
+                return Box::pin(self.answer_as_lambda(client, &name)).await;
+            }
+            Ok(Admitted::Function(called)) => Box::pin(self.invoke(client, &called)).await,
             Ok(Admitted::Preflight) => return client.send(failure::allow_preflight(client.session.request())).await,
             Err(failure) => Err(failure),
         };
@@ -163,6 +177,7 @@ impl Edge {
         }
         let (route, port, address) = match target::target(request)? {
             Target::Api => return Ok(Admitted::Api),
+            Target::Function(called) => return Ok(Admitted::Function(called)),
             Target::SomeEnvd | Target::Guest(_, ENVD_PORT, _) if target::is_preflight(request) => {
                 return Ok(Admitted::Preflight);
             }

@@ -2,6 +2,7 @@
 
 use hotbed_protocol::{
     SandboxId,
+    function::{HOST_PREFIX, LAMBDA_PATH, PATH_PREFIX},
     guest::ENVD_PORT,
     route::{FORWARD_PROTOCOL, INTERNAL_PREFIX},
 };
@@ -32,6 +33,18 @@ pub(crate) enum Target {
     SomeEnvd,
     /// Plain TCP to a port.
     Forward(SandboxId, u16),
+    Function(Called),
+}
+
+/// What in a request names its function.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Called {
+    /// The label of its host name, less the prefix.
+    Host(String),
+    /// `name` or `name.tenant` in its path, which has lost that and the prefix.
+    Path(String),
+    /// A name or an ARN in a call of Lambda's API, still escaped.
+    Lambda(String),
 }
 
 /// What in a request names its sandbox.
@@ -42,14 +55,25 @@ pub(crate) enum Address {
     Signature,
 }
 
-/// A host of the form `{port}-{id}` decides. On any other host the routing headers do, and AgentENV's prefix is taken
+/// A host of the form `{port}-{id}` or `fn-{name}-{tenant}` decides. On any other host the routing headers do, and AgentENV's prefix is taken
 /// off the path.
 pub(crate) fn target(request: &mut RequestHeader) -> Result<Target, Failure> {
     let host = request.uri.host().or_else(|| request.headers.get(HOST)?.to_str().ok()).unwrap_or_default();
     if let Some((port, id)) = split_host(host) {
         return Ok(Target::Guest(id, parse_port(port)?, Address::Host));
     }
+    if let Some(label) = function_label(host) {
+        return Ok(Target::Function(Called::Host(label)));
+    }
     let address = (one_of(request, SANDBOX_HEADERS)?, one_of(request, PORT_HEADERS)?);
+    if address == (None, None)
+        && let Some(rest) = request.uri.path_and_query().and_then(|all| all.as_str().strip_prefix(PATH_PREFIX))
+    {
+        let (name, rest) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
+        let (called, rest) =
+            (Called::Path(name.to_ascii_lowercase()), format!("/{}", rest.strip_prefix('/').unwrap_or(rest)));
+        return set_path(request, &rest).map(|()| Target::Function(called));
+    }
     let asks_to_route = is_preflight(request)
         && request.headers.get(ACCESS_CONTROL_REQUEST_HEADERS).is_some_and(|asked| {
             let asked = text(asked).to_ascii_lowercase();
@@ -59,7 +83,7 @@ pub(crate) fn target(request: &mut RequestHeader) -> Result<Target, Failure> {
         return Ok(Target::SomeEnvd);
     }
     if request.headers.get(ORIGIN).is_some_and(|origin| may_be_a_guest(&text(origin))) {
-        return Err(Failure::new(403, "a sandbox's page cannot use the API or the routing headers"));
+        return Err(Failure::new(403, "a sandbox's or a function's page cannot use the API or the routing headers"));
     }
     match address {
         (Some(id), Some(port)) => {
@@ -69,9 +93,7 @@ pub(crate) fn target(request: &mut RequestHeader) -> Result<Target, Failure> {
             if (port == ENVD_PORT || request.headers.contains_key(SANDBOX_HEADERS[1]))
                 && let Some(path) = without_prefix(request)
             {
-                let mut parts = request.uri.clone().into_parts();
-                parts.path_and_query = path.parse().ok();
-                request.set_uri(parts.try_into().map_err(|_| Failure::new(400, "the path is malformed"))?);
+                set_path(request, &path)?;
             }
             Ok(Target::Guest(id, port, Address::Headers))
         }
@@ -79,9 +101,28 @@ pub(crate) fn target(request: &mut RequestHeader) -> Result<Target, Failure> {
         (None, None) if is_internal(request.uri.path()) => {
             Err(Failure::new(404, format!("there is no route {} {}", request.method, request.uri.path())))
         }
-        (None, None) if without_prefix(request).is_none() => forward(request).unwrap_or(Ok(Target::Api)),
+        (None, None) if without_prefix(request).is_none() => {
+            forward(request).unwrap_or_else(|| Ok(lambda(request).unwrap_or(Target::Api)))
+        }
         _ => Err(Failure::new(400, HALF_AN_ADDRESS)),
     }
+}
+
+fn set_path(request: &mut RequestHeader, path: &str) -> Result<(), Failure> {
+    let mut parts = request.uri.clone().into_parts();
+    parts.path_and_query = path.parse().ok();
+    request.set_uri(parts.try_into().map_err(|_| Failure::new(400, "the path is malformed"))?);
+    Ok(())
+}
+
+fn lambda(request: &RequestHeader) -> Option<Target> {
+    let name = request.uri.path().strip_prefix(LAMBDA_PATH.0)?.strip_suffix(LAMBDA_PATH.1)?;
+    (request.method == Method::POST).then(|| Target::Function(Called::Lambda(name.into())))
+}
+
+fn function_label(host: &str) -> Option<String> {
+    let (prefix, label) = host.split(['.', ':']).next()?.split_at_checked(HOST_PREFIX.len())?;
+    (prefix.eq_ignore_ascii_case(HOST_PREFIX) && label.contains('-')).then(|| label.to_ascii_lowercase())
 }
 
 /// The value of a routing header, which has two names.
@@ -120,8 +161,10 @@ fn forward(request: &RequestHeader) -> Option<Result<Target, Failure>> {
 
 /// Any page can make a frame whose origin is `null`.
 fn may_be_a_guest(origin: &str) -> bool {
-    let guest = origin.split_once("://").and_then(|(_, host)| split_host(host));
-    origin == "null" || guest.is_some_and(|(_, id)| id.as_str().len() == ID_LEN)
+    let host = origin.split_once("://").map_or("", |(_, host)| host);
+    origin == "null"
+        || function_label(host).is_some()
+        || split_host(host).is_some_and(|(_, id)| id.as_str().len() == ID_LEN)
 }
 
 pub(crate) fn is_preflight(request: &RequestHeader) -> bool {

@@ -1,10 +1,11 @@
 //! Reaches a guest's port through its runner.
 
-use std::{io, time::Duration};
+use std::{io, net::SocketAddr, time::Duration};
 
 use bytes::Bytes;
 use hotbed_protocol::{
     Error, ErrorKind, Secret,
+    function::{GATE_PATH, PLAN_HEADER, Plan},
     route::{Loan, Route, TUNNEL_PROTOCOL, lender_name},
 };
 use http::{
@@ -22,6 +23,8 @@ use crate::{descriptors, socket::Socket};
 
 /// The runner waits for the guest to accept, and an emulated guest under load is slow to.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
+/// A gate needs no guest.
+const GATE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REFUSAL_BYTES: usize = 64 << 10;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -39,13 +42,23 @@ impl Tunnels {
             // Only a runner in this network namespace has the name.
             match self.borrow_sockets.then(|| descriptors::connect(&lender_name(route.runner))) {
                 Some(Ok(lender)) => self.borrow(UnixStream::from_std(lender)?, route, port, localhost).await,
-                _ => self.upgrade(route, port, localhost).await,
+                _ => {
+                    let Route { sandbox, epoch, runner, .. } = route;
+                    let path = format!("/v1/sandboxes/{sandbox}/ports/{port}?localhost={localhost}&epoch={epoch}");
+                    self.upgrade(*runner, Request::get(path)).await
+                }
             }
         };
-        let opened = tokio::time::timeout(OPEN_TIMEOUT, Box::pin(open)).await;
-        opened.unwrap_or_else(|late| Err(late.into())).unwrap_or_else(|error| {
-            Err(Error::new(ErrorKind::Unavailable, format!("its runner did not answer ({error})")))
-        })
+        within(OPEN_TIMEOUT, open).await
+    }
+
+    /// Opens a connection on which a runner gives each request to an instance of a version.
+    pub(crate) async fn gate(&self, runner: SocketAddr, plan: &Plan) -> Result<Socket, Error> {
+        within(
+            GATE_TIMEOUT,
+            self.upgrade(runner, Request::get(GATE_PATH).header(PLAN_HEADER, serde_json::json!(plan).to_string())),
+        )
+        .await
     }
 
     async fn borrow(
@@ -71,11 +84,14 @@ impl Tunnels {
         Ok(Err(serde_json::from_slice(&refusal)?))
     }
 
-    async fn upgrade(&self, route: &Route, port: u16, localhost: bool) -> Result<Result<Socket, Error>, BoxError> {
-        let Route { sandbox, epoch, runner, .. } = route;
+    async fn upgrade(
+        &self,
+        runner: SocketAddr,
+        request: http::request::Builder,
+    ) -> Result<Result<Socket, Error>, BoxError> {
         let socket = TcpStream::connect(runner).await?;
         socket.set_nodelay(true)?;
-        let request = Request::get(format!("/v1/sandboxes/{sandbox}/ports/{port}?localhost={localhost}&epoch={epoch}"))
+        let request = request
             .header(HOST, runner.to_string())
             .header(AUTHORIZATION, format!("Bearer {}", self.cluster_token.expose()))
             .header(CONNECTION, "upgrade")
@@ -93,4 +109,14 @@ impl Tunnels {
             upgraded.downcast::<TokioIo<TcpStream>>().map_err(|_| "the tunnel is not the socket that opened it")?;
         Ok(Ok(Socket::new(parts.io.into_inner(), parts.read_buf)))
     }
+}
+
+async fn within(
+    limit: Duration,
+    open: impl Future<Output = Result<Result<Socket, Error>, BoxError>>,
+) -> Result<Socket, Error> {
+    let opened = tokio::time::timeout(limit, Box::pin(open)).await;
+    opened
+        .unwrap_or_else(|late| Err(late.into()))
+        .unwrap_or_else(|error| Err(Error::new(ErrorKind::Unavailable, format!("its runner did not answer ({error})"))))
 }

@@ -101,6 +101,9 @@ async fn answer(request: Request, id: ConnectionId, guest: &Guest) -> Result<Rep
             adopt(guest, identity, now, seed, rehearsal).map(|()| Reply::Done)
         }
         Request::Mount { drives } => mount(drives).await.map(|()| Reply::Done),
+        Request::OfferRuntimeApi { arn } => {
+            crate::lambda::offer(arn).map(|()| Reply::Done).map_err(failed("offer Lambda's Runtime API"))
+        }
         Request::Metrics => guest.metrics.lock().samples().map(Reply::Metrics).map_err(failed("sample the metrics")),
         Request::Logs => Ok(Reply::Logs(guest.log.entries())),
         Request::Reclaim => {

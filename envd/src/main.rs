@@ -17,6 +17,7 @@ mod files;
 mod filesystem;
 mod guest;
 mod hostname;
+mod lambda;
 mod link;
 mod log;
 mod metrics;

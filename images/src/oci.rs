@@ -84,6 +84,10 @@ pub struct Config {
     pub user: Option<String>,
     /// Where they start.
     pub workdir: Option<String>,
+    /// Its `ENTRYPOINT`.
+    pub entrypoint: Vec<String>,
+    /// Its `CMD`.
+    pub args: Vec<String>,
 }
 
 /// One layer of an image.

@@ -15,6 +15,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use hotbed_protocol::{Cipher, Secret};
 use serde::{Serialize, de::DeserializeOwned};
 
 pub use self::{
@@ -79,6 +80,7 @@ trait Objects: Send + Sync + fmt::Debug {
 pub struct Repository {
     objects: Box<dyn Objects>,
     attempts: u32,
+    secret_key: Option<Secret>,
 }
 
 impl Repository {
@@ -88,12 +90,30 @@ impl Repository {
             Backend::PosixFs => Box::new(posix::Folder::open(settings.folder(data_dir))?),
             Backend::S3 => Box::new(s3::Bucket::open(settings)?),
         };
-        Ok(Self { objects, attempts: settings.attempts })
+        Ok(Self { objects, attempts: settings.attempts, secret_key: None })
+    }
+
+    /// The same, able to write and read what is encrypted.
+    pub fn with_key(self, secret_key: Option<Secret>) -> Self {
+        Self { secret_key, ..self }
+    }
+
+    /// What encrypts the thing that `label` names.
+    pub(crate) fn cipher(&self, label: &str) -> Result<Cipher, Error> {
+        let missing = || Error::Repository(format!("{label} is encrypted, and this process has no secret_key"));
+        self.secret_key.as_ref().map(|key| Cipher::new(key, label)).ok_or_else(missing)
+    }
+
+    /// Opens the bytes that were sealed for the object `key`.
+    pub(crate) fn decrypt(&self, key: &str, sealed: &[u8]) -> Result<Vec<u8>, Error> {
+        let wrong =
+            || Error::damaged(key.as_ref(), "it does not decrypt; every node needs the secret_key that wrote it");
+        self.cipher(key)?.open(sealed).ok_or_else(wrong)
     }
 
     /// A folder that is no node's repository.
     pub(crate) fn in_folder(path: &Path) -> Result<Self, Error> {
-        Ok(Self { objects: Box::new(posix::Folder::open(path.to_owned())?), attempts: 1 })
+        Ok(Self { objects: Box::new(posix::Folder::open(path.to_owned())?), attempts: 1, secret_key: None })
     }
 
     pub(crate) fn put(&self, key: &str, bytes: impl Into<Bytes>) -> Result<(), Error> {

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use hotbed_protocol::{LayerId, SnapshotId, guest::Mount, node::Resources};
+use hotbed_protocol::{LayerId, SnapshotId, function::Program, guest::Mount, node::Resources};
 use serde::{Deserialize, Serialize};
 
 use crate::{Context, Error, files};
@@ -58,6 +58,9 @@ pub enum Purpose {
         start: Option<String>,
         /// The command that says when that is ready.
         ready: Option<String>,
+        /// The program that it has running instead, if it is a version of a function.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        program: Option<Program>,
     },
     /// It is a disk as a step of a build left it, and can be made again. Its `disk_mib` is the size of the filesystem.
     Step {
@@ -118,6 +121,11 @@ impl DiskShape {
 }
 
 impl Purpose {
+    /// The program that it has running, if it is a version of a function.
+    pub fn program(&self) -> Option<&Program> {
+        if let Self::Built { program, .. } = self { program.as_ref() } else { None }
+    }
+
     /// The variables that its sandboxes start with.
     pub fn env(&self) -> BTreeMap<String, String> {
         match self {
@@ -128,6 +136,17 @@ impl Purpose {
 }
 
 impl Manifest {
+    /// Whether its guest was given secrets.
+    pub fn has_secrets(&self) -> bool {
+        self.purpose.program().is_some_and(|program| program.has_secrets)
+    }
+
+    /// Whether one of its layers may hold those: its memory, and what was written to its disks since the boot.
+    pub fn is_secret(&self, layer: &LayerId) -> bool {
+        let is_shared = |disk: &DiskLayers| disk.layers.iter().take(disk.shape.shared).any(|shared| shared == layer);
+        self.has_secrets() && !self.disks.iter().any(is_shared)
+    }
+
     /// Every layer that the snapshot refers to.
     pub fn layers(&self) -> impl Iterator<Item = &LayerId> {
         self.memory.iter().chain(self.disks.iter().flat_map(|disk| &disk.layers))

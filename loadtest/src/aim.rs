@@ -26,6 +26,14 @@ impl Aim {
         Self { name: format!("{name}, under {bound}%"), measured, bound, met: measured < bound }
     }
 
+    pub(crate) fn at_least_percent(name: &str, measured: f64, bound: f64) -> Self {
+        Self { name: format!("{name}, at least {bound}%"), measured, bound, met: measured >= bound }
+    }
+
+    pub(crate) fn none(name: &str, count: usize) -> Self {
+        Self { name: format!("{name}, none"), measured: count as f64, bound: 0.0, met: count == 0 }
+    }
+
     pub(crate) fn above_times(name: &str, measured: f64, bound: f64, of: &str) -> Self {
         Self { name: format!("{name}, above {bound} times {of}"), measured, bound, met: measured > bound }
     }

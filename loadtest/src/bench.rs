@@ -11,7 +11,7 @@ use anyhow::{Context, ensure};
 use hotbed_client::{Client, Created, Filter, exit_code};
 use hotbed_protocol::{
     SandboxId, SnapshotId,
-    api::{BASE_TEMPLATE, NewSandbox, Sandbox},
+    api::{BASE_TEMPLATE, NewSandbox, Pool, Sandbox},
     envd::process::{Config, Output, StartRequest},
     node::Resources,
 };
@@ -80,7 +80,7 @@ impl Bench {
             host: Host::this(),
             other_sandboxes: node.sandboxes.len(),
         };
-        let size_before = client.pool(BASE_TEMPLATE).await?.size;
+        let size_before = minimum(client.pool(BASE_TEMPLATE).await?);
         let name = format!("loadtest-{}", SandboxId::random());
         let bench = Self { client, runner, conditions, base: base.id, stop, name };
 
@@ -184,11 +184,15 @@ impl Bench {
 
     /// A size that came from the node's settings is not pinned, so that it still follows them.
     async fn restore_pool(&self, size: u32) -> Result<(), hotbed_client::Error> {
-        if self.client.set_pool(BASE_TEMPLATE, None).await?.size != size {
+        if minimum(self.client.set_pool(BASE_TEMPLATE, None).await?) != size {
             self.client.set_pool(BASE_TEMPLATE, Some(size)).await?;
         }
         Ok(())
     }
+}
+
+fn minimum(pool: Pool) -> u32 {
+    pool.minimum.unwrap_or(pool.size)
 }
 
 /// Runs a script that must succeed, and returns what it printed.

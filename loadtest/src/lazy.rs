@@ -25,7 +25,7 @@ use crate::{
     aim::Aim,
     bench::{INTERRUPTED, LIFETIME_S, shell},
     host::Host,
-    process::Scratch,
+    process::{Scratch, fixture},
     say,
     stats::median,
 };
@@ -185,13 +185,6 @@ impl Start {
             fetched_mib: of(|it| it.fetched_mib),
         }
     }
-}
-
-fn fixture(given: &Option<PathBuf>, name: &str, inner: &str) -> anyhow::Result<PathBuf> {
-    let usual = std::env::current_exe()?.with_file_name("../fixtures").join(name).join(inner);
-    let path = given.as_ref().unwrap_or(&usual);
-    ensure!(path.exists(), "there is no {}; scripts/fixture-{name} makes one", path.display());
-    Ok(std::path::absolute(path)?)
 }
 
 fn name(shape: Option<Shape>) -> String {

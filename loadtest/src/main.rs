@@ -6,10 +6,12 @@ mod create;
 mod density;
 mod disk;
 mod fork;
+mod functions;
 mod host;
 mod lazy;
 mod noise;
 mod pause;
+mod pools;
 mod process;
 mod proxy;
 mod runner;
@@ -64,6 +66,10 @@ enum Benchmark {
     Disk(disk::Options),
     /// Time an empty node's start of a large template from S3, beside a download first. It starts its own nodes
     Lazy(lazy::Options),
+    /// Time a function's first request beside booting and initialising it, then a burst and a deploy under load
+    Functions(functions::Options),
+    /// Simulate the sizing of a pool on steady, bursty and daily demand, beside fixed pools. It needs no node
+    Pools(pools::Options),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -94,6 +100,8 @@ impl Cli {
                 self.print(&tokio::task::spawn_blocking(move || disk::run(&options, &stop)).await??)
             }
             Benchmark::Lazy(options) => self.print(&lazy::run(options, &stop_on_signal()?).await?),
+            Benchmark::Functions(options) => self.report(async |bench| functions::run(bench, options).await).await,
+            Benchmark::Pools(options) => self.print(&pools::run(options)),
         }
     }
 

@@ -1,4 +1,4 @@
-//! The servers that a benchmark starts for itself, and the folder that they work in.
+//! The programs that a benchmark starts for itself, and the folder that they work in.
 
 use std::{
     env,
@@ -41,6 +41,23 @@ impl Scratch {
     pub(crate) fn hotbed(&self) -> anyhow::Result<PathBuf> {
         self.hotbed.clone().map_or_else(|| Ok(env::current_exe()?.with_file_name("hotbed")), Ok)
     }
+}
+
+/// The path that was given, or else what `scripts/fixture-{name}` has made.
+pub(crate) fn fixture(given: &Option<PathBuf>, name: &str, inner: &str) -> anyhow::Result<PathBuf> {
+    let usual = env::current_exe()?.with_file_name("../fixtures").join(name).join(inner);
+    let path = given.as_ref().unwrap_or(&usual);
+    ensure!(path.exists(), "there is no {}; scripts/fixture-{name} makes one", path.display());
+    Ok(std::path::absolute(path)?)
+}
+
+/// Runs a program that must succeed.
+pub(crate) async fn run(command: &mut tokio::process::Command) -> anyhow::Result<()> {
+    let name = command.as_std().get_program().display().to_string();
+    let status = command.stdin(Stdio::null()).stdout(Stdio::null()).kill_on_drop(true).status().await;
+    let status = status.with_context(|| format!("cannot run {name}"))?;
+    ensure!(status.success(), "{name} failed, with {status}");
+    Ok(())
 }
 
 /// A program that ends with the thread that starts it. It does not get a terminal's Ctrl-C, so that it can be stopped

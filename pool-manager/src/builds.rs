@@ -17,6 +17,7 @@ mod status;
 mod steps;
 mod tidy;
 mod uploads;
+mod version;
 
 use std::path::Path;
 
@@ -27,6 +28,7 @@ pub(crate) use self::{
     cold::Cold,
     derived::Launch,
     status::LogQuery,
+    steps::command,
     uploads::{Grant, Uploads},
 };
 use self::{images::ImageMap, jobs::Jobs, queue::Queue};

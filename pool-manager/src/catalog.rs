@@ -1,6 +1,10 @@
 //! The durable record, in SQL that SQLite and PostgreSQL both accept. Only [`Catalog::open`] knows which it is.
 
+mod access_keys;
+mod activity;
 mod builds;
+mod functions;
+mod invocations;
 mod keys;
 mod lookup;
 mod sandboxes;
@@ -36,6 +40,8 @@ use sqlx::{
 
 pub(crate) use self::{
     builds::{Derivation, LogBatch},
+    functions::{Function, Rollout, Version},
+    invocations::{Claimed, Conclusion, NewInvocation, Stored},
     keys::Key,
     sandboxes::{Filter, IdempotencyKey, Placement, Position},
     snapshots::Publication,
@@ -48,9 +54,10 @@ use crate::OpenError;
 /// The tenant of whoever runs Hotbed. It owns the nodes, the built-in templates and the first key, and its
 /// keys manage the other tenants.
 pub(crate) const OPERATOR: &str = "default";
-const MIGRATIONS: [(&str, &str); 2] = [
+const MIGRATIONS: [(&str, &str); 3] = [
     ("catalog", include_str!("../migrations/0001_catalog.sql")),
     ("builds", include_str!("../migrations/0002_builds.sql")),
+    ("functions", include_str!("../migrations/0003_functions.sql")),
 ];
 const SQLITE_SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON";
 

@@ -198,7 +198,7 @@ impl Manager {
                 if launch.shown_as.is_some() {
                     self.templates.count_spawn(template_id, &create.tenant, now);
                 }
-                self.note_demand(&launch.found);
+                self.pool_book.lock().use_up(&launch.found, &create.tenant, 1);
                 Ok(Ok(Created { sandbox, warm: Some(started.warm) }))
             }
             Err(error) => {

@@ -77,6 +77,13 @@ impl Fleet {
         holders.map(|offer| offer.node.id.clone()).collect()
     }
 
+    /// The nodes that have a snapshot or can fetch it.
+    pub(crate) fn able(&self, wanted: Wanted<'_>) -> Vec<(NodeId, SocketAddr)> {
+        placement::offers(self.0.lock().values(), wanted, Instant::now())
+            .map(|it| (it.node.id.clone(), it.node.address))
+            .collect()
+    }
+
     pub(crate) fn can_start(&self, wanted: Wanted<'_>) -> bool {
         placement::offers(self.0.lock().values(), wanted, Instant::now()).next().is_some()
     }

@@ -57,7 +57,11 @@ impl Keys {
 
     /// Only hashes are compared, so the time that this takes tells nothing about a key.
     pub(crate) fn find(&self, key: &[u8]) -> Option<Arc<Key>> {
-        self.by_hash.read().get(&hash(key)).cloned()
+        self.with_hash(&hash(key))
+    }
+
+    pub(crate) fn with_hash(&self, hash: &str) -> Option<Arc<Key>> {
+        self.by_hash.read().get(hash).cloned()
     }
 
     /// One tenant's keys, or everyone's.
@@ -104,11 +108,7 @@ impl Manager {
     pub(crate) async fn create_key(&self, caller: &Key, new: NewKey) -> Result<(Arc<Key>, Secret)> {
         let (tenant, name) = (new.tenant.as_deref().unwrap_or(&caller.tenant), new.name.unwrap_or_default());
         caller.may_manage(tenant)?;
-        if name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
-            return Err(ApiError::invalid(format!(
-                "name must be at most {MAX_NAME_BYTES} bytes, with no control character"
-            )));
-        }
+        check_name(&name)?;
         let _administering = self.administering.lock().await;
         self.keys.still_valid(caller)?;
         self.tenants.get(tenant)?;
@@ -133,6 +133,7 @@ impl Manager {
         if key.created_by.is_some() {
             self.catalog.delete_key(id).await?;
             self.keys.by_hash.write().remove(&key.hash);
+            self.functions.changes.announce(&key.tenant).await;
             return Ok(());
         }
         let file = self.keys.file.clone();
@@ -142,8 +143,19 @@ impl Manager {
                 format!("the key stays, since its successor cannot be written to the data directory: {error}");
             ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, message)
         })?;
-        Ok(self.keys.replace_owner(&self.catalog, &secret).await?)
+        self.keys.replace_owner(&self.catalog, &secret).await?;
+        self.functions.changes.announce(OPERATOR).await;
+        Ok(())
     }
+}
+
+pub(crate) fn check_name(name: &str) -> Result<()> {
+    if name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
+        return Err(ApiError::invalid(format!(
+            "name must be at most {MAX_NAME_BYTES} bytes, with no control character"
+        )));
+    }
+    Ok(())
 }
 
 pub(crate) fn not_valid() -> ApiError {

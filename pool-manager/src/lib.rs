@@ -11,6 +11,7 @@ mod create;
 mod doze;
 mod error;
 mod fleet;
+mod functions;
 mod http;
 mod keys;
 mod lifecycle;
@@ -18,6 +19,7 @@ mod locks;
 mod network;
 mod pause;
 mod placement;
+mod pools;
 mod quota;
 mod reconcile;
 mod removal;
@@ -39,15 +41,8 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use crate::{builds::BuildSettings, error::OpenError, settings::Settings};
 use crate::{
-    builds::Builds,
-    catalog::Catalog,
-    fleet::Fleet,
-    keys::Keys,
-    locks::Locks,
-    quota::{Demand, StoredBytes},
-    runners::Runners,
-    templates::Templates,
-    tenants::Tenants,
+    builds::Builds, catalog::Catalog, fleet::Fleet, functions::Functions, keys::Keys, locks::Locks, quota::StoredBytes,
+    runners::Runners, templates::Templates, tenants::Tenants,
 };
 
 /// The file in the data directory that holds the owner's copy of the API key.
@@ -69,7 +64,8 @@ struct Manager {
     stored: StoredBytes,
     templates: Templates,
     builds: Builds,
-    demand: Mutex<Demand>,
+    functions: Functions,
+    pool_book: Mutex<pools::Book>,
     fleet: Fleet,
     runners: Runners,
     /// Held for each change to a sandbox.
@@ -95,6 +91,7 @@ impl PoolManager {
         builds: BuildSettings,
         data_dir: &Path,
         cluster_token: Secret,
+        secret_key: Secret,
     ) -> Result<Self, OpenError> {
         settings.check().and(builds.check()).map_err(OpenError::Settings)?;
         let catalog = Catalog::open(&data_dir.join(CATALOG_FILE)).await?;
@@ -104,7 +101,8 @@ impl PoolManager {
             stored: StoredBytes::default(),
             templates: Templates::open(catalog.clone()).await?,
             builds: Builds::open(builds, data_dir, &cluster_token)?,
-            demand: Mutex::default(),
+            functions: Functions::open(catalog.clone(), secret_key).await?,
+            pool_book: Mutex::default(),
             doomed: Notify::new(),
             runners: Runners::new(cluster_token.clone())?,
             fleet: Fleet::default(),
@@ -119,6 +117,7 @@ impl PoolManager {
             catalog,
         };
         manager.fail_interrupted_builds().await?;
+        manager.take_up_functions().await?;
         Ok(Self(Arc::new(manager)))
     }
 
@@ -141,7 +140,9 @@ impl PoolManager {
             Ok(())
         };
         let tidying = async {
-            stop.run_until_cancelled(async { tokio::join!(manager.keep_tidy(), manager.keep_removing()) }).await;
+            let chores = async { tokio::join!(manager.keep_tidy(), manager.keep_removing(), manager.keep_invoking()) };
+            stop.run_until_cancelled(chores).await;
+            manager.functions.stopping.cancel();
             manager.builds.jobs.stop();
             tokio::time::sleep(STOP_GRACE).await;
         };

@@ -4,8 +4,6 @@
 //! claims and the catalog together cover all that a tenant has. A quota only ever refuses a claim: it stops no pause,
 //! and ends nothing.
 
-mod demand;
-mod pools;
 mod rate;
 mod stored;
 
@@ -21,7 +19,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use self::rate::Rate;
-pub(crate) use self::{demand::Demand, stored::StoredBytes};
+pub(crate) use self::stored::StoredBytes;
 use crate::{
     Manager, catalog,
     error::{ApiError, Result},
@@ -164,14 +162,24 @@ impl Manager {
 
     pub(crate) async fn usage(&self, tenant: &str) -> Result<Usage> {
         let (sandboxes, paused_sandboxes) = self.catalog.count_sandboxes(tenant, catalog::now()).await?;
-        let pools = self.pools().into_iter().filter(|(found, _)| found.template.tenant == tenant);
+        let pools = self.pools().into_iter().filter(|found| found.template.tenant == tenant);
         Ok(Usage {
             sandboxes,
             paused_sandboxes,
-            warm: pools.map(|(found, _)| self.fleet.warm(found.wanted())).sum(),
+            warm: pools.map(|found| self.fleet.warm(found.wanted())).sum(),
             builds: self.templates.shelf().totals(tenant).builds.try_into().unwrap_or(u32::MAX),
             stored_bytes: self.stored_bytes(tenant),
         })
+    }
+
+    /// The seats that a tenant's sandboxes leave for its instances and warm VMs, if it has a quota.
+    pub(crate) async fn spare_seats(&self, tenant: &str) -> sqlx::Result<Option<u32>> {
+        let Some(most) = self.sandbox_quota(tenant) else { return Ok(None) };
+        Ok(Some(most.saturating_sub(self.catalog.count_sandboxes(tenant, catalog::now()).await?.0)))
+    }
+
+    pub(crate) fn sandbox_quota(&self, tenant: &str) -> Option<u32> {
+        self.tenants.get(tenant).ok()?.quotas().sandboxes
     }
 
     pub(crate) fn stored_bytes(&self, tenant: &str) -> u64 {

@@ -33,7 +33,8 @@ const TIDY_INTERVAL: Duration = Duration::from_secs(60);
 impl Manager {
     /// Writes nothing if the report holds nothing new.
     pub(crate) async fn hear(self: &Arc<Self>, report: &Report) -> sqlx::Result<Orders> {
-        if self.fleet.address(&report.node) != Ok(report.address) {
+        let has_moved = self.fleet.address(&report.node) != Ok(report.address);
+        if has_moved {
             self.catalog.put_node(report).await?;
         }
         self.adopt_builtins(report).await?;
@@ -48,9 +49,14 @@ impl Manager {
         // After that, so that a node which restarted turns healthy only once its sandboxes read as they are. And even
         // if that failed, so that on a full disk they can still be reached and deleted.
         self.fleet.hear(report);
+        self.functions.hear(report);
+        if has_moved {
+            self.functions.changes.note(None);
+        }
         self.dispatch_builds();
         let (strays, deleted_snapshots) = reconciled?;
-        Ok(Orders { pools: self.pool_targets(report).await?, strays, deleted_snapshots })
+        let (pools, plans) = (self.pool_targets(report).await?, self.plans_for(report).await?);
+        Ok(Orders { pools, strays, deleted_snapshots, plans })
     }
 
     /// A new snapshot becomes the default build. A known one does only if no runner has the default, or two runners
@@ -199,6 +205,7 @@ impl Manager {
         let expired = |late: Placement| Ended { id: late.id, epoch: late.epoch, reason: EndReason::Expired };
         self.catalog.end(&Vec::from_iter(overdue.map(expired)), now).await?;
         self.tidy_builds(now).await?;
+        self.tidy_functions(now).await?;
         // A silent node has yet to learn what was deleted, so its rows stay.
         for node in self.fleet.reporting() {
             self.catalog.prune(&node, now - RETENTION).await?;

@@ -4,6 +4,7 @@ use std::{collections::VecDeque, net::SocketAddr, time::Duration};
 
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, Metric, SandboxId, Secret, SnapshotId,
+    function::{CALLS_PATH, Call, Fault, Outcome},
     network::Egress,
     node::{
         BUILDS_PATH, BuildEvent, BuildOrder, Epoch, Fork, Forked, Pause, Resume, Resumed, Rollback, SetDeadline,
@@ -67,6 +68,15 @@ impl Runners {
         let request = self.request(Method::POST, format!("http://{address}{BUILDS_PATH}")).json(order);
         let response = send(address, request.timeout(limit + CALL_TIMEOUT)).await?;
         Ok(Events { address, response, unread: VecDeque::new() })
+    }
+
+    pub(crate) async fn call(&self, address: SocketAddr, call: &Call) -> Outcome {
+        let request = self.request(Method::POST, format!("http://{address}{CALLS_PATH}")).json(call);
+        let outcome = async { request.timeout(call.plan.patience()).send().await?.error_for_status()?.json().await };
+        outcome.await.unwrap_or_else(|error: reqwest::Error| {
+            let is_unsent = error.is_connect() || error.is_status();
+            Outcome::Failed(Fault::of_a_silent_runner(is_unsent))
+        })
     }
 
     fn request(&self, method: Method, url: String) -> RequestBuilder {

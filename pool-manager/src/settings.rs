@@ -5,6 +5,7 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
 };
 
+use hotbed_sizing::MAX_DEMAND;
 use serde::{Deserialize, Serialize};
 
 /// The most warm VMs that a template can have.
@@ -18,10 +19,12 @@ pub struct Settings {
     pub listen: SocketAddr,
     /// The domain that clients are told to reach guest ports under. Unset, they use their own `E2B_DOMAIN`.
     pub domain: Option<String>,
-    /// How many warm VMs to keep of `base`, unless it has a size of its own.
+    /// The fewest warm VMs of `base`, unless it has a size of its own. With 0, only a pool that has a size exists.
     pub pool_size: u32,
-    /// How many warm VMs to keep, by template name. A name that is not the operator's is written `tenant/name`.
+    /// The fewest warm VMs, by template name. A name that is not the operator's is written `tenant/name`.
     pub pool_sizes: BTreeMap<String, u32>,
+    /// The most warm VMs that demand earns a pool on one node.
+    pub max_pool_size: u32,
     /// The longest timeout that a client may ask for, in seconds.
     pub max_timeout_s: u32,
     /// Whether a deadline pauses a sandbox whose create does not say. If not, it kills.
@@ -37,6 +40,7 @@ impl Default for Settings {
             domain: None,
             pool_size: 4,
             pool_sizes: BTreeMap::new(),
+            max_pool_size: 64,
             max_timeout_s: 7 * 24 * 3600,
             auto_pause: true,
             auto_pause_retention_s: 24 * 3600,
@@ -55,6 +59,9 @@ impl Settings {
         }
         if self.pool_sizes.values().chain([&self.pool_size]).any(|&size| size > MAX_POOL_SIZE) {
             return Err(format!("pool_manager.pool_size and pool_sizes must be at most {MAX_POOL_SIZE}"));
+        }
+        if self.max_pool_size > MAX_DEMAND {
+            return Err(format!("pool_manager.max_pool_size must be at most {MAX_DEMAND}"));
         }
         let in_domain = |byte: u8| byte.is_ascii_alphanumeric() || b".-:".contains(&byte);
         match &self.domain {

@@ -95,8 +95,8 @@ impl Templates {
         self.change(id, self.catalog.follow_snapshot(snapshot, durability, stored_bytes)).await
     }
 
-    pub(crate) async fn set_pool_size(&self, id: &str, tag: &str, size: Option<u32>) -> sqlx::Result<()> {
-        self.change(id, self.catalog.set_pool_size(id, tag, size)).await
+    pub(crate) async fn set_pool_size(&self, id: &str, tag: &str, size: Option<u32>, grows: bool) -> sqlx::Result<()> {
+        self.change(id, self.catalog.set_pool_size(id, tag, size, grows)).await
     }
 
     pub(crate) fn count_spawn(&self, id: &str, tenant: &str, at: Timestamp) {

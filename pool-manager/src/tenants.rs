@@ -108,8 +108,10 @@ impl Manager {
         self.keys.forget_tenant(name);
         self.tenants.0.write().remove(name);
         self.stored.forget_tenant(name);
+        self.pool_book.lock().forget_tenant(name);
         *open = false;
         drop((administering, open));
+        self.functions.forget_tenant(name).await;
 
         let kills = stream::iter(&sandboxes).for_each_concurrent(KILLS_AT_ONCE, |sandbox| self.stop(sandbox));
         kills.await;

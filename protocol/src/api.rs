@@ -6,6 +6,7 @@
 
 mod build;
 mod capture;
+mod function;
 mod network;
 mod sandbox;
 mod template;
@@ -19,6 +20,11 @@ pub use self::{
         NewColdSandbox, NewTemplate, OpenedBuild, StartBuild, UploadLink,
     },
     capture::{Fork, ForkResult, NewSnapshot, Pause, Resume, Rollback, SetRetention, Snapshot},
+    function::{
+        AccessKey, Attempt, ChangeFunction, Deploy, Figures, Function, FunctionLogLine, FunctionLogs, FunctionMetrics,
+        FunctionSettings, Invocation, InvocationStatus, Isolate, NewAccessKey, ProgramSpec, RollBackFunction, Schedule,
+        Traffic, Version,
+    },
     network::{Network, NewNetwork, SetNetwork},
     sandbox::{
         AutoResume, Connect, Lifecycle, LogLine, Logs, LogsV2, MetricsBySandbox, NewSandbox, OnTimeout, PauseMode,
@@ -26,7 +32,7 @@ pub use self::{
     },
     template::{
         Alias, AssignTags, AssignedTags, Build, BuildStatus, ChangeTemplate, ChangedTemplate, Pool, RemoveTags,
-        SetPool, Tag, Template, TemplateSummary, TemplateV2,
+        Reserve, SetPool, Tag, Template, TemplateSummary, TemplateV2,
     },
     tenant::{ChangeTenant, Key, NewKey, NewTenant, QuotaChanges, Quotas, Tenant, Usage},
 };

@@ -6,7 +6,7 @@
 
 pub mod filesystem;
 pub mod frame;
-mod json;
+pub(crate) mod json;
 pub mod process;
 
 use serde::{Deserialize, Serialize};

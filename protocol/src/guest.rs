@@ -24,6 +24,10 @@ pub const ENVD_PORT: u16 = 49983;
 pub const CONTROL_PORT: u16 = 49982;
 /// Where envd passes the host's connections on to the guest's loopback. No client can ask for this port itself.
 pub const RELAY_PORT: u16 = 49981;
+/// Where envd takes the host's requests for a program that asks Lambda's Runtime API.
+pub const INVOKE_PORT: u16 = 49980;
+/// Where envd offers that API, on the guest's loopback.
+pub const RUNTIME_API_PORT: u16 = 9001;
 /// The longest line on the control channel, in bytes.
 pub const MAX_LINE: usize = 4 << 20;
 
@@ -111,6 +115,11 @@ pub enum Request {
     Mount {
         /// One for each drive.
         drives: Vec<Mount>,
+    },
+    /// Opens [`RUNTIME_API_PORT`] and [`INVOKE_PORT`]. It is sent only to a guest that has just booted.
+    OfferRuntimeApi {
+        /// What the runtime is told that it is.
+        arn: String,
     },
     /// Asks for this sandbox's samples, oldest first. Answered by [`Reply::Metrics`].
     Metrics,

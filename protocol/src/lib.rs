@@ -7,12 +7,16 @@
 //! | [`node`] | the pool manager and runners |
 //! | [`route`] | the edge, and the pool manager and runners |
 //! | [`guest`] | a runner and envd |
+//! | [`function`] | all the roles, about functions |
 //! | [`builder`] | a runner and the envd of a build |
 
 pub mod api;
 pub mod builder;
+#[cfg(feature = "cipher")]
+mod cipher;
 pub mod envd;
 mod error;
+pub mod function;
 pub mod guest;
 mod id;
 pub mod image;
@@ -22,6 +26,8 @@ pub mod route;
 mod secret;
 mod telemetry;
 
+#[cfg(feature = "cipher")]
+pub use cipher::Cipher;
 pub use error::{Error, ErrorKind};
 pub use id::{InvalidId, LayerId, NodeId, SandboxId, SnapshotId, VmId, random_bytes};
 pub use secret::Secret;

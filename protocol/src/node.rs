@@ -51,7 +51,12 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 pub use status::{Durability, OnDeadline, PauseCause, Paused, State, Status};
 
-use crate::{NodeId, SandboxId, SnapshotId, guest::Identity, network::Egress};
+use crate::{
+    NodeId, SandboxId, SnapshotId,
+    function::{HeldService, Plan},
+    guest::Identity,
+    network::Egress,
+};
 
 /// Where a runner sends its [`Report`].
 pub const REPORTS_PATH: &str = "/internal/v1/reports";
@@ -91,6 +96,36 @@ pub struct Report {
     pub sandboxes: Vec<HeldSandbox>,
     /// Sandboxes that ended without being told to. Each is repeated until a report that holds it is answered.
     pub ended: Vec<Ended>,
+    /// What the sizes of its pools depend on.
+    #[serde(default)]
+    pub pools: Pools,
+    /// The versions of functions that it has instances or requests of.
+    #[serde(default)]
+    pub services: Vec<HeldService>,
+}
+
+/// What the sizes of a runner's pools depend on.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pools {
+    /// How much memory its warm VMs may take together.
+    pub budget_mib: u32,
+    /// How many it prepares at a time.
+    pub lanes: u32,
+    /// The snapshots that have a pool, or have been started since the last report that was answered.
+    pub used: Vec<PoolUse>,
+}
+
+/// How a runner's pool of one snapshot is used.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PoolUse {
+    /// Which one.
+    pub snapshot: SnapshotId,
+    /// How many milliseconds ago each of those starts was, oldest first, whether it found a warm VM or not.
+    pub starts_ms_ago: Vec<u32>,
+    /// How long it takes to prepare one.
+    pub refill_ms: u32,
+    /// How much memory one takes.
+    pub warm_mib: u32,
 }
 
 /// A snapshot that a runner can start.
@@ -173,6 +208,9 @@ pub struct Orders {
     pub strays: Vec<Placed>,
     /// Reported snapshots that the catalog knows to be deleted. The runner removes them.
     pub deleted_snapshots: Vec<SnapshotId>,
+    /// The plan of each reported service that still exists, and of each that must have instances.
+    #[serde(default)]
+    pub plans: Vec<Plan>,
 }
 
 /// Starts a sandbox from a warm VM, or else by restoring the snapshot. Fails with `Full` if the node has no room.

@@ -41,6 +41,7 @@ pub(crate) fn router(node: Arc<Node>, token: Secret) -> Router {
         .route("/v1/report", get(async |State(node): Shared| Json(node.report())))
         .merge(crate::build::routes())
         .merge(crate::cache::routes())
+        .merge(crate::function::routes())
         .merge(crate::pressure::routes())
         .layer(middleware::from_fn_with_state(token, authenticate))
         .with_state(node)

@@ -5,6 +5,7 @@
 mod builder;
 mod expand;
 mod finish;
+mod function;
 mod guest;
 mod job;
 mod log;

@@ -5,7 +5,7 @@ mod control;
 #[cfg(test)]
 mod tests;
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use hotbed_protocol::{
     envd::process::{Pty, Size},
@@ -91,7 +91,25 @@ impl Envd {
 
     /// Starts a user's command in a login shell, with the identity's user, folder and variables.
     pub(crate) async fn spawn(&self, script: &str) -> Result<Command, Error> {
-        Command::login(self.slot.connect(ENVD_PORT).await.doing("connect to envd")?, script).await
+        Command::login(self.connect().await?, script, None, BTreeMap::new()).await
+    }
+
+    /// The same with more variables, and a tag by which a copy of the guest finds it.
+    pub(crate) async fn spawn_tagged(
+        &self,
+        script: &str,
+        tag: &str,
+        envs: BTreeMap<String, String>,
+    ) -> Result<Command, Error> {
+        Command::login(self.connect().await?, script, Some(tag), envs).await
+    }
+
+    pub(crate) async fn attach(&self, tag: &str) -> Result<Command, Error> {
+        Command::attach(self.connect().await?, tag).await
+    }
+
+    async fn connect(&self) -> Result<TcpStream, Error> {
+        self.slot.connect(ENVD_PORT).await.doing("connect to envd")
     }
 
     /// Has an interactive shell on a terminal read one command.
@@ -101,6 +119,6 @@ impl Envd {
     }
 
     async fn start(&self, arguments: &[&str], pty: Option<Pty>, on_output: impl FnMut() + Send) -> Result<(), Error> {
-        command::bash(self.slot.connect(ENVD_PORT).await.doing("connect to envd")?, arguments, pty, on_output).await
+        command::bash(self.connect().await?, arguments, pty, on_output).await
     }
 }

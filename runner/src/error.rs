@@ -84,6 +84,9 @@ pub enum Error {
     /// A build cannot go on, through no fault of the node.
     #[error("{0}")]
     Build(String),
+    /// A function's program has failed, through no fault of the node.
+    #[error("{0}")]
+    Program(String),
     /// This node cannot run the guest or the snapshot.
     #[error("{0}")]
     Unsupported(String),
@@ -109,7 +112,7 @@ impl From<Error> for hotbed_protocol::Error {
         let kind = match error {
             Error::Full(_) => ErrorKind::Full,
             Error::Unresponsive(_) => ErrorKind::Unresponsive,
-            Error::Unsupported(_) | Error::Build(_) => ErrorKind::Invalid,
+            Error::Unsupported(_) | Error::Build(_) | Error::Program(_) => ErrorKind::Invalid,
             Error::Images(hotbed_images::Error::Image(oci::Error::Refused(_))) => ErrorKind::Invalid,
             Error::Images(hotbed_images::Error::Image(_)) => ErrorKind::Unavailable,
             Error::Images(hotbed_images::Error::Repository(_)) => ErrorKind::Unavailable,

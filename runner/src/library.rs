@@ -71,6 +71,7 @@ pub(crate) struct Plan<'a> {
     pub(crate) max_layers: u32,
     pub(crate) repository: &'a RepositorySettings,
     pub(crate) cache: &'a CacheSettings,
+    pub(crate) secret_key: Option<hotbed_protocol::Secret>,
     /// The base image's layer, and the folder in which its packs are kept ready.
     pub(crate) prepacked: Option<(LayerId, PathBuf)>,
 }
@@ -99,7 +100,8 @@ impl Library {
     pub(crate) fn open(plan: Plan) -> Result<Self, Error> {
         let (data_dir, path) = (&plan.data_dir, Layout::new(&plan.data_dir).layers);
         hotbed_images::files::create_private_dir(&path)?;
-        let (dir, repository) = (LayerDir::new(path), Arc::new(Repository::open(plan.repository, data_dir)?));
+        let (dir, repository) =
+            (LayerDir::new(path), Arc::new(Repository::open(plan.repository, data_dir)?.with_key(plan.secret_key)));
         dir.remove_scratch_files()?;
         dir.set_repository(repository.clone());
         let holds = Holds::new(repository.clone(), &plan.node, dir.uploaded()?);

@@ -25,6 +25,7 @@ use crate::{
     admission::{Admission, Arrival, Seat},
     base,
     build::Works,
+    function::Functions,
     host::Host,
     library::{Key, Library, Stored},
     pool::Pool,
@@ -41,6 +42,7 @@ pub(crate) struct Node {
     pub(crate) launcher: Arc<Launcher>,
     pub(crate) library: Arc<Library>,
     pub(crate) pool: Pool,
+    pub(crate) functions: Functions,
     pub(crate) works: Works,
     /// How long a pause waits before its capture.
     pub(crate) linger: Duration,
@@ -180,6 +182,7 @@ impl Node {
             stored_bytes: self.library.stored_bytes(&Key::Snapshot(stored.id.clone())),
         };
         let snapshots = self.library.snapshots().iter().map(held).collect();
+        let (pools, services) = (self.pool.usage(self), self.functions.held());
         let sandboxes = self.sandboxes.lock();
         let held = |(id, handle): (&SandboxId, &Handle)| HeldSandbox {
             id: id.clone(),
@@ -197,12 +200,16 @@ impl Node {
             snapshots,
             sandboxes: sandboxes.live.iter().map(held).collect(),
             ended: sandboxes.ended.clone(),
+            pools,
+            services,
         }
     }
 
     /// Carries out the answer to `report`, which must be the last one that was sent.
-    pub(crate) async fn obey(&self, report: &Report, orders: &Orders) {
+    pub(crate) async fn obey(self: &Arc<Self>, report: &Report, orders: &Orders) {
         self.sandboxes.lock().ended.drain(..report.ended.len());
+        self.pool.forget_starts(&report.pools);
+        self.functions.obey(self, &report.services, &orders.plans);
         let pools = orders.pools.iter().filter(|(_, size)| **size > 0);
         let held = |(id, &size): (&SnapshotId, _)| {
             let store = self.launcher.store.clone();

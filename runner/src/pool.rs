@@ -1,87 +1,41 @@
-//! Warm VMs: restored, rehearsed and paused, with no identity.
+//! The node's warm VMs, and how they are refilled.
+
+mod warm;
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{HashMap, VecDeque},
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering},
     },
     time::{Duration, Instant},
 };
 
-use hotbed_images::snapshot::Purpose;
 use hotbed_protocol::{
-    SandboxId, SnapshotId,
-    guest::{Identity, Request},
+    SnapshotId,
+    node::{PoolUse, Pools, Resources},
 };
 use parking_lot::Mutex;
 use tokio::{sync::Notify, task::JoinSet};
 
+pub(crate) use self::warm::{WarmVm, stand_in};
 use crate::{
-    error::{Error, describe, longer},
+    error::{describe, longer},
     library::Stored,
-    pressure::{Probe, start_mib},
-    vm::{Launcher, Urgency, Vm, step},
+    node::Node,
+    pressure::{Probe, cores, start_mib},
 };
 
 /// How often the pool looks for warm VMs that have died.
 const INSPECTION: Duration = Duration::from_secs(1);
-/// How many times as long as a freeze the guest of a user's snapshot may take over its rehearsal.
-const USERS_REHEARSAL: u32 = 6;
 /// After a failure a shelf waits this many times as long as the attempt took, so that it cannot starve the others.
 const PENALTY: u32 = 4;
-
-/// A paused VM that nobody owns yet.
-pub(crate) struct WarmVm(Vm, Arc<Probe>);
-
-impl WarmVm {
-    /// Restores a snapshot, and takes it through a claim, a command and a freeze, so that the real ones find their
-    /// pages mapped and, under emulation, their code translated.
-    async fn rehearse(launcher: &Arc<Launcher>, snapshot: &Arc<Stored>) -> Result<Self, Error> {
-        let mut vm = launcher.launch(&snapshot.image().await?, Urgency::Background).await?;
-        let is_builtin = matches!(snapshot.purpose, Purpose::Builtin { .. });
-        let rehearsal = async {
-            vm.machine.resume().await?;
-            vm.envd.adopt(&stand_in(), true).await?;
-            if is_builtin {
-                vm.envd.use_terminal().await?;
-                vm.envd.run(&["-l", "-c", "echo rehearsal"], || ()).await?;
-            } else {
-                // A user's profile could do anything, and their guest need not have a bash that works.
-                let _ = vm.envd.run(&["-c", "echo rehearsal"], || ()).await;
-            }
-            vm.envd.call(&Request::Freeze).await?;
-            vm.envd.call(&Request::Thaw { now: jiff::Timestamp::now() }).await?;
-            // A second time, since a claim also clears what the rehearsal left, and follows a pause.
-            vm.machine.pause().await?;
-            vm.machine.resume().await?;
-            vm.envd.adopt(&stand_in(), true).await?;
-            vm.envd.call(&Request::Ping).await?;
-            vm.machine.pause().await
-        };
-        let limit = if is_builtin { launcher.patience } else { launcher.freeze_limit * USERS_REHEARSAL };
-        step(&vm.process, limit, "warming the VM", rehearsal).await?;
-        vm.promote()?;
-        let probe = Arc::new(Probe::new(vm.process.pid()));
-        Ok(Self(vm, probe))
-    }
-
-    /// Continues the VM and gives it its identity. After a failure it is gone.
-    pub(crate) async fn claim(mut self, identity: &Identity) -> Result<Vm, Error> {
-        self.0.claim(identity).await.map(|()| self.0)
-    }
-}
-
-/// The identity of a rehearsal.
-pub(crate) fn stand_in() -> Identity {
-    Identity {
-        sandbox_id: SandboxId::random(),
-        template_id: "rehearsal".into(),
-        env: BTreeMap::new(),
-        default_user: "user".into(),
-        default_workdir: None,
-    }
-}
+/// How long no refill begins beside a restore that a client waits for. One that takes longer waits for something else.
+const PRECEDENCE: Duration = Duration::from_secs(2);
+/// What a refill is taken to last before the first has been timed.
+const USUAL_REFILL: Duration = Duration::from_millis(500);
+/// The most starts of one snapshot, and the most snapshots, that wait to be reported.
+const MAX_UNTOLD: usize = 4096;
 
 /// The warm VMs of one snapshot.
 struct Shelf {
@@ -91,11 +45,13 @@ struct Shelf {
     coming: usize,
     /// When it last failed, and how long it waits from then.
     backoff: Option<(Instant, Duration)>,
+    /// A running mean of how long its refills took.
+    refill: Option<Duration>,
 }
 
 impl Shelf {
     fn new(snapshot: Arc<Stored>) -> Self {
-        Self { snapshot, target: 0, ready: VecDeque::new(), coming: 0, backoff: None }
+        Self { snapshot, target: 0, ready: VecDeque::new(), coming: 0, backoff: None, refill: None }
     }
 
     /// What one more is expected to take, under the VMM that needs the most.
@@ -111,6 +67,25 @@ pub(crate) struct Pool {
     changed: Notify,
     /// While the node is short of memory, no VM is added.
     closed: AtomicBool,
+    /// The starts that the pool manager has not heard of, with the size of their guests.
+    starts: Mutex<HashMap<SnapshotId, (Resources, Vec<Instant>)>>,
+    /// When each restore began that a client waits for.
+    urgent: Mutex<Vec<Weak<Instant>>>,
+}
+
+/// Holds refills back, until it is dropped.
+pub(crate) struct Precedence<'a>(&'a Pool, Option<Arc<Instant>>);
+
+impl Drop for Precedence<'_> {
+    fn drop(&mut self) {
+        self.1 = None;
+        self.0.refill();
+    }
+}
+
+/// Half of the cores stay free for the sandboxes themselves.
+fn lanes() -> usize {
+    (cores() / 2).max(1)
 }
 
 impl Pool {
@@ -132,19 +107,70 @@ impl Pool {
     }
 
     pub(crate) fn ready(&self, snapshot: &SnapshotId) -> u32 {
-        let alive = |shelf: &Shelf| shelf.ready.iter().filter(|vm| vm.0.process.is_alive()).count();
+        let alive = |shelf: &Shelf| shelf.ready.iter().filter(|vm| vm.vm.process.is_alive()).count();
         self.shelves.lock().get(snapshot).map_or(0, alive) as u32
     }
 
-    /// Takes the warm VM that has waited longest. Call [`Self::refill`] once it is claimed.
-    pub(crate) fn take(&self, snapshot: &SnapshotId) -> Option<WarmVm> {
+    /// Counts a start, and takes the warm VM that has waited longest. Call [`Self::refill`] once it is claimed.
+    pub(crate) fn take(&self, snapshot: &Stored) -> Option<WarmVm> {
+        let mut starts = self.starts.lock();
+        if starts.len() < MAX_UNTOLD {
+            let (_, times) = starts.entry(snapshot.id.clone()).or_insert((snapshot.resources, Vec::new()));
+            times.extend((times.len() < MAX_UNTOLD).then(Instant::now));
+        }
+        drop(starts);
         let mut shelves = self.shelves.lock();
-        let ready = &mut shelves.get_mut(snapshot)?.ready;
-        std::iter::from_fn(|| ready.pop_front()).find(|vm| vm.0.process.is_alive())
+        let ready = &mut shelves.get_mut(&snapshot.id)?.ready;
+        std::iter::from_fn(|| ready.pop_front()).find(|vm| vm.vm.process.is_alive())
     }
 
     pub(crate) fn refill(&self) {
         self.changed.notify_one();
+    }
+
+    /// For a restore that a client waits for.
+    pub(crate) fn give_way(&self) -> Precedence<'_> {
+        let began = Arc::new(Instant::now());
+        self.urgent.lock().push(Arc::downgrade(&began));
+        Precedence(self, Some(began))
+    }
+
+    fn must_give_way(&self) -> bool {
+        let mut urgent = self.urgent.lock();
+        urgent.retain(|began| began.upgrade().is_some_and(|began| began.elapsed() < PRECEDENCE));
+        !urgent.is_empty()
+    }
+
+    /// What the pool manager sizes the pools by.
+    pub(crate) fn usage(&self, node: &Node) -> Pools {
+        let millis = |time: Duration| time.as_millis().try_into().unwrap_or(u32::MAX);
+        let (mut starts, budget_mib) = (self.starts.lock().clone(), node.admission.memory.pool_budget_mib());
+        let shelves = self.shelves.lock();
+        for (id, shelf) in &*shelves {
+            starts.entry(id.clone()).or_insert((shelf.snapshot.resources, Vec::new()));
+        }
+        let used = starts.into_iter().map(|(snapshot, (resources, times))| {
+            let shelf = shelves.get(&snapshot);
+            let measured = shelf.and_then(|shelf| Some(shelf.ready.back()?.probe.own_mib()));
+            PoolUse {
+                starts_ms_ago: times.iter().map(|at| millis(at.elapsed())).collect(),
+                refill_ms: millis(shelf.and_then(|shelf| shelf.refill).unwrap_or(USUAL_REFILL)),
+                warm_mib: measured.unwrap_or(start_mib(resources, node.host.emulated)).try_into().unwrap_or(0).max(1),
+                snapshot,
+            }
+        });
+        Pools { budget_mib, lanes: lanes() as u32, used: used.collect() }
+    }
+
+    /// Forgets the starts of a report that has been answered.
+    pub(crate) fn forget_starts(&self, told: &Pools) {
+        let mut starts = self.starts.lock();
+        for PoolUse { snapshot, starts_ms_ago, .. } in &told.used {
+            if let Some((_, times)) = starts.get_mut(snapshot) {
+                times.drain(..starts_ms_ago.len().min(times.len()));
+            }
+        }
+        starts.retain(|_, (_, times)| !times.is_empty());
     }
 
     pub(crate) fn set_closed(&self, closed: bool) {
@@ -158,7 +184,7 @@ impl Pool {
         while freed < mib
             && let Some(vm) = shelves.values_mut().max_by_key(|it| it.ready.len()).and_then(|it| it.ready.pop_back())
         {
-            freed += vm.1.own_mib().max(1);
+            freed += vm.probe.own_mib().max(1);
         }
         freed > 0
     }
@@ -166,7 +192,7 @@ impl Pool {
     /// The warm VMs' VMMs, and the MiB that those on their way will take.
     pub(crate) fn memory(&self) -> (Vec<Arc<Probe>>, i64) {
         let shelves = self.shelves.lock();
-        let vmms = shelves.values().flat_map(|shelf| &shelf.ready).map(|vm| vm.1.clone());
+        let vmms = shelves.values().flat_map(|shelf| &shelf.ready).map(|vm| vm.probe.clone());
         (vmms.collect(), shelves.values().map(|shelf| shelf.coming as i64 * shelf.start_mib()).sum())
     }
 
@@ -175,20 +201,19 @@ impl Pool {
         self.shelves.lock().values().map(Shelf::start_mib).max().unwrap_or(0)
     }
 
-    /// Keeps every shelf at its target, for as long as it is polled. `on_ready` is called for each new warm VM.
-    pub(crate) async fn keep_full(&self, launcher: &Arc<Launcher>, on_ready: impl Fn()) {
-        // Half of the cores stay free for the sandboxes themselves.
-        let at_once = (std::thread::available_parallelism().map_or(1, usize::from) / 2).max(1);
-        let mut warming = JoinSet::new();
+    /// Keeps every shelf at its target, for as long as it is polled.
+    pub(crate) async fn keep_full(&self, node: &Arc<Node>) {
+        let (at_once, mut warming) = (lanes(), JoinSet::new());
         loop {
-            while warming.len() < at_once
+            while !self.must_give_way()
+                && warming.len() < at_once
                 && !self.closed.load(Ordering::Relaxed)
                 && let Some(snapshot) = self.order_one()
             {
-                let launcher = launcher.clone();
-                warming.spawn(async move {
-                    (snapshot.id.clone(), Instant::now(), WarmVm::rehearse(&launcher, &snapshot).await)
-                });
+                let node = node.clone();
+                warming.spawn(
+                    async move { (snapshot.id.clone(), Instant::now(), WarmVm::prepare(&node, &snapshot).await) },
+                );
             }
             tokio::select! {
                 () = self.changed.notified() => {}
@@ -198,7 +223,7 @@ impl Pool {
                         tracing::warn!(%snapshot, "cannot refill the pool: {}", describe(error));
                     }
                     self.deliver(&snapshot, warmed.ok(), began.elapsed());
-                    on_ready();
+                    node.news.notify_one();
                 }
             }
         }
@@ -207,7 +232,7 @@ impl Pool {
     /// The snapshot of the emptiest shelf that is short of a VM, which is then counted as coming.
     fn order_one(&self) -> Option<Arc<Stored>> {
         let mut shelves = self.shelves.lock();
-        shelves.values_mut().for_each(|shelf| shelf.ready.retain(|vm| vm.0.process.is_alive()));
+        shelves.values_mut().for_each(|shelf| shelf.ready.retain(|vm| vm.vm.process.is_alive()));
         let stock = |shelf: &Shelf| shelf.ready.len() + shelf.coming;
         let waits = |shelf: &Shelf| shelf.backoff.is_some_and(|(since, wait)| since.elapsed() < wait);
         let shelf = shelves
@@ -224,6 +249,9 @@ impl Pool {
             shelf.coming = shelf.coming.saturating_sub(1);
             let waited = shelf.backoff.map_or(Duration::ZERO, |(_, wait)| wait);
             shelf.backoff = vm.is_none().then(|| (Instant::now(), longer(waited).max(took * PENALTY)));
+            if vm.is_some() {
+                shelf.refill = Some(shelf.refill.map_or(took, |mean| (3 * mean + took) / 4));
+            }
             shelf.ready.extend(vm);
             shelf.ready.truncate(shelf.target);
         }

@@ -53,7 +53,7 @@ pub(crate) async fn keep_watch(node: &Arc<Node>) {
     }
 }
 
-fn cores() -> usize {
+pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 

@@ -1,22 +1,26 @@
 //! Telling the pool manager how the node is, and taking its orders.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use hotbed_protocol::{
     Secret,
+    function::INTERNAL_PATH,
     node::{Orders, REPORT_INTERVAL, REPORTS_PATH, Report},
 };
 
 use crate::{
     error::{Doing, Error, describe},
+    function::Logbook,
     node::Node,
 };
 
 const REPORT_LIMIT: Duration = Duration::from_secs(10);
+/// How many versions' activity goes in one call.
+const TOLD_AT_ONCE: usize = 16;
 
 pub(crate) struct Reporter {
     client: reqwest::Client,
-    url: String,
+    origin: String,
     token: Secret,
 }
 
@@ -24,11 +28,11 @@ impl Reporter {
     pub(crate) fn new(pool_manager: SocketAddr, token: Secret) -> Result<Self, Error> {
         let client = reqwest::Client::builder().no_proxy().tls_built_in_root_certs(false).timeout(REPORT_LIMIT).build();
         let client = client.map_err(std::io::Error::other).doing("make an HTTP client")?;
-        Ok(Self { client, url: format!("http://{pool_manager}{REPORTS_PATH}"), token })
+        Ok(Self { client, origin: format!("http://{pool_manager}"), token })
     }
 
     /// Reports for as long as it is polled.
-    pub(crate) async fn keep_reporting(&self, node: &Node) {
+    pub(crate) async fn keep_reporting(&self, node: &Arc<Node>) {
         let mut failing = false;
         loop {
             match self.report(node).await {
@@ -42,14 +46,37 @@ impl Reporter {
         }
     }
 
-    async fn report(&self, node: &Node) -> Result<(), reqwest::Error> {
+    async fn report(&self, node: &Arc<Node>) -> Result<(), reqwest::Error> {
         let report = node.report();
         node.obey(&report, &self.send(&report).await?).await;
         Ok(())
     }
 
     pub(crate) async fn send(&self, report: &Report) -> Result<Orders, reqwest::Error> {
-        let response = self.client.post(&self.url).bearer_auth(self.token.expose()).json(report).send().await?;
-        response.error_for_status()?.json().await
+        self.post(REPORTS_PATH, report).await?.json().await
+    }
+
+    /// Passes on the functions' logs and counts, for as long as it is polled.
+    pub(crate) async fn keep_telling(&self, logbook: &Logbook) {
+        loop {
+            tokio::time::sleep(REPORT_INTERVAL).await;
+            self.tell(logbook).await;
+        }
+    }
+
+    /// What cannot be passed on waits for the next time.
+    pub(crate) async fn tell(&self, logbook: &Logbook) {
+        let mut untold = logbook.take();
+        while let Some(start) = untold.len().checked_sub(1).map(|last| last.saturating_sub(TOLD_AT_ONCE - 1))
+            && self.post(&format!("{INTERNAL_PATH}/activity"), &untold[start..]).await.is_ok()
+        {
+            untold.truncate(start);
+        }
+        logbook.put_back(untold);
+    }
+
+    async fn post(&self, path: &str, body: &(impl serde::Serialize + ?Sized)) -> reqwest::Result<reqwest::Response> {
+        let request = self.client.post(format!("{}{path}", self.origin)).bearer_auth(self.token.expose());
+        request.json(body).send().await?.error_for_status()
     }
 }

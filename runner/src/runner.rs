@@ -73,6 +73,8 @@ pub struct Setup {
     pub repository: RepositorySettings,
     /// The `[cache]` settings.
     pub cache: CacheSettings,
+    /// What encrypts, in the repository, the snapshots that hold secrets.
+    pub secret_key: Secret,
     /// Where the node keeps everything.
     pub data_dir: PathBuf,
     /// The statically linked envd that goes into the guest.
@@ -143,7 +145,10 @@ impl Runner {
         let (own_setup, stop_store) = (setup.clone(), CancellationToken::new());
         let command = Box::new(move || (own_setup.store_command)(&own_setup.data_dir));
         let (repository, cache, registries) = (setup.repository.clone(), setup.cache.clone(), setup.registries.clone());
-        let recipe = store::Recipe { command, settings: Configuration { repository, cache, registries } };
+        let recipe = store::Recipe {
+            command,
+            settings: Configuration { repository, cache, registries, secret_key: Some(setup.secret_key.clone()) },
+        };
         let (store, supervise) =
             store::start(Layout::new(&setup.data_dir), running, recipe, stop_store.clone()).await?;
         let run = async {
@@ -159,10 +164,11 @@ impl Runner {
                 let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
                 tokio::select! {
                     served = axum::serve(listener, api::router(node.clone(), cluster_token)) => served.doing("serve")?,
-                    () = node.pool.keep_full(&node.launcher, || node.news.notify_one()) => {}
+                    () = node.pool.keep_full(&node) => {}
                     () = node.library.keep_house() => {}
                     () = pressure::keep_watch(&node) => {}
                     () = reporter.keep_reporting(&node) => {}
+                    () = reporter.keep_telling(&node.functions.logbook) => {}
                 }
                 Ok(())
             };
@@ -193,6 +199,7 @@ fn look_around(setup: &Setup, confinement: &Confinement) -> Result<(BootSource, 
         max_layers: setup.settings.max_layers,
         repository: &setup.repository,
         cache: &setup.cache,
+        secret_key: Some(setup.secret_key.clone()),
         prepacked: Some((boot.assets.root_layer.clone(), boot.assets.packs())),
     })?;
     Ok((boot, library, running))
@@ -245,6 +252,7 @@ fn assemble(
         launcher: Arc::new(launcher),
         library: Arc::new(library),
         pool: Default::default(),
+        functions: Default::default(),
         works,
         linger: Duration::from_millis(settings.pause_linger_ms.into()),
         on_stop: setup.on_stop,
@@ -263,7 +271,9 @@ async fn wind_down(node: &Node, reporter: &Reporter) {
     node.tasks.wait().await;
     node.library.settle().await;
     // Without it, the pool manager learns the same from the first report of the next start.
-    let _ = tokio::time::timeout(Duration::from_secs(2), reporter.send(&node.report())).await;
+    let (report, logbook) = (node.report(), &node.functions.logbook);
+    let last_words = async { tokio::join!(reporter.send(&report), reporter.tell(logbook)) };
+    let _ = tokio::time::timeout(Duration::from_secs(2), last_words).await;
 }
 
 fn vms_dir(data_dir: &Path) -> PathBuf {

@@ -118,7 +118,7 @@ async fn copy(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> 
     to.shutdown().await
 }
 
-async fn connect(slot: &NetSlot, port: u16, localhost: bool) -> io::Result<TcpStream> {
+pub(crate) async fn connect(slot: &NetSlot, port: u16, localhost: bool) -> io::Result<TcpStream> {
     if is_envds(port) && port != ENVD_PORT {
         return Err(io::ErrorKind::ConnectionRefused.into());
     }

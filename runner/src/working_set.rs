@@ -23,11 +23,32 @@ const MOST_LEARNED: usize = 256;
 const LESSON: Duration = Duration::from_secs(10);
 const REHEARSAL_LIMIT: Duration = Duration::from_secs(60);
 
+/// Notes what is read of a new build from now on.
+pub(crate) struct Recording(Arc<Stored>, Result<Option<Watch>, Error>);
+
+impl Recording {
+    pub(crate) async fn begin(node: &Node, snapshot: &Arc<Stored>) -> Self {
+        Self(snapshot.clone(), watch(node, snapshot).await)
+    }
+
+    /// Makes that its working set.
+    pub(crate) async fn keep(self) {
+        let Self(snapshot, watch) = self;
+        let keep = async {
+            let Some(watch) = watch? else { return Ok(()) };
+            keep(snapshot.clone(), blocking(move || watch.finish()).await?, MOST).await
+        };
+        if let Err(error) = keep.await {
+            tracing::warn!(snapshot = %snapshot.id, "it has no working set yet: {}", describe(&error));
+        }
+    }
+}
+
 /// Restores a new build once, takes it through a claim and a command, and keeps what that read.
-pub(crate) async fn record(node: &Arc<Node>, snapshot: &Arc<Stored>) {
-    let record = async {
+pub(crate) async fn record_command(node: &Arc<Node>, snapshot: &Arc<Stored>) {
+    let Recording(snapshot, watch) = Recording::begin(node, snapshot).await;
+    let rehearse = async {
         let _seat = node.admit(snapshot.resources, Arrival::New)?;
-        let Some(watch) = watch(node, snapshot).await? else { return Ok(()) };
         let mut vm = node.launcher.launch(&snapshot.image().await?, Urgency::Now).await?;
         let rehearsal = async {
             vm.machine.resume().await?;
@@ -36,13 +57,10 @@ pub(crate) async fn record(node: &Arc<Node>, snapshot: &Arc<Stored>) {
             let _ = vm.envd.run(&["-l", "-c", "echo rehearsal"], || ()).await;
             Ok(())
         };
-        step(&vm.process, REHEARSAL_LIMIT, "the rehearsal", rehearsal).await?;
-        drop(vm);
-        keep(snapshot.clone(), blocking(move || watch.finish()).await?, MOST).await
+        step(&vm.process, REHEARSAL_LIMIT, "the rehearsal", rehearsal).await
     };
-    if let Err(error) = record.await {
-        tracing::warn!(snapshot = %snapshot.id, "it has no working set yet: {}", describe(&error));
-    }
+    let watch = rehearse.await.and(watch);
+    Recording(snapshot, watch).keep().await;
 }
 
 /// Called as a snapshot is about to be restored. It returns at once, has the working set fetched, and the first time

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use hotbed_protocol::{
     SandboxId,
     api::{
-        API_KEY_HEADER, NEXT_TOKEN_HEADER, NewSandbox, POOL_HEADER, Pool, Sandbox, SandboxDetail, SetNetwork, SetPool,
-        SetTimeout,
+        API_KEY_HEADER, NEXT_TOKEN_HEADER, NewSandbox, POOL_HEADER, Pool, Reserve, Sandbox, SandboxDetail, SetNetwork,
+        SetPool, SetTimeout,
     },
     route::FORWARD_PROTOCOL,
 };
@@ -160,7 +160,13 @@ impl Client {
 
     /// Sets the size of a template's warm pool. `None` returns to the size in the node's settings.
     pub async fn set_pool(&self, template: &str, size: Option<u32>) -> Result<Pool, Error> {
-        json(send(self.call(Method::PUT, &["templates", template, "pool"]).json(&SetPool { size })).await?).await
+        json(send(self.call(Method::PUT, &["templates", template, "pool"]).json(&SetPool { size, grow: false })).await?)
+            .await
+    }
+
+    /// Replaces the tenant's reservation of a template's warm VMs.
+    pub async fn reserve(&self, template: &str, reserve: Reserve) -> Result<Pool, Error> {
+        json(send(self.call(Method::PUT, &["templates", template, "pool", "reservation"]).json(&reserve)).await?).await
     }
 
     /// The inside of a sandbox, as its default user. This sends nothing.

@@ -25,7 +25,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A base URL, and the connections to it.
 #[derive(Debug, Clone)]
 pub(crate) struct Server {
-    base: Url,
+    pub(crate) base: Url,
     http: reqwest::Client,
 }
 
@@ -106,7 +106,7 @@ pub(crate) async fn send_expecting(
     once(request).await
 }
 
-async fn refusal(response: Response) -> Error {
+pub(crate) async fn refusal(response: Response) -> Error {
     let (status, origin) = (response.status(), response.url().origin().ascii_serialization());
     let body = body(response).await.unwrap_or_default();
     if let Ok(ErrorBody { message, error_code, .. }) = serde_json::from_slice(&body) {

@@ -6,6 +6,7 @@ mod api;
 mod capture;
 mod envd;
 mod error;
+mod functions;
 mod http;
 mod process;
 mod templates;
@@ -16,5 +17,6 @@ pub use self::{
     capture::Captured,
     envd::{Download, Envd},
     error::Error,
+    functions::Invoke,
     process::{Events, Process, exit_code},
 };

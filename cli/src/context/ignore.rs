@@ -36,6 +36,12 @@ impl Ignore {
         Ok(Self(rules))
     }
 
+    /// These rules, and after them others, which have the last word.
+    pub(crate) fn then(mut self, later: Self) -> Self {
+        self.0.extend(later.0);
+        self
+    }
+
     pub(super) fn excludes(&self, path: &Path) -> bool {
         let paths = || path.ancestors().filter(|path| !path.as_os_str().is_empty());
         self.0.iter().rfind(|rule| paths().any(|path| rule.glob.is_match(path))).is_some_and(|rule| !rule.admits)

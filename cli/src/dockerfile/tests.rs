@@ -8,7 +8,7 @@ use crate::context::Ignore;
 fn read_with(text: &str, args: &[(&str, &str)]) -> anyhow::Result<Recipe> {
     let folder = tempfile::tempdir().unwrap();
     let args = args.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-    read(text, &Context::open(folder.path(), Ignore::default())?, &args)
+    read(text, &Context::open(folder.path(), Ignore::default())?, &args, Goal::Template)
 }
 
 /// The arguments of the last step of a Dockerfile that has these lines after its `FROM`.

@@ -20,7 +20,7 @@ use super::{
 const MAX_BYTES: u64 = 1 << 20;
 
 pub(super) fn read(path: &Path, keys: &[Key]) -> Result<Vec<Assignment>, Error> {
-    let text = decode(&bounded(path).map_err(|source| Error::Unreadable { path: path.to_owned(), source })?);
+    let text = read_toml(path).map_err(|source| Error::Unreadable { path: path.to_owned(), source })?;
     let file = Document { path, text: &text, keys };
     let root = DeTable::parse(&text).map_err(|error| file.malformed(&error))?;
 
@@ -47,6 +47,11 @@ pub(super) fn read(path: &Path, keys: &[Key]) -> Result<Vec<Assignment>, Error> 
         }
     }
     Ok(assignments)
+}
+
+/// The text of a TOML file, whichever editor saved it.
+pub(crate) fn read_toml(path: &Path) -> io::Result<String> {
+    bounded(path).map(|bytes| decode(&bytes))
 }
 
 fn bounded(path: &Path) -> io::Result<Vec<u8>> {

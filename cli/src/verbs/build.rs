@@ -18,11 +18,11 @@ use super::{
 };
 use crate::{
     context::{Context, Ignore},
-    dockerfile::{self, Recipe, read_text},
+    dockerfile::{self, Goal, Recipe, read_text},
 };
 
 pub(super) const DOCKERFILE: &str = "Dockerfile";
-const IGNORE_FILE: &str = ".dockerignore";
+pub(super) const IGNORE_FILE: &str = ".dockerignore";
 
 const HELP: &str = "\
 The log goes to stderr. Ctrl-C cancels the build, and the name's earlier build stays in service.
@@ -63,17 +63,23 @@ impl Build {
         let is_stdin = file == Path::new(STDIO);
         ensure!(!is_stdin || !self.options.login.password_stdin, "stdin cannot hold a Dockerfile and a password");
         let title = if is_stdin { "stdin".into() } else { file.strip_prefix(".").unwrap_or(&file).to_string_lossy() };
-        let recipe = recipe(&self.context, &file, &title, self.build_arg)?;
+        let recipe = recipe(&self.context, &file, &title, self.build_arg, Goal::Template)?;
         Plan::new(self.name.unwrap_or_default(), recipe, Some(&title), self.options)
     }
 }
 
 /// Reads a Dockerfile, which errors call `title`.
-pub(super) fn recipe(folder: &Path, file: &Path, title: &str, args: Vec<(String, String)>) -> anyhow::Result<Recipe> {
+pub(super) fn recipe(
+    folder: &Path,
+    file: &Path,
+    title: &str,
+    args: Vec<(String, String)>,
+    goal: Goal,
+) -> anyhow::Result<Recipe> {
     let context = Context::open(folder, ignore(folder, file)?)?;
     let text = if file == Path::new(STDIO) { read_text(io::stdin()) } else { text_of(file) };
     let text = text.with_context(|| format!("cannot read {title}"))?;
-    dockerfile::read(&text, &context, &args.into_iter().collect()).context(title.to_owned())
+    dockerfile::read(&text, &context, &args.into_iter().collect(), goal).context(title.to_owned())
 }
 
 /// A Dockerfile's own list, such as `web.Dockerfile.dockerignore`, comes before the context's.
@@ -86,6 +92,6 @@ fn ignore(folder: &Path, dockerfile: &Path) -> anyhow::Result<Ignore> {
     text_of(&file).and_then(|text| Ignore::parse(&text)).with_context(|| format!("cannot read {}", file.display()))
 }
 
-fn text_of(file: &Path) -> anyhow::Result<String> {
+pub(super) fn text_of(file: &Path) -> anyhow::Result<String> {
     read_text(File::open(file)?)
 }

@@ -9,6 +9,7 @@ use anyhow::Context;
 use bytes::Bytes;
 use futures_util::stream;
 use hotbed_client::Client;
+use hotbed_protocol::api::UploadLink;
 use indicatif::ProgressBar;
 use reqwest::Body;
 use tokio::sync::mpsc;
@@ -34,11 +35,10 @@ impl Hashed {
     pub(super) async fn send(
         &self,
         client: &Client,
-        template: &str,
+        link: &UploadLink,
         force: bool,
         bar: &ProgressBar,
     ) -> anyhow::Result<()> {
-        let link = client.upload_link(template, &self.summary.hash).await?;
         if link.present && !force {
             return Ok(());
         }
@@ -56,7 +56,7 @@ impl Hashed {
             };
             queue.poll_recv(context).map(|chunk| chunk.map(count))
         });
-        let sent = client.upload(&link, self.summary.length, Body::wrap_stream(body)).await;
+        let sent = client.upload(link, self.summary.length, Body::wrap_stream(body)).await;
         // A node that refuses the files may never read the rest of them.
         if let Err(error @ hotbed_client::Error::Refused { status: 401.., .. }) = sent {
             return Err(error).context("cannot upload the build's files");

@@ -30,10 +30,15 @@ pub(super) fn spinner(message: impl Into<String>) -> ProgressBar {
     bar
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum Followed<'a> {
+    Build { template: &'a str, build: &'a str },
+    Deploy { function: &'a str, version: u32 },
+}
+
 pub(super) struct Follower<'a> {
     pub(super) client: &'a Client,
-    pub(super) template: &'a str,
-    pub(super) build: &'a str,
+    pub(super) followed: Followed<'a>,
     /// Whether to go on until the build has ended.
     pub(super) waits: bool,
     pub(super) bar: ProgressBar,
@@ -62,13 +67,22 @@ impl Follower<'_> {
     async fn status(&self, seen: usize) -> anyhow::Result<BuildInfo> {
         let deadline = Instant::now() + PATIENCE;
         loop {
-            match self.client.build_status(self.template, self.build, seen).await {
+            let (status, name) = match self.followed {
+                Followed::Build { template, build } => {
+                    (self.client.build_status(template, build, seen).await, format!("build {build}"))
+                }
+                Followed::Deploy { function, version } => (
+                    self.client.deploy_status(function, version, seen).await,
+                    format!("the deploy of version {version}"),
+                ),
+            };
+            match status {
                 Err(Error::Unreachable { .. } | Error::Broken(_) | Error::Refused { status: 502..=504, .. })
                     if self.waits && Instant::now() < deadline =>
                 {
                     sleep(4 * POLL).await;
                 }
-                outcome => return outcome.with_context(|| format!("cannot follow build {}", self.build)),
+                outcome => return outcome.with_context(|| format!("cannot follow {name}")),
             }
         }
     }

@@ -14,7 +14,7 @@ use serde_json::json;
 
 use super::{
     build_files::Hashed,
-    build_log::{self, Follower},
+    build_log::{self, Followed, Follower},
     login::Login,
     machine::Size,
     report::{Format, print_ids},
@@ -57,21 +57,25 @@ pub(super) struct Plan {
     format: Format,
 }
 
-impl Plan {
-    /// `dockerfile` is what to call the one that the recipe came from, if it did. This reads all of its files.
+/// A recipe whose files have been hashed.
+pub(super) struct Read {
+    /// What it starts from, and its steps.
+    pub(super) start: StartBuild,
+    pub(super) files: Vec<Hashed>,
+    /// Where each step was written.
+    pub(super) places: Vec<String>,
+}
+
+impl Read {
+    /// `dockerfile` is what to call the one that the recipe came from, if it did.
     pub(super) fn new(
-        name: String,
         recipe: Recipe,
         dockerfile: Option<&str>,
-        options: Options,
+        login: &Login,
+        format: &Format,
     ) -> anyhow::Result<Self> {
-        let Options { tag, start_cmd, ready_cmd, no_cache, format, size, login } = options;
         let mut start = StartBuild {
             from_image_registry: login.credentials()?,
-            force: Some(no_cache),
-            start_cmd,
-            ready_cmd,
-            keep_env: Some(true),
             default_user: dockerfile.map(|_| "root".into()),
             ..StartBuild::default()
         };
@@ -81,7 +85,7 @@ impl Plan {
             writeln!(io::stderr(), "note: {}", output::harmless(note)).map_err(output::write_failed)?;
         }
 
-        let (bar, mut files) = (bar(&format, "reading"), Vec::new());
+        let (bar, mut files) = (bar(format, "reading"), Vec::new());
         let mut hash = |upload| {
             let hashed = Hashed::new(upload, &bar)?;
             let hash = hashed.summary.hash.clone();
@@ -99,6 +103,36 @@ impl Plan {
             start.steps.get_or_insert_default().push(step.step);
             places.push(format!("{}: line {}", dockerfile.unwrap_or_default(), step.line));
         }
+        Ok(Self { start, files, places })
+    }
+}
+
+/// Shows a build's log until it ends, and returns why the node says that it failed.
+pub(super) async fn follow(
+    client: &Client,
+    followed: Followed<'_>,
+    places: &[String],
+    format: &Format,
+) -> anyhow::Result<Option<anyhow::Error>> {
+    let follower = Follower { client, followed, waits: true, bar: bar(format, "waiting for its turn") };
+    let info = follower.run(|entry| if format.quiet { Ok(()) } else { build_log::to_stderr(entry) }).await?;
+    for reason in info.reason.iter().filter(|_| format.quiet) {
+        reason.log_entries.iter().try_for_each(build_log::to_stderr)?;
+    }
+    Ok(build_log::failure(&info, |number| places.get(number.checked_sub(1)?).cloned()))
+}
+
+impl Plan {
+    /// This reads all of the recipe's files.
+    pub(super) fn new(
+        name: String,
+        recipe: Recipe,
+        dockerfile: Option<&str>,
+        options: Options,
+    ) -> anyhow::Result<Self> {
+        let Options { tag, start_cmd, ready_cmd, no_cache, format, size, login } = options;
+        let Read { start, files, places } = Read::new(recipe, dockerfile, &login, &format)?;
+        let start = StartBuild { force: Some(no_cache), start_cmd, ready_cmd, keep_env: Some(true), ..start };
         let new = NewTemplate {
             name: Some(name),
             tags: Some(tag).filter(|tags| !tags.is_empty()),
@@ -148,16 +182,11 @@ impl Plan {
     /// Returns why the node says that the build failed. After any other error, the build has not ended.
     async fn carry_out(&self, client: &Client, template: &str, build: &str) -> anyhow::Result<Option<anyhow::Error>> {
         for files in &self.files {
-            files.send(client, template, self.start.force == Some(true), &bar(&self.format, "uploading")).await?;
+            let link = client.upload_link(template, &files.summary.hash).await?;
+            files.send(client, &link, self.start.force == Some(true), &bar(&self.format, "uploading")).await?;
         }
         client.start_build(template, build, &self.start).await?;
-        let follower =
-            Follower { client, template, build, waits: true, bar: bar(&self.format, "waiting for its turn") };
-        let info = follower.run(|entry| if self.format.quiet { Ok(()) } else { build_log::to_stderr(entry) }).await?;
-        for reason in info.reason.iter().filter(|_| self.format.quiet) {
-            reason.log_entries.iter().try_for_each(build_log::to_stderr)?;
-        }
-        Ok(build_log::failure(&info, |number| self.places.get(number.checked_sub(1)?).cloned()))
+        follow(client, Followed::Build { template, build }, &self.places, &self.format).await
     }
 
     fn report(&self, opened: &OpenedBuild) -> anyhow::Result<ExitCode> {
@@ -174,6 +203,6 @@ impl Plan {
     }
 }
 
-fn bar(format: &Format, message: &str) -> ProgressBar {
+pub(super) fn bar(format: &Format, message: &str) -> ProgressBar {
     if format.quiet { ProgressBar::hidden() } else { build_log::spinner(message) }
 }

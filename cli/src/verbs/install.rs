@@ -18,6 +18,7 @@ use super::{
     build::{DOCKERFILE, recipe},
     building::{Options, Plan},
 };
+use crate::dockerfile::Goal;
 
 /// Each file below `templates/`: its path there, its mode and its content.
 const FILES: &[(&str, u32, &[u8])] = include!(concat!(env!("OUT_DIR"), "/templates.rs"));
@@ -66,7 +67,7 @@ impl Install {
         options.size.memory = options.size.memory.or(settings.memory_mib);
         options.size.disk = options.size.disk.or(settings.disk_mib);
         let title = format!("templates/{template}/{DOCKERFILE}");
-        let recipe = recipe(folder.path(), &folder.path().join(DOCKERFILE), &title, build_arg)?;
+        let recipe = recipe(folder.path(), &folder.path().join(DOCKERFILE), &title, build_arg, Goal::Template)?;
         Ok((Plan::new(name.unwrap_or(template), recipe, Some(&title), options)?, folder))
     }
 }

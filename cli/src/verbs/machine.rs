@@ -20,7 +20,7 @@ pub(super) struct Size {
 }
 
 /// `G` and `GB` mean GiB, as they do for Docker.
-fn mebibytes(text: &str) -> Result<u32, &'static str> {
+pub(super) fn mebibytes(text: &str) -> Result<u32, &'static str> {
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let unit = unit.trim_start().to_ascii_lowercase();
     let is_meant = |name: &str| {

@@ -53,20 +53,20 @@ impl Pull {
             (Origin::Image(self.image), Some(name))
         };
         let name = self.name.or(name).context("no name can be made from that path; give one with --name")?;
-        let recipe = Recipe { from, steps: Vec::new(), notes: Vec::new() };
+        let recipe = Recipe { from, steps: Vec::new(), notes: Vec::new(), main: Default::default() };
         Plan::new(name, recipe, None, self.options)?.run(client).await
     }
 }
 
 /// A folder here that happens to be called `python` does not hide that image.
-fn is_local(image: &str) -> bool {
+pub(super) fn is_local(image: &str) -> bool {
     image.starts_with(['.', '/'])
         || image.ends_with('/')
         || ARCHIVE_ENDINGS.iter().any(|ending| image.ends_with(ending))
         || Path::new(image).join(MARKS[0]).exists()
 }
 
-fn local(path: &Path) -> anyhow::Result<Upload> {
+pub(super) fn local(path: &Path) -> anyhow::Result<Upload> {
     let path = path.canonicalize()?;
     let metadata = path.metadata()?;
     if metadata.is_file() {

@@ -92,7 +92,14 @@ impl Logs {
             }
         };
         let bar = if self.follow { build_log::spinner("waiting for its turn") } else { ProgressBar::hidden() };
-        let info = Follower { client, template, build: &build, waits: self.follow, bar }.run(show).await?;
+        let info = Follower {
+            client,
+            followed: build_log::Followed::Build { template, build: &build },
+            waits: self.follow,
+            bar,
+        }
+        .run(show)
+        .await?;
         match build_log::failure(&info, |_| None) {
             Some(failure) if self.follow => return Err(failure),
             Some(failure) => output::report(&failure),

@@ -1,4 +1,4 @@
-//! Getting a layer's chunks from the repository: once each, neighbours together, and ahead of a sequential reader.
+//! Getting a layer's chunks from the repository: once each, neighbours together, and ahead of their readers.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -13,7 +13,7 @@ use parking_lot::RwLock;
 
 use super::{
     CHUNK, Cache,
-    packs::{PACK, unpack},
+    packs::{PACK, index_key, unpack},
     sealed::Layer,
 };
 use crate::{Context, Error, repository::Repository};
@@ -22,6 +22,9 @@ use crate::{Context, Error, repository::Repository};
 pub(super) const MAX_RUN: usize = 32;
 /// How many sequential readers of one layer are told apart.
 const STREAMS: usize = 16;
+/// How many chunks make a neighbourhood, all of which a miss fetches. Files that are used together were mostly written
+/// together, and a request costs more than its bytes.
+const NEIGHBOURHOOD: usize = 16;
 
 /// Where the layers of a folder get what they lack.
 #[derive(Debug, Default)]
@@ -104,10 +107,16 @@ impl Layer {
         let ahead = fetching.ahead_of(&missed, most as usize);
         let until = fetching.asked_until(missed.end - 1).unwrap_or(missed.end).min(self.chunk_count());
         drop(fetching);
-        let (ahead, layer) = (ahead.start..ahead.end.min(self.chunk_count()), self.clone());
-        if !ahead.is_empty() {
-            // Whoever needs these chunks will hear of a failure.
-            cache.in_background(move |cache| drop(layer.fill(cache, ahead, false)));
+        // In a small cache, the neighbours would push out what is in use.
+        let span = if most == MAX_RUN as u64 { NEIGHBOURHOOD } else { 1 };
+        let first = missed.start - missed.start % span;
+        for chunks in [missed.end..first + span, ahead, first..missed.start] {
+            let chunks = chunks.start..chunks.end.min(self.chunk_count());
+            if chunks.clone().any(|chunk| !self.may_have(chunk)) {
+                let layer = self.clone();
+                // Whoever needs these chunks will hear of a failure.
+                cache.in_background(move |cache| drop(layer.fill(cache, chunks, false)));
+            }
         }
         until
     }
@@ -176,8 +185,9 @@ impl Layer {
 
     fn download(&self, chunks: Range<usize>) -> Result<Fetched, Error> {
         let lost = |key: &str| Error::Repository(format!("{key} is missing"));
-        let pack = self.packs.get().and_then(|packs| packs.0.get(chunks.start / PACK));
-        let pack = pack.ok_or_else(|| lost(self.id.as_str()))?;
+        let (packs, repository) = (self.packs.get().ok_or_else(|| lost(self.id.as_str()))?, self.source.repository()?);
+        let pack = packs.all.get(chunks.start / PACK).ok_or_else(|| lost(self.id.as_str()))?;
+        let cipher = packs.is_encrypted.then(|| repository.cipher(&index_key(&self.id))).transpose()?;
         let (key, range) = (pack.key(&self.id), pack.place(chunks.start).start..pack.place(chunks.end - 1).end);
         let check = |bytes: Bytes| {
             self.source.cache.iter().for_each(|cache| cache.count_fetched(bytes.len() as u64));
@@ -187,12 +197,12 @@ impl Layer {
             let unpack = |chunk| {
                 let place = pack.place(chunk);
                 let packed = bytes.slice((place.start - range.start) as usize..(place.end - range.start) as usize);
-                let plain = unpack(packed, self.chunk_len(chunk)).unwrap_or_default();
+                let plain = unpack(packed, self.chunk_len(chunk), cipher.as_ref()).unwrap_or_default();
                 self.check(chunk, &plain).map(|()| plain)
             };
             chunks.clone().map(unpack).collect()
         };
-        let plain = self.source.repository()?.get(&key, Some(range.clone()), check)?;
+        let plain = repository.get(&key, Some(range.clone()), check)?;
         Ok(Fetched { first: chunks.start, chunks: plain.ok_or_else(|| lost(&key))? })
     }
 }

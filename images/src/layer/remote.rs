@@ -18,7 +18,7 @@ use super::{
     dir::{DATA, INDEX, PACKS, PINNED},
     fetch::Fetched,
     index::Index,
-    packs::{PACK, Pack, Packs, index_key},
+    packs::{PACK, Pack, Packs, SEALED_MAGIC, index_key},
     sealed::Layer,
 };
 use crate::{Context, Error, files, parallel, repository::Repository};
@@ -60,6 +60,21 @@ impl LayerDir {
     ///
     /// `ready` is a folder in which the layer's packs are kept, if that is possible, for others who upload it.
     pub fn upload(&self, id: &LayerId, ready: Option<&Path>, stop: &(dyn Fn() -> bool + Sync)) -> Result<(), Error> {
+        self.send(id, ready, false, stop)
+    }
+
+    /// The same for a layer that the repository may have only encrypted.
+    pub fn upload_encrypted(&self, id: &LayerId, stop: &(dyn Fn() -> bool + Sync)) -> Result<(), Error> {
+        self.send(id, None, true, stop)
+    }
+
+    fn send(
+        &self,
+        id: &LayerId,
+        ready: Option<&Path>,
+        encrypt: bool,
+        stop: &(dyn Fn() -> bool + Sync),
+    ) -> Result<(), Error> {
         let (layer, repository) = (self.layer(id)?, self.source.repository()?);
         let bytes = match index_in(&repository, id)? {
             Some(_) if layer.packs.get().is_some() => return Ok(()),
@@ -67,7 +82,7 @@ impl LayerDir {
             None => match ready.map(|folder| copy(&layer, folder, &repository, stop)) {
                 Some(Ok(bytes)) => bytes,
                 Some(Err(error @ (Error::Repository(_) | Error::Cancelled))) => return Err(error),
-                _ => pack(&layer, &repository, stop)?,
+                _ => pack(&layer, &repository, encrypt, stop)?,
             },
         };
         self.write(id, PACKS, &bytes)
@@ -129,11 +144,22 @@ pub(super) fn stays_whole(data: &Path) -> bool {
 
 fn index_in(repository: &Repository, id: &LayerId) -> Result<Option<(Index, Bytes)>, Error> {
     let key = index_key(id);
-    repository.get(&key, None, |bytes| Ok((Packs::decode(id, &bytes, key.as_ref())?.0, bytes)))
+    repository.get(&key, None, |bytes| {
+        let decrypted = bytes.strip_prefix(SEALED_MAGIC).map(|sealed| repository.decrypt(&key, sealed)).transpose()?;
+        let bytes = decrypted.map_or(bytes, Bytes::from);
+        Ok((Packs::decode(id, &bytes, key.as_ref())?.0, bytes))
+    })
 }
 
 /// Uploads a layer, and gives its index in the repository.
-fn pack(layer: &Layer, repository: &Repository, stop: &(dyn Fn() -> bool + Sync)) -> Result<Bytes, Error> {
+fn pack(
+    layer: &Layer,
+    repository: &Repository,
+    encrypt: bool,
+    stop: &(dyn Fn() -> bool + Sync),
+) -> Result<Bytes, Error> {
+    let key = index_key(&layer.id);
+    let cipher = encrypt.then(|| repository.cipher(&key)).transpose()?;
     let firsts: Vec<_> = (0..layer.chunk_count()).step_by(PACK).collect();
     let packs = parallel::each(&firsts, UPLOADS, |&first| {
         let mut fetched = Fetched::default();
@@ -146,11 +172,13 @@ fn pack(layer: &Layer, repository: &Repository, stop: &(dyn Fn() -> bool + Sync)
                 }
             }
         });
-        let (pack, bytes) = Pack::make(chunks, &layer.path)?;
+        let (pack, bytes) = Pack::make(chunks, cipher.as_ref(), &layer.path)?;
         repository.put(&pack.key(&layer.id), bytes).map(|()| pack)
     })?;
-    let bytes = Bytes::from(Packs(packs).encode(&layer.id, &layer.hashed_index()?));
-    repository.put(&index_key(&layer.id), bytes.clone()).map(|()| bytes)
+    let bytes = Bytes::from(Packs { all: packs, is_encrypted: encrypt }.encode(&layer.id, &layer.hashed_index()?));
+    // The hashes of its chunks would confirm a guess at one.
+    let stored = cipher.map_or(bytes.clone(), |cipher| [&SEALED_MAGIC[..], &cipher.seal(&bytes)].concat().into());
+    repository.put(&key, stored).map(|()| bytes)
 }
 
 /// Does the same from the packs in `folder`, which the first to come makes. Trouble with that folder is never an
@@ -161,11 +189,11 @@ fn copy(layer: &Layer, folder: &Path, to: &Repository, stop: &(dyn Fn() -> bool 
         let ready = Repository::in_folder(folder)?;
         let _lock = File::open(folder).and_then(|it| it.lock().map(|()| it)).context("lock", folder)?;
         if !index.exists() {
-            pack(layer, &ready, stop).map_err(|error| Error::damaged(folder, error.describe()))?;
+            pack(layer, &ready, false, stop).map_err(|error| Error::damaged(folder, error.describe()))?;
         }
     }
     let bytes = Bytes::from(fs::read(&index).context("read", &index)?);
-    parallel::each(&Packs::decode(id, &bytes, &index)?.1.0, UPLOADS, |pack| {
+    parallel::each(&Packs::decode(id, &bytes, &index)?.1.all, UPLOADS, |pack| {
         let (key, path) = (pack.key(id), folder.join(pack.key(id)));
         match fs::read(&path).context("read", &path)? {
             _ if stop() => Err(Error::Cancelled),

@@ -152,6 +152,11 @@ pub(super) fn configuration(text: &[u8], parts: &[Part]) -> Result<(Config, Vec<
         env: Option<Vec<String>>,
         user: Option<String>,
         working_dir: Option<String>,
+        /// Only functions need these two, so no other form of them refuses an image.
+        #[serde(default)]
+        entrypoint: serde_json::Value,
+        #[serde(default)]
+        cmd: serde_json::Value,
     }
     #[derive(Deserialize)]
     struct RootFs {
@@ -181,10 +186,13 @@ pub(super) fn configuration(text: &[u8], parts: &[Part]) -> Result<(Config, Vec<
         let pairs = commands.env.iter().flatten().filter_map(|pair| pair.split_once('='));
         let env = pairs.filter(|(name, _)| !name.is_empty()).map(|(name, value)| (name.into(), value.into())).collect();
         let layers = diff_ids.into_iter().zip(parts).map(|(diff_id, part)| Layer { diff_id, size: part.size });
-        return Ok((
-            Config { env, user: given(commands.user), workdir: given(commands.working_dir) },
-            layers.collect(),
-        ));
+        let (user, workdir) = (given(commands.user), given(commands.working_dir));
+        let (entrypoint, args) = (words(commands.entrypoint), words(commands.cmd));
+        return Ok((Config { env, user, workdir, entrypoint, args }, layers.collect()));
     };
     Err(Error::Refused(problem))
+}
+
+fn words(list: serde_json::Value) -> Vec<String> {
+    serde_json::from_value(list).unwrap_or_default()
 }

@@ -57,7 +57,8 @@ async fn nested_indexes_lead_to_the_plain_variant_of_amd64() {
 
 #[tokio::test]
 async fn what_is_no_usable_image_is_refused_with_the_reason() {
-    let cases: [(&str, fn(&mut Content) -> Value); 8] = [
+    type Make = fn(&mut Content) -> Value;
+    let cases: [(&str, Make); 8] = [
         ("only for linux/arm/v7, linux/arm64", |content| {
             let image = content.image("", "arm64", &[]);
             content.document(json!({ "manifests": [on(image.clone(), "arm64", None), on(image, "arm", Some("v7"))] }))

@@ -123,7 +123,7 @@ impl Collector {
             settle(&repository, shelf.name(), |listed| {
                 let is_known = |key, version| self.entries.get(key).is_some_and(|(known, _)| known == version);
                 let new: Vec<_> = listed.iter().filter(|(key, version)| !is_known(key, version)).collect();
-                let layers = |key| Ok(repository.entry_at(key)?.map(|(it, _)| it.layers().cloned().collect()));
+                let layers = |key| Ok(repository.manifest_at(key)?.map(|it| it.layers().cloned().collect()));
                 let read = parallel::each(&new, THREADS, |(key, _)| layers(key))?;
                 let is_whole = read.iter().all(Option::is_some);
                 for ((key, version), layers) in new.into_iter().zip(read) {

@@ -1,5 +1,7 @@
 //! Snapshots, pauses and steps in a repository. Each is one object, so it is there whole or not at all.
 
+use std::io::Read;
+
 use hotbed_protocol::SnapshotId;
 
 use super::{Repository, WORKING_SETS, first_line};
@@ -45,28 +47,29 @@ impl Repository {
     /// Stores an entry, whose layers are [held](super::Holds) and in the repository.
     pub fn put_entry(&self, shelf: Shelf, id: &SnapshotId, manifest: &Manifest, state: &[u8]) -> Result<(), Error> {
         let (key, mut bytes) = (shelf.key(id), manifest.encode()?);
+        let packed = zstd::encode_all(state, 1).context("compress", &key)?;
         bytes.push(b'\n');
-        zstd::stream::copy_encode(state, &mut bytes, 1).context("compress", &key)?;
+        bytes.extend(if manifest.has_secrets() { self.cipher(&key)?.seal(&packed) } else { packed });
         self.put(&key, bytes)
     }
 
     /// An entry's manifest, and the VMM's state.
     pub fn entry(&self, shelf: Shelf, id: &SnapshotId) -> Result<Option<(Manifest, Vec<u8>)>, Error> {
-        self.entry_at(&shelf.key(id))
-    }
-
-    pub(super) fn entry_at(&self, key: &str) -> Result<Option<(Manifest, Vec<u8>)>, Error> {
-        self.get(key, None, |bytes| {
-            use std::io::Read;
-            let damaged = |reason| Error::damaged(key.as_ref(), reason);
-            let (manifest, packed) = first_line(&bytes).ok_or_else(|| damaged("it is cut short"))?;
-            let (manifest, mut state) = (Manifest::decode(manifest, key.as_ref())?, Vec::new());
+        let key = shelf.key(id);
+        self.get(&key, None, |bytes| {
+            let ((manifest, stored), mut state) = (split(&key, &bytes)?, Vec::new());
+            let packed = if manifest.has_secrets() { &self.decrypt(&key, stored)? } else { stored };
             let unpacked = zstd::Decoder::new(packed).and_then(|it| it.take(MAX_STATE).read_to_end(&mut state));
             if unpacked.is_err() || hash(&state) != manifest.state_blake3 {
-                return Err(damaged("its state does not match its hash"));
+                return Err(Error::damaged(key.as_ref(), "its state does not match its hash"));
             }
             Ok((manifest, state))
         })
+    }
+
+    /// It needs no key, so that any node can collect.
+    pub(super) fn manifest_at(&self, key: &str) -> Result<Option<Manifest>, Error> {
+        self.get(key, None, |bytes| Ok(split(key, &bytes)?.0))
     }
 
     /// Removes an entry, and leaves its layers to the [collector](super::Collector).
@@ -84,4 +87,10 @@ impl Repository {
     pub fn working_set(&self, id: &SnapshotId) -> Result<Chunks, Error> {
         self.record(&format!("{WORKING_SETS}/{id}")).map(Option::unwrap_or_default)
     }
+}
+
+/// An entry's manifest, and its state as it is stored.
+fn split<'a>(key: &str, bytes: &'a [u8]) -> Result<(Manifest, &'a [u8]), Error> {
+    let (manifest, state) = first_line(bytes).ok_or_else(|| Error::damaged(key.as_ref(), "it is cut short"))?;
+    Ok((Manifest::decode(manifest, key.as_ref())?, state))
 }

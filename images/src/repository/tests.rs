@@ -133,7 +133,16 @@ impl Rig {
             },
         };
         let objects = Watched(Repository::open(&settings, dir.path()).unwrap().objects.into(), Arc::clone(&hook));
-        Self { repository: Arc::new(Repository { objects: Box::new(objects), attempts: 3 }), settings, hook, dir }
+        Self {
+            repository: Arc::new(Repository {
+                objects: Box::new(objects),
+                attempts: 3,
+                secret_key: Some(hotbed_protocol::Secret::random()),
+            }),
+            settings,
+            hook,
+            dir,
+        }
     }
 
     fn watch(&self, hook: impl Fn(&str, &str) -> Option<Mishap> + Send + Sync + 'static) {

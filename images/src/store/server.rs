@@ -127,7 +127,8 @@ impl Store {
     fn carry_out(&self, request: Request) -> Result<Reply, Error> {
         match request {
             Request::Configure { settings } => {
-                self.layers.set_repository(Arc::new(Repository::open(&settings.repository, &self.layout.data_dir)?));
+                let repository = Repository::open(&settings.repository, &self.layout.data_dir)?;
+                self.layers.set_repository(Arc::new(repository.with_key(settings.secret_key)));
                 self.cache.configure(u64::from(settings.cache.size_mib) << 20, Registries::new(&settings.registries)?);
                 Ok(Reply::Done)
             }

@@ -36,6 +36,9 @@ pub struct Configuration {
     pub cache: CacheSettings,
     /// The `[registries]` settings.
     pub registries: RegistrySettings,
+    /// What opens the layers that are encrypted in the repository.
+    #[serde(default)]
+    pub secret_key: Option<hotbed_protocol::Secret>,
 }
 
 /// Names an export until it is closed. It is also the export's inode number.

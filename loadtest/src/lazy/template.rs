@@ -1,14 +1,14 @@
 //! The template: `base`, numpy, and files that do not compress.
 
-use std::{fs, path::Path, process::Stdio};
+use std::{fs, path::Path};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use hotbed_client::Client;
 use hotbed_protocol::api::Sandbox;
 use tokio::process::Command;
 
 use super::node::Node;
-use crate::noise;
+use crate::{noise, process::run};
 
 pub(super) const NAME: &str = "large";
 const FILE_BYTES: usize = 1 << 20;
@@ -49,14 +49,6 @@ pub(super) async fn build(hotbed: &Path, node: &Node, folder: &Path, numpy: &Pat
     build.arg("build").arg(context.path()).args(["--quiet", "--name", NAME, "--disk"]);
     build.arg(files.saturating_add(SPARE_DISK_MIB).to_string());
     run(build.env("E2B_API_URL", &node.url).env("E2B_API_KEY", &node.key)).await
-}
-
-async fn run(command: &mut Command) -> anyhow::Result<()> {
-    let name = command.as_std().get_program().display().to_string();
-    let status = command.stdin(Stdio::null()).stdout(Stdio::null()).kill_on_drop(true).status().await;
-    let status = status.with_context(|| format!("cannot run {name}"))?;
-    ensure!(status.success(), "{name} failed, with {status}");
-    Ok(())
 }
 
 /// A start that is quick because the files are not there must not count.

@@ -199,6 +199,7 @@ impl Manager {
             start: None,
             ready: None,
             unless: known.as_ref().and_then(|found| found.build.traits.fingerprint.clone()),
+            function: None,
         };
         let taking = self.taking.lock(&order.snapshot).await;
         let build = async {

@@ -28,8 +28,8 @@ use crate::{
 const TEMPLATE_USER: &str = "user";
 
 /// A start that has been checked.
-struct Plan {
-    order: BuildOrder,
+pub(super) struct Plan {
+    pub(super) order: BuildOrder,
     parent: Option<Found>,
     _uploads: Pins,
 }
@@ -42,25 +42,31 @@ impl Manager {
         let tags = Vec::from_iter(tag.into_iter().chain(new.tags.iter().flatten().cloned()));
         let tags = if tags.is_empty() { vec![DEFAULT_TAG.into()] } else { check_tags(&tags)? };
         let size = Size { vcpus: new.cpu_count, memory_mib: new.memory_mb, disk_mib: new.disk_size_mb };
-        let usual = shelf.builtin(BASE_TEMPLATE).and_then(|base| Some(base.build(DEFAULT_TAG)?.resources));
         let min_free_disk_mib = new.min_free_disk_mb.unwrap_or(0);
         self.check_sizes(new, size)?;
 
-        let draft = Draft {
-            id: uuid::Uuid::new_v4().to_string(),
-            status: BuildStatus::Waiting,
-            wish: Wish { snapshot: SnapshotId::random(), tags, size, min_free_disk_mib },
-            resources: size.or(usual.unwrap_or(Resources { vcpus: 0, memory_mib: 0, disk_mib: 0 })),
-            traits: Traits { max_vcpus: new.max_cpu_count, max_memory_mib: new.max_memory_mb, ..Traits::default() },
-            created_at: catalog::now(),
-            started_at: None,
-            finished_at: None,
-        };
+        let traits = Traits { max_vcpus: new.max_cpu_count, max_memory_mib: new.max_memory_mb, ..Traits::default() };
+        let draft = Draft { traits, ..self.new_draft(tags, size, min_free_disk_mib) };
         let _claim = self.claim_build(tenant, &draft.wish.snapshot).await?;
         let template_id = self.templates.open_build(tenant, &name, &draft, self.builds.settings.per_tenant).await?;
         let public = shelf.get(&template_id).is_some_and(|template| template.public);
         let (build_id, tags, names) = (draft.id, draft.wish.tags, vec![name]);
         Ok(OpenedBuild { template_id, build_id, public, tags, aliases: names.clone(), names })
+    }
+
+    pub(super) fn new_draft(&self, tags: Vec<String>, size: Size, min_free_disk_mib: u32) -> Draft {
+        let usual =
+            self.templates.shelf().builtin(BASE_TEMPLATE).and_then(|base| Some(base.build(DEFAULT_TAG)?.resources));
+        Draft {
+            id: uuid::Uuid::new_v4().to_string(),
+            status: BuildStatus::Waiting,
+            wish: Wish { snapshot: SnapshotId::random(), tags, size, min_free_disk_mib },
+            resources: size.or(usual.unwrap_or(Resources { vcpus: 0, memory_mib: 0, disk_mib: 0 })),
+            traits: Traits::default(),
+            created_at: catalog::now(),
+            started_at: None,
+            finished_at: None,
+        }
     }
 
     fn check_sizes(&self, new: &NewTemplate, size: Size) -> Result<()> {
@@ -93,7 +99,7 @@ impl Manager {
             ApiError::new(StatusCode::CONFLICT, message)
         };
         let draft = draft(&template, id)?.ok_or_else(spent)?;
-        let plan = self.plan(&template, draft, start).await;
+        let plan = self.plan((tenant, &template.id), &draft.wish, start, None).await;
         let duty =
             self.builds.jobs.add(id, tenant, false, start.steps.as_ref().map_or(0, Vec::len)).map_err(|_| spent())?;
         match plan {
@@ -111,23 +117,33 @@ impl Manager {
         }
     }
 
-    async fn plan(&self, template: &Template, draft: &Draft, start: &StartBuild) -> Result<Plan> {
-        let (tenant, force, login) = (&template.tenant, start.force == Some(true), start.from_image_registry.as_ref());
+    /// `parent` stands in for the three `from` fields.
+    pub(super) async fn plan(
+        &self,
+        (tenant, template_id): (&str, &str),
+        wish: &Wish,
+        start: &StartBuild,
+        parent: Option<Found>,
+    ) -> Result<Plan> {
+        let (force, login) = (start.force == Some(true), start.from_image_registry.as_ref());
         let from = [&start.from_image, &start.from_template, &start.from_archive];
-        let origin = match from.map(|from| from.as_deref().filter(|from| !from.is_empty())) {
-            [Some(image), None, None] => self.image_origin(tenant, &origin::reference("fromImage", image)?, login)?,
-            [None, Some(name), None] => Origin::Template(self.templates.shelf().find(tenant, name)?),
-            [None, None, Some(hash)] => {
+        let origin = match (from.map(|from| from.as_deref().filter(|from| !from.is_empty())), parent) {
+            ([None, None, None], Some(parent)) => Origin::Template(parent),
+            ([Some(image), None, None], None) => {
+                self.image_origin(tenant, &origin::reference("fromImage", image)?, login)?
+            }
+            ([None, Some(name), None], None) => Origin::Template(self.templates.shelf().find(tenant, name)?),
+            ([None, None, Some(hash)], None) => {
                 Origin::Image(ImageSource::Upload(steps::hash("fromArchive", hash).map_err(ApiError::invalid)?))
             }
             _ => return Err(ApiError::invalid("a build needs exactly one of fromImage, fromTemplate and fromArchive")),
         };
         let user = steps::user("defaultUser", start.default_user.as_deref())?;
-        let Wish { snapshot, size, min_free_disk_mib, .. } = &draft.wish;
+        let Wish { snapshot, size, min_free_disk_mib, .. } = wish;
         let order = BuildOrder {
             snapshot: snapshot.clone(),
-            tenant: tenant.clone(),
-            template_id: template.id.clone(),
+            tenant: tenant.into(),
+            template_id: template_id.into(),
             from: origin.order(user.as_deref().unwrap_or(TEMPLATE_USER), self.builds.settings.install_tools, force),
             vcpus: size.vcpus,
             memory_mib: size.memory_mib,
@@ -139,6 +155,7 @@ impl Manager {
             start: steps::command("startCmd", start.start_cmd.as_deref())?,
             ready: steps::command("readyCmd", start.ready_cmd.as_deref())?,
             unless: None,
+            function: None,
         };
         let archive = if let Origin::Image(ImageSource::Upload(hash)) = &origin { Some(hash) } else { None };
         let copied = (1..).zip(&order.steps).filter_map(|(number, step)| match &step.action {
@@ -149,7 +166,7 @@ impl Manager {
         Ok(Plan { _uploads: self.builds.uploads.pin(tenant, needed).await?, parent: origin.parent().cloned(), order })
     }
 
-    async fn build_template(self: Arc<Self>, duty: Duty, id: String, plan: Plan) {
+    pub(super) async fn build_template(self: Arc<Self>, duty: Duty, id: String, plan: Plan) {
         let (job, order, template_id) = (&*duty.job, &plan.order, plan.order.template_id.as_str());
         let taking = self.taking.lock(&order.snapshot).await;
         let errand = Errand { job, order, parent: plan.parent.as_ref(), template_id, build_id: Some(&id) };
@@ -179,13 +196,12 @@ impl Manager {
     }
 
     /// Answers once the build has ended. One that has failed needs no cancelling.
-    pub(crate) async fn cancel_build(&self, tenant: &str, name: &str, id: &str) -> Result<()> {
+    pub(crate) async fn cancel_build(&self, template: &Template, id: &str) -> Result<()> {
         const REASON: &str = "it was cancelled";
-        let template = self.templates.shelf().own(tenant, name, "cancelled")?;
-        if draft(&template, id)?.is_some() {
+        if draft(template, id)?.is_some() {
             // Whoever has the job decides how the build ends.
             loop {
-                match self.builds.jobs.add(id, tenant, false, 0) {
+                match self.builds.jobs.add(id, &template.tenant, false, 0) {
                     Ok(_duty) => break self.fail_idle_build(&template.id, id, REASON).await?,
                     Err(job) => {
                         job.cancel(REASON);

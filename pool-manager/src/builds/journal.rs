@@ -11,7 +11,10 @@ use hotbed_protocol::{
     node::BASE_STEP,
 };
 
-use crate::catalog::{self, LogBatch};
+use crate::{
+    catalog::{self, LogBatch},
+    functions::Redactor,
+};
 
 /// How much is shown as it comes. The ends of steps may take as much again.
 const LIVE: Amount = Amount { lines: 10_000, bytes: 1 << 20 };
@@ -36,6 +39,7 @@ pub(super) struct Journal {
     held_bytes: usize,
     dropped: u64,
     pub(super) progress: BuildProgress,
+    pub(super) redactor: Redactor,
 }
 
 impl Journal {
@@ -48,6 +52,7 @@ impl Journal {
             held: VecDeque::new(),
             held_bytes: 0,
             dropped: 0,
+            redactor: Redactor::default(),
             progress: BuildProgress { step: BASE_STEP.into(), steps, ..BuildProgress::default() },
         }
     }
@@ -141,7 +146,8 @@ impl Journal {
         self.add(self.entry(LogLevel::Warn, message));
     }
 
-    fn entry(&self, level: LogLevel, mut message: String) -> BuildLogEntry {
+    fn entry(&self, level: LogLevel, message: String) -> BuildLogEntry {
+        let mut message = self.redactor.clean(message);
         message.truncate(message.floor_char_boundary(MAX_LINE_BYTES));
         BuildLogEntry { timestamp: catalog::now(), level, message, step: Some(self.progress.step.clone()) }
     }

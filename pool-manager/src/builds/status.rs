@@ -6,7 +6,7 @@ use hotbed_protocol::{
 };
 
 use super::flow::draft;
-use crate::{Manager, error::Result};
+use crate::{Manager, catalog::Template, error::Result};
 
 /// Which entries of a log to give. The offset counts those that have the level.
 #[derive(Debug, Clone, Copy)]
@@ -25,9 +25,8 @@ impl LogQuery {
 
 impl Manager {
     /// The status is read first, so one that has ended comes with a log that has.
-    pub(crate) async fn build_info(&self, tenant: &str, name: &str, id: &str, query: LogQuery) -> Result<BuildInfo> {
-        let template = self.templates.shelf().own(tenant, name, "inspected")?;
-        let status = draft(&template, id)?.map_or(BuildStatus::Ready, |draft| draft.status);
+    pub(crate) async fn build_info(&self, template: &Template, id: &str, query: LogQuery) -> Result<BuildInfo> {
+        let status = draft(template, id)?.map_or(BuildStatus::Ready, |draft| draft.status);
         let job = self.builds.jobs.get(id).filter(|_| matches!(status, BuildStatus::Waiting | BuildStatus::Building));
         let live = job.map(|job| {
             let journal = job.journal.lock();

@@ -28,7 +28,7 @@ pub(super) fn read(steps: &[BuildStep], force: bool) -> Result<Vec<Step>> {
 }
 
 /// A start or a ready command. An empty one is none.
-pub(super) fn command(field: &str, asked: Option<&str>) -> Result<Option<String>> {
+pub(crate) fn command(field: &str, asked: Option<&str>) -> Result<Option<String>> {
     let asked = asked.filter(|asked| !asked.trim().is_empty());
     asked.map(|asked| text(field, asked, MAX_TEXT_BYTES)).transpose().map_err(ApiError::invalid)
 }

@@ -80,7 +80,7 @@ impl Manager {
                 let failed = template.drafts.iter().filter(|draft| !draft.is_unfinished()).map(|Draft { id, .. }| id);
                 replaced.skip(kept).chain(failed.skip(kept)).cloned().collect()
             }
-            Kind::Derived | Kind::Builtin | Kind::Snapshot => Vec::new(),
+            Kind::Derived | Kind::Builtin | Kind::Snapshot | Kind::Function => Vec::new(),
         }
     }
 

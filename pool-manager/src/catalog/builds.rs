@@ -56,22 +56,7 @@ impl Catalog {
             .bind(new.created_at.as_microsecond())
             .execute(&mut *tx)
             .await?;
-        query(
-            "INSERT INTO builds (id, tenant_id, template_id, status, vcpus, memory_mib, disk_mib, default_user, wish,
-                                 traits, created_at)
-             VALUES ($1, $2, $3, 'waiting', $4, $5, $6, '', $7, $8, $9)",
-        )
-        .bind(&new.id)
-        .bind(tenant)
-        .bind(&template_id)
-        .bind(i64::from(new.resources.vcpus))
-        .bind(i64::from(new.resources.memory_mib))
-        .bind(i64::from(new.resources.disk_mib))
-        .bind(to_json(&new.wish)?)
-        .bind(to_json(&new.traits)?)
-        .bind(new.created_at.as_microsecond())
-        .execute(&mut *tx)
-        .await?;
+        add_draft(&mut tx, tenant, &template_id, new).await?;
         tx.commit().await?;
         Ok(template_id)
     }
@@ -213,6 +198,27 @@ impl Catalog {
         let Some(row) = select.fetch_optional(&self.readers).await? else { return Ok((None, None)) };
         Ok((row.try_get("step")?, row.nullable("failure", Columns::json)?))
     }
+}
+
+pub(super) async fn add_draft(tx: &mut AnyConnection, tenant: &str, template_id: &str, new: &Draft) -> Result<()> {
+    query(
+        "INSERT INTO builds (id, tenant_id, template_id, status, vcpus, memory_mib, disk_mib, default_user, wish,
+                             traits, created_at, started_at)
+         VALUES ($1, $2, $3, 'waiting', $4, $5, $6, '', $7, $8, $9, $10)",
+    )
+    .bind(&new.id)
+    .bind(tenant)
+    .bind(template_id)
+    .bind(i64::from(new.resources.vcpus))
+    .bind(i64::from(new.resources.memory_mib))
+    .bind(i64::from(new.resources.disk_mib))
+    .bind(to_json(&new.wish)?)
+    .bind(to_json(&new.traits)?)
+    .bind(new.created_at.as_microsecond())
+    .bind(new.started_at.map(|at| at.as_microsecond()))
+    .execute(tx)
+    .await
+    .map(drop)
 }
 
 /// Does nothing for a build that has been deleted.

@@ -65,6 +65,7 @@ impl Catalog {
                 tag: row.try_get("tag")?,
                 build_id: row.try_get("build_id")?,
                 pool_size: row.nullable("pool_size", Columns::number)?,
+                pool_grows: row.flag("pool_grows")?,
                 created_at: row.time("created_at")?,
             });
         }
@@ -74,8 +75,9 @@ impl Catalog {
 }
 
 fn kind(name: &str) -> Result<Kind> {
-    let kind =
-        [Kind::Builtin, Kind::Snapshot, Kind::Built, Kind::Derived].into_iter().find(|&it| kind_name(it) == name);
+    let kind = [Kind::Builtin, Kind::Snapshot, Kind::Built, Kind::Derived, Kind::Function]
+        .into_iter()
+        .find(|&it| kind_name(it) == name);
     kind.ok_or_else(|| Error::Decode(format!("{name:?} is no kind of template").into()))
 }
 

@@ -49,6 +49,8 @@ pub(crate) enum Kind {
     Built,
     /// A create made it of an image or of a size. No client can name it.
     Derived,
+    /// Its builds are the versions of a function. No client can name it either.
+    Function,
 }
 
 /// A build that is ready.
@@ -118,6 +120,8 @@ pub(crate) struct Tag {
     pub(crate) tag: String,
     pub(crate) build_id: String,
     pub(crate) pool_size: Option<u32>,
+    /// Whether that is only a minimum.
+    pub(crate) pool_grows: bool,
     pub(crate) created_at: Timestamp,
 }
 
@@ -163,7 +167,7 @@ impl Template {
             for tag in &draft.wish.tags {
                 if tags.iter().all(|listed| &listed.tag != tag) {
                     let (build_id, created_at) = (draft.id.clone(), draft.created_at);
-                    tags.push(Tag { tag: tag.clone(), build_id, pool_size: None, created_at });
+                    tags.push(Tag { tag: tag.clone(), build_id, pool_size: None, pool_grows: false, created_at });
                 }
             }
         }
@@ -171,7 +175,7 @@ impl Template {
     }
 
     pub(crate) fn is_seen_by(&self, tenant: &str) -> bool {
-        self.kind != Kind::Derived && (self.public || self.tenant == tenant)
+        !matches!(self.kind, Kind::Derived | Kind::Function) && (self.public || self.tenant == tenant)
     }
 
     /// When it was last changed, or a sandbox created from it.

@@ -104,9 +104,22 @@ impl Catalog {
         tx.commit().await
     }
 
-    pub(crate) async fn set_pool_size(&self, template_id: &str, tag: &str, size: Option<u32>) -> Result<()> {
-        let update = query("UPDATE tags SET pool_size = $3 WHERE template_id = $1 AND tag = $2");
-        update.bind(template_id).bind(tag).bind(size.map(i64::from)).execute(&self.writer).await.map(drop)
+    pub(crate) async fn set_pool_size(
+        &self,
+        template_id: &str,
+        tag: &str,
+        size: Option<u32>,
+        grows: bool,
+    ) -> Result<()> {
+        let update = query("UPDATE tags SET pool_size = $3, pool_grows = $4 WHERE template_id = $1 AND tag = $2");
+        update
+            .bind(template_id)
+            .bind(tag)
+            .bind(size.map(i64::from))
+            .bind(i64::from(grows))
+            .execute(&self.writer)
+            .await
+            .map(drop)
     }
 
     pub(crate) async fn add_spawns(&self, spawns: &Spawns) -> Result<()> {
@@ -187,5 +200,6 @@ pub(super) fn kind_name(kind: Kind) -> &'static str {
         Kind::Snapshot => "snapshot",
         Kind::Built => "built",
         Kind::Derived => "derived",
+        Kind::Function => "function",
     }
 }

@@ -70,6 +70,7 @@ impl Catalog {
             "DELETE FROM spawns WHERE tenant_id = $1",
             "DELETE FROM templates WHERE tenant_id = $1",
             "DELETE FROM api_keys WHERE tenant_id = $1",
+            "DELETE FROM access_keys WHERE tenant_id = $1",
             "DELETE FROM tenants WHERE id = $1",
         ] {
             query(sql).bind(name).execute(&mut *tx).await?;

@@ -37,6 +37,8 @@ async fn fixture() -> Fixture {
         snapshots: Vec::new(),
         sandboxes: Vec::new(),
         ended: Vec::new(),
+        pools: Default::default(),
+        services: Vec::new(),
     };
     catalog.put_node(&report).await.unwrap();
     Fixture { catalog, report, dir }
@@ -270,7 +272,7 @@ async fn a_snapshot_has_one_build_however_often_it_becomes_the_default() {
         let template = &catalog.templates(None).await.unwrap()[&id];
         assert_eq!((&template.build(DEFAULT_TAG).unwrap().snapshot, template.builds.len()), (&held.id, builds));
     }
-    catalog.set_pool_size(&id, DEFAULT_TAG, Some(3)).await.unwrap();
+    catalog.set_pool_size(&id, DEFAULT_TAG, Some(3), false).await.unwrap();
     let template = &catalog.templates(None).await.unwrap()[&id];
     assert_eq!((template.spawns[OPERATOR].0, template.tags[0].pool_size), (6, Some(3)));
 }

@@ -41,7 +41,8 @@ pub(super) async fn start(
 }
 
 pub(super) async fn cancel(State(manager): App, Tenant(tenant): Tenant, Pair(name, id): Pair) -> Result<StatusCode> {
-    detached(&manager, |manager| async move { manager.cancel_build(&tenant, &name, &id).await }).await?;
+    let template = manager.templates.shelf().own(&tenant, &name, "cancelled")?;
+    detached(&manager, |manager| async move { manager.cancel_build(&template, &id).await }).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -49,12 +50,16 @@ pub(super) async fn status(
     State(manager): App,
     Tenant(tenant): Tenant,
     Pair(name, id): Pair,
-    mut params: Params,
+    params: Params,
 ) -> Result<Json<BuildInfo>> {
+    let (query, template) = (log_query(params)?, manager.templates.shelf().own(&tenant, &name, "inspected")?);
+    manager.build_info(&template, &id, query).await.map(Json)
+}
+
+pub(super) fn log_query(mut params: Params) -> Result<LogQuery> {
     let (offset, limit) = (params.parsed("logsOffset")?.unwrap_or(0), params.limit(MAX_ENTRIES)?.into());
     let query = LogQuery { offset, limit, level: params.word("level")? };
-    params.finish()?;
-    manager.build_info(&tenant, &name, &id, query).await.map(Json)
+    params.finish().map(|()| query)
 }
 
 /// The entries from a time on, or back from it.
@@ -70,7 +75,8 @@ pub(super) async fn logs(
     params.text("source");
     params.finish()?;
     let whole = LogQuery { offset: 0, limit: usize::MAX, level };
-    let mut logs = manager.build_info(&tenant, &name, &id, whole).await?.log_entries;
+    let template = manager.templates.shelf().own(&tenant, &name, "inspected")?;
+    let mut logs = manager.build_info(&template, &id, whole).await?.log_entries;
     if let Some(cursor) = cursor {
         let is_wanted = |at| if is_backward { at <= cursor } else { at >= cursor };
         logs.retain(|entry| is_wanted(entry.timestamp.as_millisecond()));

@@ -1,5 +1,7 @@
 //! The routes for runners and edges. They take the cluster token, and fail with [`Error`] as their body.
 
+mod functions;
+
 use std::sync::Arc;
 
 use axum::{
@@ -48,6 +50,7 @@ pub(super) fn router(manager: Arc<Manager>) -> Router<Arc<Manager>> {
         .route("/internal/v1/routes/by-signature", post(route_by_signature))
         .route("/internal/v1/routes/{id}", get(route_by_id))
         .route("/internal/v1/routes/{id}/wake", post(wake))
+        .nest(hotbed_protocol::function::INTERNAL_PATH, functions::router())
         .route_layer(middleware::from_fn_with_state(manager, authenticate))
 }
 

@@ -11,7 +11,10 @@ use axum::{
 use hotbed_protocol::api::BASE_TEMPLATE;
 use serde_json::{Value, json};
 
-use super::{App, builds, caller::Tenant, capture, list, sandboxes, telemetry, templates, tenants, uploads};
+use super::{
+    App, builds, caller::Tenant, capture, functions, invocations, list, sandboxes, telemetry, templates, tenants,
+    uploads,
+};
 use crate::{
     Manager,
     error::{ApiError, Result},
@@ -71,6 +74,7 @@ pub(crate) fn all() -> Vec<(&'static str, &'static str, MethodRouter<Arc<Manager
         get "/templates/{id}/builds" => templates::builds,
         get "/templates/{id}/pool" => templates::pool,
         put "/templates/{id}/pool" => templates::set_pool,
+        put "/templates/{id}/pool/reservation" => templates::reserve,
 
         post "/v3/templates" => builds::open,
         get "/templates/{id}/files/{hash}" => uploads::link,
@@ -79,6 +83,32 @@ pub(crate) fn all() -> Vec<(&'static str, &'static str, MethodRouter<Arc<Manager
         get "/templates/{id}/builds/{build}/status" => builds::status,
         get "/templates/{id}/builds/{build}/logs" => builds::logs,
         delete "/templates/{id}/builds/{build}" => builds::cancel,
+
+        get "/functions" => functions::list,
+        get "/functions/{name}" => functions::get,
+        patch "/functions/{name}" => functions::change,
+        delete "/functions/{name}" => functions::delete,
+        get "/functions/{name}/files/{hash}" => uploads::link_for,
+        post "/functions/{name}/versions" => functions::deploy,
+        get "/functions/{name}/versions" => functions::versions,
+        get "/functions/{name}/versions/{version}" => functions::version,
+        get "/functions/{name}/versions/{version}/status" => functions::status,
+        delete "/functions/{name}/versions/{version}" => functions::delete_version,
+        put "/functions/{name}/traffic" => functions::set_traffic,
+        post "/functions/{name}/rollback" => functions::roll_back,
+        get "/functions/{name}/logs" => functions::logs,
+        get "/functions/{name}/metrics" => functions::metrics,
+        get "/functions/{name}/pool" => functions::pool,
+        put "/functions/{name}/pool/reservation" => functions::reserve,
+        post "/functions/{name}/invocations" => invocations::create,
+        get "/functions/{name}/invocations" => invocations::list,
+        get "/functions/{name}/invocations/{id}" => invocations::get,
+        get "/functions/{name}/invocations/{id}/result" => invocations::result,
+        post "/functions/{name}/invocations/{id}/retry" => invocations::retry,
+        delete "/functions/{name}/invocations/{id}" => invocations::delete,
+        get "/access-keys" => functions::access_keys,
+        post "/access-keys" => functions::create_access_key,
+        delete "/access-keys/{id}" => functions::revoke_access_key,
 
         get "/tenant" => tenants::own,
         get "/tenants" => tenants::list,

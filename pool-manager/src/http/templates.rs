@@ -162,14 +162,23 @@ pub(super) async fn builds(
 
 pub(super) async fn pool(State(manager): App, Tenant(tenant): Tenant, Name(name): Name) -> Result<Json<Pool>> {
     let found = manager.templates.shelf().find(&tenant, &name)?;
-    Ok(Json(Pool { size: manager.pool_size(&found), warm: manager.fleet.warm(found.wanted()) }))
+    Ok(Json(manager.show_pool(&found, &tenant)))
+}
+
+pub(super) async fn reserve(
+    State(manager): App,
+    Tenant(tenant): Tenant,
+    Name(name): Name,
+    Object(asked): Object<api::Reserve>,
+) -> Result<Json<Pool>> {
+    manager.reserve(&manager.templates.shelf().find(&tenant, &name)?, &tenant, asked).await.map(Json)
 }
 
 pub(super) async fn set_pool(
     State(manager): App,
     Tenant(tenant): Tenant,
     Name(name): Name,
-    Object(SetPool { size }): Object<SetPool>,
+    Object(SetPool { size, grow }): Object<SetPool>,
 ) -> Result<Json<Pool>> {
     let found = manager.templates.shelf().find(&tenant, &name)?;
     let tag =
@@ -182,7 +191,8 @@ pub(super) async fn set_pool(
     }
     manager.check_pool(&found, size.unwrap_or(0))?;
     let id = found.template.id.clone();
-    detached(&manager, |manager| async move { Ok(manager.templates.set_pool_size(&id, &tag, size).await?) }).await?;
+    detached(&manager, |manager| async move { Ok(manager.templates.set_pool_size(&id, &tag, size, grow).await?) })
+        .await?;
     pool(State(manager), Tenant(tenant), Name(name)).await
 }
 

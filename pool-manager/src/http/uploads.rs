@@ -36,6 +36,16 @@ pub(super) async fn link(
     headers: HeaderMap,
 ) -> Result<(StatusCode, Json<UploadLink>)> {
     manager.templates.shelf().own(&tenant, &name, "built")?;
+    link_for(State(manager), Tenant(tenant), Pair(name, hash), headers).await
+}
+
+/// Uploads are a tenant's, so the function need not exist yet.
+pub(super) async fn link_for(
+    State(manager): App,
+    Tenant(tenant): Tenant,
+    Pair(_, hash): Pair,
+    headers: HeaderMap,
+) -> Result<(StatusCode, Json<UploadLink>)> {
     let hash = hash.to_ascii_lowercase();
     if !is_hash(&hash) {
         return Err(ApiError::invalid(format!("the hash must be 64 hex digits; it is {hash:?}")));

@@ -5,7 +5,7 @@ use hotbed_protocol::{api::BuildFailure, node::Built};
 
 use super::{Found, Templates, names};
 use crate::{
-    catalog::{Derivation, Draft, LogBatch},
+    catalog::{Derivation, Draft, Function, LogBatch, Version},
     error::{ApiError, Result},
 };
 
@@ -21,6 +21,22 @@ impl Templates {
         let id = self.catalog.open_build(known.as_ref().map(|template| &*template.id), tenant, name, draft).await?;
         self.reload(&id).await?;
         Ok(id)
+    }
+
+    /// The same for a version of a function, whose build is started as it is opened.
+    pub(crate) async fn open_version(
+        &self,
+        function: &Function,
+        version: &Version,
+        draft: &Draft,
+        most: u32,
+    ) -> Result<()> {
+        let _writing = self.writing.lock().await;
+        if self.shelf.totals(&function.tenant).unfinished >= most as usize {
+            return Err(too_many_builds(&function.tenant, most));
+        }
+        self.catalog.open_version(function, version, draft).await?;
+        Ok(self.reload(&function.id).await?)
     }
 
     /// False if it was started before, or has ended.

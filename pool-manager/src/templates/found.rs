@@ -8,6 +8,7 @@ use crate::{
     Settings,
     catalog::{Build, DEFAULT_TAG, OPERATOR, Tag, Template},
     placement::Wanted,
+    pools::Bounds,
 };
 
 /// What `[tenant/]name[:tag]` refers to.
@@ -40,22 +41,25 @@ impl Found {
         }
     }
 
-    /// The size of its tag's pool, if one was set: through the API, or else in the settings for its `tenant/name`,
-    /// where a bare name is the operator's. A built-in template always has one.
-    pub(crate) fn pool_size(&self, settings: &Settings) -> Option<u32> {
-        let Template { tenant, names, .. } = &*self.template;
+    /// The least and the most warm VMs of its tag, if a size was set: through the API, or else in the settings for its
+    /// `tenant/name`, where a bare name is the operator's. A built-in template always has one.
+    pub(crate) fn pool_bounds(&self, settings: &Settings) -> Option<Bounds> {
+        let (Template { tenant, names, .. }, tag) = (&*self.template, self.tag.as_ref()?);
         let by_name = names.iter().find_map(|name| {
             let bare = settings.pool_sizes.get(name).filter(|_| tenant == OPERATOR);
             bare.or_else(|| settings.pool_sizes.get(&format!("{tenant}/{name}"))).copied()
         });
         let from_settings = by_name.or(self.template.is_builtin().then_some(settings.pool_size));
-        self.tag.as_ref()?.pool_size.or(from_settings.filter(|_| !self.pinned()))
+        let from_settings = from_settings.filter(|_| !self.pinned()).map(|size| (size, size > 0));
+        let (least, grows) = tag.pool_size.map(|size| (size, tag.pool_grows)).or(from_settings)?;
+        Some(Bounds { least, most: if grows { least.max(settings.max_pool_size) } else { least } })
     }
 
-    /// The largest size that was set for any tag of the build.
-    pub(crate) fn largest_pool_size(&self, settings: &Settings) -> Option<u32> {
+    /// The widest that were set for any tag of the build.
+    pub(crate) fn widest_pool_bounds(&self, settings: &Settings) -> Option<Bounds> {
         let tags = self.template.tags_of(&self.build);
-        tags.filter_map(|tag| Self { tag: Some(tag.clone()), ..self.clone() }.pool_size(settings)).max()
+        let all = tags.filter_map(|tag| Self { tag: Some(tag.clone()), ..self.clone() }.pool_bounds(settings));
+        all.reduce(|a, b| Bounds { least: a.least.max(b.least), most: a.most.max(b.most) })
     }
 
     /// As clients see it, if it is a tagged snapshot of a sandbox.

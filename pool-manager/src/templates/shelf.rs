@@ -93,7 +93,9 @@ impl Index {
 
         let Holdings { seen, derived, unstarted, totals } = self.by_tenant.entry(template.tenant.clone()).or_default();
         let (is_derived, unfinished) = (template.kind == Kind::Derived, template.unfinished().count());
-        list(if is_derived { derived } else { seen });
+        if template.kind != Kind::Function {
+            list(if is_derived { derived } else { seen });
+        }
         for draft in template.unfinished().filter(|draft| draft.started_at.is_none()) {
             mark(unstarted, (draft.created_at, draft.id.clone()), present);
         }

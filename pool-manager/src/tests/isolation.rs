@@ -28,7 +28,7 @@ enum For {
 }
 
 /// Each request is a method, a path and a body, and is made once for every way to name Ann's snapshot. `$box`, `$snap`,
-/// `$build` and `$key` are Ann's, and `$own` is the caller's own sandbox.
+/// `$build`, `$key`, `$call` and `$access` are Ann's, and `$own` is the caller's own sandbox.
 const PROBES: &[(&str, For, &str)] = &[
     ("get /health", Anyone, "GET /health"),
     ("post /sandboxes", Ann, r#"POST /sandboxes {"templateID":"$snap"}"#),
@@ -73,6 +73,7 @@ const PROBES: &[(&str, For, &str)] = &[
     ("get /templates/{id}/pool", Ann, "GET /templates/$snap/pool"),
     ("put /templates/{id}/pool", Ann, r#"PUT /templates/$snap/pool {"size":1}"#),
     ("put /templates/{id}/pool", Operator, r#"PUT /templates/base/pool {"size":1}"#),
+    ("put /templates/{id}/pool/reservation", Ann, r#"PUT /templates/$snap/pool/reservation {"count":1}"#),
     ("patch /templates/{id}", Ann, r#"PATCH /templates/$snap {"public":true}"#),
     ("patch /v2/templates/{id}", Ann, r#"PATCH /v2/templates/$snap {"public":true}"#),
     ("post /templates/tags", Ann, r#"POST /templates/tags {"target":"$snap","tags":["v1"]}"#),
@@ -89,6 +90,32 @@ const PROBES: &[(&str, For, &str)] = &[
     ("get /templates/{id}/builds/{build}/logs", Ann, "GET /templates/$snap/builds/$build/logs"),
     ("delete /templates/{id}/builds/{build}", Ann, "DELETE /templates/$snap/builds/$build"),
     ("post /sandboxes-cold", Each, r#"POST /sandboxes-cold {"image":"a"}"#),
+    ("get /functions", Ann, "GET /functions"),
+    ("get /functions/{name}", Ann, "GET /functions/fun"),
+    ("patch /functions/{name}", Ann, r#"PATCH /functions/fun {"public":true}"#),
+    ("delete /functions/{name}", Ann, "DELETE /functions/fun"),
+    ("get /functions/{name}/files/{hash}", Each, "GET /functions/fun/files/$hash"),
+    ("post /functions/{name}/versions", Ann, r#"POST /functions/fun/versions {"fromVersion":1}"#),
+    ("post /functions/{name}/versions", Ann, r#"POST /functions/new/versions {"fromTemplate":"$snap"}"#),
+    ("get /functions/{name}/versions", Ann, "GET /functions/fun/versions"),
+    ("get /functions/{name}/versions/{version}", Ann, "GET /functions/fun/versions/1"),
+    ("get /functions/{name}/versions/{version}/status", Ann, "GET /functions/fun/versions/1/status"),
+    ("delete /functions/{name}/versions/{version}", Ann, "DELETE /functions/fun/versions/1"),
+    ("put /functions/{name}/traffic", Ann, r#"PUT /functions/fun/traffic {"1":100}"#),
+    ("post /functions/{name}/rollback", Ann, "POST /functions/fun/rollback"),
+    ("get /functions/{name}/logs", Ann, "GET /functions/fun/logs"),
+    ("get /functions/{name}/metrics", Ann, "GET /functions/fun/metrics"),
+    ("get /functions/{name}/pool", Ann, "GET /functions/fun/pool"),
+    ("put /functions/{name}/pool/reservation", Ann, r#"PUT /functions/fun/pool/reservation {"count":1}"#),
+    ("post /functions/{name}/invocations", Ann, "POST /functions/fun/invocations"),
+    ("get /functions/{name}/invocations", Ann, "GET /functions/fun/invocations"),
+    ("get /functions/{name}/invocations/{id}", Ann, "GET /functions/fun/invocations/$call"),
+    ("get /functions/{name}/invocations/{id}/result", Ann, "GET /functions/fun/invocations/$call/result"),
+    ("post /functions/{name}/invocations/{id}/retry", Ann, "POST /functions/fun/invocations/$call/retry"),
+    ("delete /functions/{name}/invocations/{id}", Ann, "DELETE /functions/fun/invocations/$call"),
+    ("get /access-keys", Ann, "GET /access-keys"),
+    ("post /access-keys", Each, "POST /access-keys"),
+    ("delete /access-keys/{id}", Ann, "DELETE /access-keys/$access"),
     ("get /tenant", Ann, "GET /tenant"),
     ("get /tenants", Operator, "GET /tenants"),
     ("post /tenants", Operator, r#"POST /tenants {"name":"carol"}"#),
@@ -226,6 +253,8 @@ struct World {
     snapshot: String,
     build_id: String,
     key_id: String,
+    invocation_id: String,
+    access_key_id: String,
 }
 
 impl World {
@@ -238,12 +267,19 @@ impl World {
         let snapshot = ["secret", "ann/secret", &template_id][spelling].to_owned();
         let key_id = user.get("/keys").await.1[0]["keyID"].as_str().unwrap().to_owned();
         let build_id = user.open(json!({ "name": "secret:next" })).await.id;
-        Self { user, running, paused, snapshot, build_id, key_id }
+        for _ in 0..2 {
+            assert_eq!(user.deploy("fun", json!({})).await["status"], "ready");
+        }
+        let text = |value: &Value| value.as_str().unwrap().to_owned();
+        let invocation_id = text(&user.concluded(&user.defer("fun", 400).await).await["invocationID"]);
+        let access_key_id = text(&user.post("/access-keys", json!({})).await.1["accessKeyID"]);
+        Self { user, running, paused, snapshot, build_id, key_id, invocation_id, access_key_id }
     }
 
     async fn ask(&self, caller: &User, own: &SandboxId, request: &str) -> (u16, Value) {
         let request =
             request.replace("$key", &self.key_id).replace("$build", &self.build_id).replace("$hash", &"0".repeat(64));
+        let request = request.replace("$call", &self.invocation_id).replace("$access", &self.access_key_id);
         let ids = [("$box", self.running.as_str()), ("$paused", self.paused.as_str()), ("$own", own.as_str())];
         let request = ids.iter().fold(request, |text, (name, id)| text.replace(name, id));
         let mut words = request.split(' ');
@@ -262,6 +298,10 @@ impl World {
             "/templates/base/pool",
             "/tenant",
             "/keys",
+            "/functions",
+            "/functions/fun/versions",
+            "/functions/fun/invocations",
+            "/access-keys",
         ] {
             let (status, body) = self.user.get(path).await;
             assert_eq!(status, 200, "{path}: {body}");

@@ -11,7 +11,8 @@ use crate::{BuildSettings, Settings};
 async fn an_evicted_snapshot_starts_on_any_node_and_is_lost_only_if_all_say_so() {
     let (rig, maker) = Rig::building(BuildSettings::default()).await;
     rig.build("app").await;
-    let (snapshot, other) = (maker.taken.lock().pop().unwrap(), rig.runner().await);
+    let other = rig.runner().await;
+    let snapshot = maker.taken.lock().pop().unwrap();
     assert_eq!((rig.spawn("app").await.0, maker.running()), (201, 1));
     maker.lost.lock().push(snapshot.clone());
     assert_eq!((rig.spawn("app").await.0, other.running()), (201, 1));
@@ -44,10 +45,8 @@ async fn an_evicted_snapshot_still_counts_and_its_removal_is_repeated_until_it_i
     assert_eq!(rig.manager.catalog.doomed(None, 9).await.unwrap().len(), 1);
     let other = rig.runner().await;
     rig.manager.remove_doomed().await.unwrap();
-    assert_eq!(
-        (other.removed.lock().first(), rig.manager.catalog.doomed(None, 9).await.unwrap()),
-        (Some(&snapshot), vec![])
-    );
+    assert_eq!(rig.manager.catalog.doomed(None, 9).await.unwrap(), []);
+    assert_eq!(other.removed.lock().first(), Some(&snapshot));
 }
 
 #[tokio::test]

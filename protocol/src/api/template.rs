@@ -195,6 +195,20 @@ pub struct SetPool {
     /// How many warm VMs to keep. Null returns to the size in the settings. The key must be there.
     #[serde(deserialize_with = "Option::deserialize")]
     pub size: Option<u32>,
+    /// Whether `size` is only a minimum, above which the pool follows demand.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub grow: bool,
+}
+
+/// The body of `PUT /templates/{id}/pool/reservation`, and of the same route of a function.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Reserve {
+    /// How many warm VMs to make beside the pool's minimum. Each start uses one up. 0 ends the reservation.
+    pub count: u32,
+    /// After how many seconds the rest lapse.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<u32>,
 }
 
 /// The reply of `GET` and `PUT /templates/{id}/pool`.
@@ -204,4 +218,10 @@ pub struct Pool {
     pub size: u32,
     /// How many are ready.
     pub warm: u32,
+    /// How many of those that are wanted are left of a reservation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reserved: Option<u32>,
+    /// The size that it returns to, while demand or reservations keep it above that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub minimum: Option<u32>,
 }

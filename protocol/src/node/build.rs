@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Resources;
 use crate::{
     Error, LogLevel, SnapshotId,
+    function::FunctionOrder,
     guest::Mount,
     image::{Credentials, Reference},
 };
@@ -58,6 +59,9 @@ pub struct BuildOrder {
     pub ready: Option<String>,
     /// The [`Built::fingerprint`] of an earlier build. If its images are still the same, nothing is built.
     pub unless: Option<String>,
+    /// Makes it a version of a function, in place of `start` and `ready`.
+    #[serde(default)]
+    pub function: Option<FunctionOrder>,
 }
 
 /// What a build starts from.

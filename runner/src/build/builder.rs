@@ -7,8 +7,11 @@ use hotbed_protocol::builder::{MAX_WORD, Order, Space, Word};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio_util::io::SyncIoBridge;
 
-use super::{Log, log::tidy};
-use crate::error::{Doing, Error, blocking};
+use super::Log;
+use crate::{
+    error::{Doing, Error, blocking},
+    lines::tidy,
+};
 
 const BUFFER: usize = 256 << 10;
 const TALKING: &str = "talk to the builder";

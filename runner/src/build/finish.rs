@@ -12,15 +12,15 @@ use hotbed_protocol::{
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
-    Job, Log,
+    Job, Log, function,
     guest::{Guest, unbooted},
-    log::{Lines, tidy},
     origin::Draft,
 };
 use crate::{
     envd::{Envd, Heard},
     error::{Error, describe},
     library::{Disk, Key},
+    lines::{Lines, tidy},
     node::Node,
     working_set,
 };
@@ -54,24 +54,31 @@ pub(super) async fn capture(job: &Job, resources: Resources, root: Disk, draft: 
     let envd = guest.vm.envd.clone();
     let start = async {
         envd.adopt(&identity, false).await?;
+        if let Some(order) = &job.order.function {
+            return function::start(&envd, order, draft, resources, log).await;
+        }
         warm_up(&envd, log).await?;
         get_ready(&envd, draft, log).await
     };
     guest.attend(start).await?;
 
-    log.info("Saving the template").await;
+    log.info(if job.order.function.is_some() { "Saving the snapshot" } else { "Saving the template" }).await;
     guest.vm.halt(true).await?;
     let image = guest.vm.capture_stopped(true).await?;
     drop(guest);
     let (env, build_env) = (draft.env.clone(), context.env.clone());
-    let purpose = Purpose::Built { env, build_env, start: draft.start.clone(), ready: draft.ready.clone() };
+    let program = job.order.function.as_ref().map(|order| order.program.clone());
+    let purpose = Purpose::Built { env, build_env, start: draft.start.clone(), ready: draft.ready.clone(), program };
     let key = Key::Snapshot(job.order.snapshot.clone());
     if node.library.get(&key).is_some() {
         return Err(Error::Build(format!("snapshot {} exists already", job.order.snapshot)));
     }
     let (stored, mut unfinished) =
         (node.library.keep(key.clone(), image, purpose), Unfinished(node.clone(), Some(key)));
-    working_set::record(node, &stored).await;
+    match &job.order.function {
+        Some(order) => function::try_out(job, &stored, &order.program).await?,
+        None => working_set::record_command(node, &stored).await,
+    }
     stored.reach(Durability::Committed).await?;
     unfinished.1 = None;
     node.news.notify_one();
@@ -98,7 +105,7 @@ async fn warm_up(envd: &Envd, log: &Log) -> Result<(), Error> {
     match tokio::time::timeout(WARM_UP_LIMIT, run(envd, "exit 0")).await {
         Ok(Ok((end, _))) if end.exit_code == 0 => {}
         Ok(Ok((end, output))) => {
-            Lines::default().push(&output, log).await;
+            log.output(Lines::default().push(&output)).await;
             log.warn(&format!("A login shell fails in this template, with {}", end.status)).await;
         }
         Ok(Err(Error::Envd(reason))) => return Err(Error::Build(format!("no command can be started: {reason}"))),
@@ -123,11 +130,11 @@ async fn get_ready(envd: &Envd, draft: &Draft, log: &Log) -> Result<(), Error> {
     let follow = async {
         let end = loop {
             match command.next().await? {
-                Heard::Output(bytes) => lines.push(&bytes, log).await,
+                Heard::Output(bytes) => log.output(lines.push(&bytes)).await,
                 Heard::End(end) => break end,
             }
         };
-        lines.flush(log).await;
+        log.output(lines.rest()).await;
         if end.exit_code != 0 {
             return Err(Error::Build(format!("the start command failed, with {}", tidy(&end.status))));
         }
@@ -153,7 +160,7 @@ async fn repeat_until_it_succeeds(envd: &Envd, script: &str, log: &Log) -> Resul
         pause = LAST_READY_PAUSE.min(pause * 2);
     }
     let how = last.as_ref().map_or("it never ended".into(), |(end, _)| format!("it last gave {}", tidy(&end.status)));
-    Lines::default().push(&last.map(|(_, output)| output).unwrap_or_default(), log).await;
+    log.output(Lines::default().push(&last.map(|(_, output)| output).unwrap_or_default())).await;
     Err(Error::Build(format!("the ready command did not succeed within {READY_LIMIT:?}; {how}")))
 }
 

@@ -25,21 +25,26 @@ pub(super) fn unbooted(job: &Job, resources: Resources, disks: Vec<Disk>) -> Ima
     Image { platform, control_version: CONTROL_VERSION, resources, memory, disks, state }
 }
 
+/// Waits until the node has room for a VM.
+pub(super) async fn seat(job: &Job, resources: Resources) -> Result<Seat, Error> {
+    let mut pause = Duration::ZERO;
+    loop {
+        match job.node.admit(resources, Arrival::New) {
+            Err(Error::Full(reason)) if pause.is_zero() => {
+                job.log.info(&format!("Waiting for room on the node: {reason}")).await
+            }
+            Err(Error::Full(_)) => {}
+            other => return other,
+        }
+        pause = longer(pause);
+        tokio::time::sleep(pause).await;
+    }
+}
+
 impl Guest {
     /// Starts a VM as soon as the node has room for it.
     pub(super) async fn start(job: &Job, image: &Image, is_builder: bool) -> Result<Self, Error> {
-        let (node, mut pause) = (&job.node, Duration::ZERO);
-        let seat = loop {
-            match node.admit(image.resources, Arrival::New) {
-                Err(Error::Full(reason)) if pause.is_zero() => {
-                    job.log.info(&format!("Waiting for room on the node: {reason}")).await
-                }
-                Err(Error::Full(_)) => {}
-                other => break other?,
-            }
-            pause = longer(pause);
-            tokio::time::sleep(pause).await;
-        };
+        let (node, seat) = (&job.node, seat(job, image.resources).await?);
         let vm = if is_builder {
             node.launcher.launch_builder(image).await?
         } else {

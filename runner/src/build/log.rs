@@ -3,10 +3,10 @@
 use hotbed_protocol::{LogLevel, node::BuildEvent};
 use tokio::sync::mpsc;
 
+use crate::lines::tidy;
+
 /// How many events may wait. A step that prints faster than they are read is slowed down.
 const BACKLOG: usize = 256;
-/// The most characters of a line.
-const MAX_LINE: usize = 4096;
 
 #[derive(Clone)]
 pub(super) struct Log(mpsc::Sender<BuildEvent>);
@@ -34,6 +34,12 @@ impl Log {
         self.send(BuildEvent::Log { level: LogLevel::Info, message: tidy(line) }).await;
     }
 
+    pub(super) async fn output(&self, lines: impl IntoIterator<Item = String>) {
+        for message in lines {
+            self.send(BuildEvent::Log { level: LogLevel::Info, message }).await;
+        }
+    }
+
     pub(super) async fn warn(&self, line: &str) {
         self.send(BuildEvent::Log { level: LogLevel::Warn, message: tidy(line) }).await;
     }
@@ -41,54 +47,5 @@ impl Log {
     /// One that finds no room is left out, since the next says more.
     pub(super) fn progress(&self, done: u64, total: u64) {
         let _ = self.0.try_send(BuildEvent::Progress { done, total });
-    }
-}
-
-/// Cuts a command's output into lines.
-#[derive(Default)]
-pub(super) struct Lines(Vec<u8>);
-
-impl Lines {
-    pub(super) async fn push(&mut self, bytes: &[u8], log: &Log) {
-        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
-            self.0.extend_from_slice(piece);
-            if piece.ends_with(b"\n") || self.0.len() >= MAX_LINE {
-                self.flush(log).await;
-            }
-        }
-    }
-
-    pub(super) async fn flush(&mut self, log: &Log) {
-        if !self.0.is_empty() {
-            log.info(&String::from_utf8_lossy(&std::mem::take(&mut self.0))).await;
-        }
-    }
-}
-
-/// What a terminal would be left showing of a line, without anything that could steer one.
-pub(super) fn tidy(line: &str) -> String {
-    let line = line.trim_end_matches(['\r', '\n']);
-    let (mut chars, mut shown) = (line.rsplit('\r').next().unwrap_or_default().chars().peekable(), Vec::new());
-    while let Some(c) = chars.next().filter(|_| shown.len() < MAX_LINE) {
-        match c {
-            '\u{1b}' if chars.next_if_eq(&'[').is_some() => drop(chars.find(|c| ('@'..='~').contains(c))),
-            '\n' => shown.push(' '),
-            c if c.is_control() && c != '\t' => {}
-            c => shown.push(c),
-        }
-    }
-    shown.into_iter().collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_line_keeps_its_text_and_loses_what_steers_a_terminal() {
-        assert_eq!(tidy("\u{1b}[1;31merror\u{1b}[0m:\tñ\u{7}\r\n"), "error:\tñ");
-        assert_eq!(tidy("10%\r50%\r100%"), "100%");
-        assert_eq!(tidy("one\nforged \u{1b}]0;title\u{9b}"), "one forged ]0;title");
-        assert_eq!(tidy(&"é".repeat(10_000)).chars().count(), MAX_LINE);
     }
 }

@@ -10,7 +10,7 @@ use hotbed_protocol::{
 };
 
 use super::{
-    Job,
+    Job, function,
     guest::Guest,
     source, steps, unpack,
     workshop::{Ground, Workshop, growth_for, too_small},
@@ -137,7 +137,11 @@ async fn from_image<'a>(
             other => drop(other?),
         }
     }
-    Ok((workshop, Draft::new(job, context)))
+    let mut draft = Draft::new(job, context);
+    if let Some(order) = &job.order.function {
+        draft.start = function::command(&order.entry, &config.entrypoint, &config.args);
+    }
+    Ok((workshop, draft))
 }
 
 async fn from_snapshot<'a>(
@@ -156,6 +160,9 @@ async fn from_snapshot<'a>(
         if draft.start.is_none() {
             (draft.start, draft.ready) = (start.clone(), draft.ready.or_else(|| ready.clone()));
         }
+    }
+    if let Some(order) = &job.order.function {
+        draft.start = function::command(&order.entry, &[], &[]).or(draft.start);
     }
     let (name, mut disks) = resting_disks(job, stored).await?;
     let layers = disks.drain(..disks.len().min(1)).flat_map(|root| root.layers).collect();

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use hotbed_protocol::envd::{
     STREAM_CONTENT_TYPE,
     frame::{self, Decoder, Frame},
-    process::{Config, End, Event, EventResponse, Output, Pty, StartRequest},
+    process::{Config, End, Event, EventResponse, Output, ProcessRequest, Pty, Selector, StartRequest},
 };
 use http::header::{CONTENT_TYPE, HOST};
 use http_body_util::{BodyExt, Full};
@@ -24,6 +24,14 @@ use crate::error::{Error, MAX_REASON, printable};
 const MAX_RESPONSE: usize = 1 << 20;
 /// How long one of the runner's own commands may go on in a guest that was captured with it.
 const OWN_LIMIT_MS: &str = "86400000";
+const START: &str = "/process.Process/Start";
+const CONNECT: &str = "/process.Process/Connect";
+
+fn of_bash(arguments: &[&str]) -> StartRequest {
+    let args = arguments.iter().map(ToString::to_string).collect();
+    let process = Config { cmd: "/bin/bash".into(), args, envs: BTreeMap::new(), cwd: None };
+    StartRequest { process, pty: None, tag: None, stdin: Some(false) }
+}
 
 /// Runs bash to its end, for as long as the caller waits. It must succeed.
 pub(super) async fn bash(
@@ -35,7 +43,8 @@ pub(super) async fn bash(
     let (from_guest, to_guest) = tokio::io::split(stream);
     let stream = tokio::io::join(from_guest.take(MAX_RESPONSE as u64), to_guest);
     let outcome = async {
-        let mut command = Command::start(stream, arguments, pty, Some(OWN_LIMIT_MS)).await?;
+        let mut command =
+            Command::call(stream, START, &StartRequest { pty, ..of_bash(arguments) }, Some(OWN_LIMIT_MS)).await?;
         loop {
             match command.read().await? {
                 Heard::Output(_) => on_output(),
@@ -66,8 +75,22 @@ pub(crate) struct Command {
 
 impl Command {
     /// Starts a user's command with no time limit, as an SDK would.
-    pub(super) async fn login(stream: TcpStream, script: &str) -> Result<Self, Error> {
-        Self::start(stream, &["-l", "-c", script], None, None).await.map_err(blame_envd)
+    pub(super) async fn login(
+        stream: TcpStream,
+        script: &str,
+        tag: Option<&str>,
+        envs: BTreeMap<String, String>,
+    ) -> Result<Self, Error> {
+        let mut request = StartRequest { tag: tag.map(Into::into), ..of_bash(&["-l", "-c", script]) };
+        request.process.envs = envs;
+        Self::call(stream, START, &request, None).await.map_err(blame_envd)
+    }
+
+    /// Follows one that was started with this tag, from the first output that nobody has read.
+    pub(super) async fn attach(stream: TcpStream, tag: &str) -> Result<Self, Error> {
+        Self::call(stream, CONNECT, &ProcessRequest { process: Selector::Tag(tag.into()) }, None)
+            .await
+            .map_err(blame_envd)
     }
 
     /// Waits for its next output, or its end. Giving up on the wait loses nothing.
@@ -75,16 +98,14 @@ impl Command {
         self.read().await.map_err(blame_envd)
     }
 
-    async fn start(
+    async fn call(
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        arguments: &[&str],
-        pty: Option<Pty>,
+        path: &str,
+        message: &impl serde::Serialize,
         limit_ms: Option<&str>,
     ) -> Result<Self, Fault> {
-        let args = arguments.iter().map(ToString::to_string).collect();
-        let process = Config { cmd: "/bin/bash".into(), args, envs: BTreeMap::new(), cwd: None };
-        let body = Full::<Bytes>::new(frame::message(&StartRequest { process, pty, tag: None, stdin: Some(false) }));
-        let mut request = http::Request::post("/process.Process/Start").header(HOST, "envd");
+        let body = Full::<Bytes>::new(frame::message(message));
+        let mut request = http::Request::post(path).header(HOST, "envd");
         if let Some(limit) = limit_ms {
             request = request.header("connect-timeout-ms", limit);
         }

@@ -50,7 +50,12 @@ pub(super) async fn exchange(
         (Request::Logs, Reply::Logs(all)) => Ok(Reply::Logs(newest(all, MAX_ENTRIES).map(entry).collect())),
         (Request::Reclaim | Request::Memory, state @ Reply::Memory(_)) => Ok(state),
         (
-            Request::Freeze | Request::Sync | Request::Thaw { .. } | Request::Adopt { .. } | Request::Mount { .. },
+            Request::Freeze
+            | Request::Sync
+            | Request::Thaw { .. }
+            | Request::Adopt { .. }
+            | Request::Mount { .. }
+            | Request::OfferRuntimeApi { .. },
             Reply::Done,
         ) => Ok(Reply::Done),
         _ => Err(io::Error::other("its answer is to another request")),

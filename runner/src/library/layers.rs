@@ -159,11 +159,20 @@ impl Layers {
     }
 
     /// Waits until the repository has a layer that is hashed and held.
-    pub(super) fn upload(&self, layer: &Layer, stop: &(dyn Fn() -> bool + Sync)) -> Result<(), hotbed_images::Error> {
+    pub(super) fn upload(
+        &self,
+        layer: &Layer,
+        is_secret: bool,
+        stop: &(dyn Fn() -> bool + Sync),
+    ) -> Result<(), hotbed_images::Error> {
         let ready = self.prepacked.as_ref().filter(|(id, _)| *id == layer.id).map(|(_, folder)| folder.as_path());
         layer.transfer.take(|| {
             if !layer.uploaded.load(Ordering::Acquire) {
-                self.dir.upload(&layer.id, ready, stop)?;
+                if is_secret {
+                    self.dir.upload_encrypted(&layer.id, stop)
+                } else {
+                    self.dir.upload(&layer.id, ready, stop)
+                }?;
                 layer.uploaded.store(true, Ordering::Release);
             }
             Ok(())

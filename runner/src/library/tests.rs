@@ -24,7 +24,15 @@ fn open_with(
     cache: &CacheSettings,
 ) -> Result<Library, Error> {
     let node = hotbed_images::snapshot::hash(dir.path().to_str().unwrap())[..20].parse().unwrap();
-    Library::open(Plan { data_dir: dir.path().to_owned(), node, max_layers: 4, repository, cache, prepacked: None })
+    Library::open(Plan {
+        data_dir: dir.path().to_owned(),
+        node,
+        max_layers: 4,
+        repository,
+        cache,
+        prepacked: None,
+        secret_key: None,
+    })
 }
 
 /// A layer with `number` in its block `number`, and in block 0.

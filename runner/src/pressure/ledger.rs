@@ -38,6 +38,7 @@ struct Book {
     /// As last read, with the promises since.
     room: Room,
     limit: String,
+    capacity_mib: i64,
     read_at: Option<Instant>,
     /// The sum of all promises ever made.
     promised_ever: i64,
@@ -75,6 +76,11 @@ impl Ledger {
     /// An account for a VM that runs already.
     pub(crate) fn open(&self, start_mib: i64) -> Arc<Account> {
         self.open_in(&mut self.book.lock(), start_mib)
+    }
+
+    /// How much warm VMs may take together.
+    pub(crate) fn pool_budget_mib(&self) -> u32 {
+        (self.book.lock().capacity_mib * i64::from(self.settings.pool_percent) / 100).try_into().unwrap_or(u32::MAX)
     }
 
     /// Whether a guest that was stopped for lack of memory could go on.
@@ -121,7 +127,7 @@ impl Ledger {
             wanted: book.refused.filter(|(at, _)| at.elapsed() < DEMAND_TIME).map_or(0, |(_, mib)| mib),
             headroom: self.settings.headroom_in(capacity),
         };
-        (book.limit, book.read_at) = (name.clone(), Some(Instant::now()));
+        (book.limit, book.capacity_mib, book.read_at) = (name.clone(), capacity, Some(Instant::now()));
         (book.room, name, accounts)
     }
 }

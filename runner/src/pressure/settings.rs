@@ -14,6 +14,8 @@ pub struct MemorySettings {
     pub idle_s: u32,
     /// A guest is quiet while it has no traffic and uses less than this share of one core.
     pub idle_cpu_percent: u32,
+    /// The share of what the node may use within which its pools follow demand.
+    pub pool_percent: u32,
 }
 
 const LEAST_BUDGET_MIB: u32 = 256;
@@ -22,7 +24,7 @@ const USUAL_LEAST_HEADROOM_MIB: i64 = 256;
 
 impl Default for MemorySettings {
     fn default() -> Self {
-        Self { budget_mib: None, headroom_mib: None, idle_s: 30, idle_cpu_percent: 5 }
+        Self { budget_mib: None, headroom_mib: None, idle_s: 30, idle_cpu_percent: 5, pool_percent: 25 }
     }
 }
 
@@ -38,6 +40,7 @@ impl MemorySettings {
         within("budget_mib", self.budget_mib, LEAST_BUDGET_MIB, 1 << 26)?;
         within("headroom_mib", self.headroom_mib, LEAST_HEADROOM_MIB, self.budget_mib.unwrap_or(1 << 26))?;
         within("idle_s", Some(self.idle_s), 1, 86_400)?;
+        within("pool_percent", Some(self.pool_percent), 0, 100)?;
         within("idle_cpu_percent", Some(self.idle_cpu_percent), 1, 100)
     }
 

@@ -234,7 +234,7 @@ impl Task {
         let image = match source {
             Source::Fork(image) => image,
             Source::Snapshot(stored) => {
-                if let Some(warm) = self.node.pool.take(&stored.id) {
+                if let Some(warm) = self.node.pool.take(&stored) {
                     match warm.claim(&self.facts.identity).await {
                         Ok(vm) => return Ok((vm, true)),
                         Err(error) => {
@@ -250,6 +250,7 @@ impl Task {
 
     /// A new VM of `image` with the sandbox's identity.
     pub(super) async fn launch(&self, image: &Image) -> Result<Vm, crate::Error> {
+        let _first = self.node.pool.give_way();
         let mut vm = self.node.launcher.launch(image, Urgency::Now).await?;
         vm.claim(&self.facts.identity).await?;
         Ok(vm)

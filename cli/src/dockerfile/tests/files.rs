@@ -38,7 +38,11 @@ fn copies(lines: &str) -> anyhow::Result<Vec<String>> {
         }
         Some(text)
     };
-    Ok(read(&format!("FROM a\n{lines}"), &context, &BTreeMap::new())?.steps.into_iter().filter_map(describe).collect())
+    Ok(read(&format!("FROM a\n{lines}"), &context, &BTreeMap::new(), Goal::Template)?
+        .steps
+        .into_iter()
+        .filter_map(describe)
+        .collect())
 }
 
 #[test]

@@ -24,6 +24,7 @@ on_both!(
     readers_of_four_times_the_cache_get_the_right_bytes_within_its_bound,
     only_what_the_repository_has_is_evicted_and_the_coldest_first,
     damage_on_the_node_heals_from_the_repository,
+    a_miss_in_a_large_cache_brings_its_neighbourhood_and_no_more,
     what_was_watched_can_be_fetched_ahead_in_few_requests,
     ready_packs_serve_the_next_upload_unless_they_are_damaged,
 );
@@ -156,6 +157,15 @@ fn damage_on_the_node_heals_from_the_repository(rig: &Rig) {
         assert!(contents(&rig.node("a", 100).open(&id, 3 * C)).unwrap() == bytes);
         assert_eq!(fetches(), expected, "{extension}");
     }
+}
+
+fn a_miss_in_a_large_cache_brings_its_neighbourhood_and_no_more(rig: &Rig) {
+    let (id, node) = (rig.node("a", 100).upload(&noise(9, 40 * C)), rig.node("b", 1000));
+    let (stack, fetches) = (node.open(&id, 40 * C), count_fetches(rig));
+    let has = |chunk: u64| stack.read(&mut [0], chunk * CHUNK, Wait::No).is_ok();
+    stack.read_at(&mut [0], 20 * CHUNK).unwrap();
+    let arrived = (0..60_000).any(|_| (thread::sleep(std::time::Duration::from_millis(1)), (16..32).all(has)).1);
+    assert_eq!((arrived, has(15), has(32), fetches()), (true, false, false, 3));
 }
 
 fn what_was_watched_can_be_fetched_ahead_in_few_requests(rig: &Rig) {

@@ -1,4 +1,4 @@
-//! What a client does to build a template.
+//! What a client does to build a template or a function.
 
 use serde_json::{Value, json};
 
@@ -46,6 +46,29 @@ impl User {
     pub(crate) async fn ended(&self, build: &Opened) -> Value {
         until(async || matches!(self.status(build, "").await["status"].as_str(), Some("ready" | "error"))).await;
         self.status(build, "").await
+    }
+
+    /// Deploys a server to its end, and gives the version.
+    pub(crate) async fn deploy(&self, name: &str, mut how: Value) -> Value {
+        how["program"] = json!({ "cmd": "serve" });
+        let (status, body) = self.post(&format!("/functions/{name}/versions"), how).await;
+        assert_eq!(status, 202, "{body}");
+        let path = format!("/functions/{name}/versions/{}", body["version"]);
+        until(async || matches!(self.get(&path).await.1["status"].as_str(), Some("ready" | "error"))).await;
+        self.get(&path).await.1
+    }
+
+    /// Stores an invocation that the program will answer with `status`, and gives its path.
+    pub(crate) async fn defer(&self, name: &str, status: u16) -> String {
+        let (code, body) = self.post(&format!("/functions/{name}/invocations"), json!(status)).await;
+        assert_eq!(code, 202, "{body}");
+        format!("/functions/{name}/invocations/{}", body["invocationID"].as_str().unwrap())
+    }
+
+    /// Waits for an invocation's end.
+    pub(crate) async fn concluded(&self, path: &str) -> Value {
+        until(async || matches!(self.get(path).await.1["status"].as_str(), Some("succeeded" | "failed"))).await;
+        self.get(path).await.1
     }
 
     pub(crate) async fn spawn(&self, template: &str) -> (u16, Value) {

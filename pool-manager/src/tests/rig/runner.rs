@@ -11,11 +11,12 @@ use axum::{
 };
 use hotbed_protocol::{
     Error, ErrorKind, NodeId, SandboxId, SnapshotId,
+    function::{CALLS_PATH, Call, Outcome},
     network::Egress,
     node::{
-        Capture, Durability, Fork, Forked, HeldSandbox, HeldSnapshot, PauseCause, Paused, Report, Resources, Resume,
-        Resumed, Rollback, SetDeadline, SetEgress, SnapshotTaken, Start, Started, State as Doing, Status, TakeSnapshot,
-        egress_digest,
+        Capture, Durability, Fork, Forked, HeldSandbox, HeldSnapshot, PauseCause, Paused, PoolUse, Pools, Report,
+        Resources, Resume, Resumed, Rollback, SetDeadline, SetEgress, SnapshotTaken, Start, Started, State as Doing,
+        Status, TakeSnapshot, egress_digest,
     },
 };
 use jiff::Timestamp;
@@ -40,15 +41,19 @@ pub(crate) struct Runner {
     pub(crate) boots: Mutex<usize>,
     /// Every snapshot that it was asked to start.
     pub(crate) started: Mutex<Vec<SnapshotId>>,
+    /// How many of those it has reported.
+    told_starts: Mutex<usize>,
     /// Those that it answers are nowhere to be found.
     pub(crate) lost: Mutex<Vec<SnapshotId>>,
     /// Those that it has removed.
     pub(crate) removed: Mutex<Vec<SnapshotId>>,
     pub(crate) workshop: Workshop,
+    /// Every call that a function has had.
+    pub(crate) invoked: Mutex<Vec<Call>>,
     calls: Mutex<usize>,
     /// While set, every call fails with it.
     pub(crate) refusal: Mutex<Option<ErrorKind>>,
-    /// While held for writing, a start, fork or snapshot has done its work and does not answer.
+    /// While held for writing, a start, fork, snapshot or call has done its work and does not answer.
     pub(crate) gate: RwLock<()>,
 }
 
@@ -66,9 +71,11 @@ impl Runner {
             bytes_of_each: Mutex::default(),
             boots: Mutex::default(),
             started: Mutex::default(),
+            told_starts: Mutex::default(),
             lost: Mutex::default(),
             removed: Mutex::default(),
             workshop: Workshop::default(),
+            invoked: Mutex::default(),
             calls: Mutex::default(),
             refusal: Mutex::default(),
             gate: RwLock::default(),
@@ -86,6 +93,7 @@ impl Runner {
             .route("/v1/sandboxes/{id}/metrics", get(metrics))
             .route("/v1/sandboxes/{id}/logs", get(logs))
             .route("/v1/builds", post(workshop::build))
+            .route(CALLS_PATH, post(call))
             .layer(middleware::map_request_with_state(runner.clone(), count))
             .route("/v1/snapshots/{id}", delete(delete_snapshot));
         tokio::spawn(axum::serve(listener, router.with_state(runner.clone())).into_future());
@@ -122,6 +130,15 @@ impl Runner {
             stored_bytes: running_until(&status.state).map_or(*self.bytes_of_each.lock(), |_| 0),
             egress_digest: self.rules.lock().get(id).map_or(0, egress_digest),
         };
+        let start = |snapshot: &SnapshotId| PoolUse {
+            snapshot: snapshot.clone(),
+            starts_ms_ago: vec![0],
+            refill_ms: 0,
+            warm_mib: 64,
+        };
+        let started = self.started.lock();
+        let used =
+            started[std::mem::replace(&mut *self.told_starts.lock(), started.len())..].iter().map(start).collect();
         Report {
             node: self.id.clone(),
             address: self.address,
@@ -131,6 +148,8 @@ impl Runner {
             snapshots: std::iter::once(&self.snapshot).chain(self.taken.lock().iter()).map(snapshot).collect(),
             sandboxes: self.vms.lock().iter().map(sandbox).collect(),
             ended: Vec::new(),
+            pools: Pools { budget_mib: 4096, lanes: 1, used },
+            services: Vec::new(),
         }
     }
 
@@ -241,6 +260,14 @@ async fn fork(State(runner): Shared, Path(id): Path<SandboxId>, Json(fork): Json
     let refused = refused.iter().map(|_| Err(Error::new(ErrorKind::Full, "scripted")));
     let children = started.iter().map(|_| Ok(running(Timestamp::MAX))).chain(refused).collect();
     Ok(Json(Forked { capture: CAPTURE, children }))
+}
+
+/// Each program answers with the status that it is sent.
+async fn call(State(runner): Shared, Json(call): Json<Call>) -> Json<Outcome> {
+    let body = call.message.body.clone();
+    runner.invoked.lock().push(call);
+    drop(runner.gate.read().await);
+    Json(Outcome::Answered { status: serde_json::from_slice(&body).unwrap_or(200), content_type: None, body })
 }
 
 async fn metrics() -> Json<Value> {

@@ -92,7 +92,9 @@ impl Stored {
         let _permit = self.remote.uploads.acquire().await;
         gently(move || {
             let (stop, repository) = (|| stored.discarded.is_cancelled(), &stored.remote.repository);
-            content.layers().try_for_each(|layer| stored.layers.upload(layer, &stop))?;
+            content
+                .layers()
+                .try_for_each(|layer| stored.layers.upload(layer, content.manifest.is_secret(&layer.id), &stop))?;
             let ((shelf, id), manifest) = (stored.key.place(), &content.manifest);
             stored.remote.turn(&stored.key).take(|| {
                 if stop() {

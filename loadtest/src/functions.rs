@@ -1,0 +1,215 @@
+//! What a function's request waits for, beside booting and initialising the program; then a burst, and a deploy under load.
+
+mod subject;
+
+use std::{cell::Cell, collections::BTreeSet, fmt, num::NonZero, path::PathBuf, time::Duration};
+
+use anyhow::{Context, ensure};
+use clap::Args;
+use futures_util::future::join_all;
+use hotbed_protocol::{api::ChangeFunction, function::Start};
+use serde::Serialize;
+use tokio::time::sleep;
+
+use self::subject::{Answer, Subject};
+use crate::{
+    aim::Aim,
+    bench::{Bench, Conditions},
+    process::Scratch,
+    say,
+    stats::{Summary, heading, row},
+};
+
+const CALLERS: usize = 4;
+/// How long each caller waits between its requests, so that the deploy has some CPU time too.
+const THINKING: Duration = Duration::from_millis(100);
+/// How long the load goes on with no deploy, and after one.
+const CALM: Duration = Duration::from_secs(3);
+/// How many requests a running instance is timed for in each round.
+const REPEATS: usize = 10;
+const NEVER_S: u32 = 3600;
+
+#[derive(Args)]
+pub(crate) struct Options {
+    /// How many samples to take of each kind of start
+    #[arg(long, default_value = "10")]
+    rounds: NonZero<usize>,
+    /// How often to boot and initialise the program
+    #[arg(long, default_value = "3")]
+    baselines: NonZero<usize>,
+    /// How many requests the burst has
+    #[arg(long, default_value = "50")]
+    burst: NonZero<usize>,
+    /// What the handler imports
+    #[arg(long, default_value = "numpy, pandas")]
+    imports: String,
+    /// A folder of packages for the guest's Python [default: what scripts/fixture-functions makes]
+    #[arg(long, value_name = "DIR")]
+    site: Option<PathBuf>,
+    #[command(flatten)]
+    scratch: Scratch,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Report {
+    #[serde(flatten)]
+    conditions: Conditions,
+    imports: String,
+    /// From the start of a boot until the handler has answered once.
+    boot_and_init: Summary,
+    restore: Summary,
+    pool: Summary,
+    paused: Summary,
+    running: Summary,
+    burst_from_zero: Load,
+    burst_again: Load,
+    load_alone: Load,
+    load_with_deploy: Load,
+    aims: Vec<Aim>,
+}
+
+#[derive(Serialize)]
+struct Load {
+    answered: Option<Summary>,
+    failed: usize,
+    versions: BTreeSet<u32>,
+}
+
+impl FromIterator<anyhow::Result<Answer>> for Load {
+    fn from_iter<T: IntoIterator<Item = anyhow::Result<Answer>>>(outcomes: T) -> Self {
+        let (mut times, mut failed, mut versions) = (Vec::new(), 0, BTreeSet::new());
+        for outcome in outcomes {
+            match outcome {
+                Ok(Answer { took, version, .. }) => (times.push(took), versions.extend([version])).0,
+                Err(error) => (say(format_args!("a request failed: {error:#}")), failed += 1).0,
+            }
+        }
+        Self { answered: Summary::of(times), failed, versions }
+    }
+}
+
+pub(crate) async fn run(bench: &Bench, options: &Options) -> anyhow::Result<Report> {
+    let subject = Subject(bench);
+    let outcome = bench.unless_stopped(measure(&subject, options)).await;
+    subject.delete().await?;
+    outcome?
+}
+
+async fn measure(subject: &Subject<'_>, options: &Options) -> anyhow::Result<Report> {
+    say(format_args!("Deploying a handler that imports {}...", options.imports));
+    subject.deploy(options).await?;
+    let mut boots = Vec::new();
+    for _ in 0..options.baselines.get() {
+        say(format_args!("Booting and initialising it..."));
+        boots.push(subject.redeploy(0).await?);
+    }
+    let boot_and_init = Summary::of(boots).context("there is no baseline")?;
+
+    say(format_args!("Timing its starts..."));
+    let mut starts = Vec::new();
+    for start in [Start::Restore, Start::Pool, Start::Paused, Start::Running] {
+        starts.push(time_starts(subject, start, options.rounds.get()).await?);
+    }
+    let (restore, pool, paused, running) = (starts[0], starts[1], starts[2], starts[3]);
+
+    say(format_args!("Sending bursts..."));
+    subject.prepare(Start::Restore).await?;
+    subject
+        .change(ChangeFunction { pause_after: Some(NEVER_S), drop_after: Some(NEVER_S), ..Default::default() })
+        .await?;
+    let burst = async || Load::from_iter(join_all((0..options.burst.get()).map(|_| subject.call())).await);
+    let (burst_from_zero, burst_again) = (burst().await, burst().await);
+
+    say(format_args!("Deploying under load..."));
+    // A deploy starts as many instances as run, and the load needs fewer than the bursts did.
+    subject.change(ChangeFunction { max_instances: Some(CALLERS as u32), ..Default::default() }).await?;
+    let load_alone = load_during(subject, async { Ok(()) }).await?;
+    let load_with_deploy = load_during(subject, async { subject.redeploy(100).await.map(drop) }).await?;
+    ensure!(load_with_deploy.versions.len() == 2, "the load did not see both versions");
+
+    let aims = vec![
+        Aim::at_least_times(
+            "First request from zero: speed",
+            boot_and_init.p50_ms / restore.p50_ms,
+            20.0,
+            "the baseline's",
+        ),
+        Aim::under_ms("What a pool hit adds", pool.p50_ms - running.p50_ms, 50.0),
+        Aim::none("Failed in the burst from zero", burst_from_zero.failed),
+        Aim::none("Failed during the deploy", load_with_deploy.failed),
+    ];
+    Ok(Report {
+        conditions: subject.0.conditions.clone(),
+        imports: options.imports.clone(),
+        boot_and_init,
+        restore,
+        pool,
+        paused,
+        running,
+        burst_from_zero,
+        burst_again,
+        load_alone,
+        load_with_deploy,
+        aims,
+    })
+}
+
+/// Each reply must say that it waited for what it was meant to.
+async fn time_starts(subject: &Subject<'_>, start: Start, rounds: usize) -> anyhow::Result<Summary> {
+    let mut times = Vec::new();
+    for _ in 0..rounds {
+        subject.prepare(start).await?;
+        for _ in 0..if start == Start::Running { REPEATS } else { 1 } {
+            let answer = subject.call().await?;
+            ensure!(answer.start == start.name(), "a request found {:?}, and not {:?}", answer.start, start.name());
+            times.push(answer.took);
+        }
+    }
+    Summary::of(times).context("there are no samples")
+}
+
+async fn load_during(subject: &Subject<'_>, work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<Load> {
+    let is_over = Cell::new(false);
+    let caller = async |_| {
+        let mut outcomes = Vec::new();
+        while !is_over.get() {
+            outcomes.push(subject.call().await);
+            sleep(THINKING).await;
+        }
+        outcomes
+    };
+    let work = async {
+        let outcome = work.await;
+        sleep(CALM).await;
+        is_over.set(true);
+        outcome
+    };
+    let (outcomes, outcome) = tokio::join!(join_all((0..CALLERS).map(caller)), work);
+    outcome.map(|()| outcomes.into_iter().flatten().collect())
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}\n\n{}", self.conditions, heading(&format!("import {}", self.imports)))?;
+        for (name, times) in [
+            ("boot and initialise (baseline)", self.boot_and_init),
+            ("first request from zero", self.restore),
+            ("pool hit", self.pool),
+            ("paused instance", self.paused),
+            ("running instance (baseline)", self.running),
+        ] {
+            writeln!(f, "{}", row(name, Some(times)))?;
+        }
+        writeln!(f, "\n{}{:>8}", heading("Many requests"), "failed")?;
+        for (name, load) in [
+            ("burst from zero", &self.burst_from_zero),
+            ("the same again (baseline)", &self.burst_again),
+            ("load during a deploy", &self.load_with_deploy),
+            ("the same with none (baseline)", &self.load_alone),
+        ] {
+            writeln!(f, "{}{:>8}", row(name, load.answered), load.failed)?;
+        }
+        writeln!(f)?;
+        self.aims.iter().try_for_each(|aim| writeln!(f, "{aim}"))
+    }
+}

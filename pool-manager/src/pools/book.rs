@@ -1,0 +1,121 @@
+//! What the sizes of pools rest on: each node's demand, and callers' reservations. A restart forgets it.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Instant,
+};
+
+use hotbed_protocol::{NodeId, SnapshotId, node::Report};
+use hotbed_sizing::{Demand, Refill};
+
+use crate::{placement::SILENCE, templates::Found};
+
+/// What a warm VM is taken to cost on a node that has not said yet.
+const USUAL_MIB: u32 = 64;
+
+pub(crate) struct Book {
+    origin: Instant,
+    nodes: HashMap<NodeId, NodeBook>,
+    /// By pool, and then by tenant.
+    reservations: BTreeMap<(String, String), Reservation>,
+}
+
+struct NodeBook {
+    heard_at: Instant,
+    budget_mib: u32,
+    used: HashMap<SnapshotId, (Demand, u32)>,
+    granted: BTreeMap<SnapshotId, u32>,
+}
+
+struct Reservation {
+    snapshot: SnapshotId,
+    left: u32,
+    until: Instant,
+}
+
+impl Default for Book {
+    fn default() -> Self {
+        Self { origin: Instant::now(), nodes: HashMap::new(), reservations: BTreeMap::new() }
+    }
+}
+
+/// Each node has its own build of a built-in template, and they are one pool.
+fn key(pool: &Found) -> String {
+    if pool.template.is_builtin() { pool.template.id.clone() } else { pool.build.id.clone() }
+}
+
+impl Book {
+    pub(super) fn hear(&mut self, report: &Report, now: Instant) {
+        self.nodes.retain(|_, node| now - node.heard_at < SILENCE);
+        self.reservations.retain(|_, reservation| reservation.left > 0 && now < reservation.until);
+        let (seconds, budget_mib) = ((now - self.origin).as_secs_f64(), report.pools.budget_mib);
+        let new = || NodeBook { heard_at: now, budget_mib, used: HashMap::new(), granted: BTreeMap::new() };
+        let node = self.nodes.entry(report.node.clone()).or_insert_with(new);
+        (node.heard_at, node.budget_mib) = (now, budget_mib);
+        node.used.retain(|_, (demand, _)| demand.size(seconds) > 0);
+        for told in &report.pools.used {
+            let (demand, mib) = node.used.entry(told.snapshot.clone()).or_default();
+            let refill = Refill { seconds: f64::from(told.refill_ms) / 1e3, lanes: report.pools.lanes };
+            told.starts_ms_ago.iter().for_each(|&ago| demand.note(seconds - f64::from(ago) / 1e3, refill));
+            *mib = told.warm_mib;
+        }
+    }
+
+    /// The size that a node's demand needs, and the memory of one warm VM there.
+    pub(super) fn demand(&self, node: &NodeId, snapshot: &SnapshotId, now: Instant) -> (u32, u32) {
+        let used = self.nodes.get(node).and_then(|node| node.used.get(snapshot));
+        used.map_or((0, USUAL_MIB), |(demand, mib)| (demand.size((now - self.origin).as_secs_f64()), *mib))
+    }
+
+    /// The snapshots that have a reservation, or demand: on one node, or on any.
+    pub(super) fn snapshots(&self, only: Option<&NodeId>) -> Vec<SnapshotId> {
+        let nodes = self.nodes.iter().filter(|(id, _)| only.is_none_or(|only| only == *id));
+        let mut used = Vec::from_iter(nodes.flat_map(|(_, node)| node.used.keys()));
+        used.sort();
+        self.reservations.values().map(|reservation| &reservation.snapshot).chain(used).cloned().collect()
+    }
+
+    pub(super) fn grant(&mut self, node: &NodeId, sizes: &BTreeMap<SnapshotId, u32>) {
+        self.nodes.get_mut(node).into_iter().for_each(|node| node.granted = sizes.clone());
+    }
+
+    /// How many warm VMs the nodes were last told to keep together.
+    pub(super) fn granted(&self, pool: &Found) -> u32 {
+        let builds =
+            pool.template.builds.iter().filter(|build| pool.template.is_builtin() || build.id == pool.build.id);
+        builds.flat_map(|build| self.nodes.values().filter_map(|node| node.granted.get(&build.snapshot))).sum()
+    }
+
+    /// How many warm VMs of a pool the nodes' budgets would hold, if they had no other.
+    pub(super) fn capacity(&self, pool: &Found, now: Instant) -> u32 {
+        let on =
+            |(id, node): (&NodeId, &NodeBook)| node.budget_mib / self.demand(id, &pool.build.snapshot, now).1.max(1);
+        self.nodes.iter().map(on).fold(0, u32::saturating_add)
+    }
+
+    pub(super) fn reserve(&mut self, pool: &Found, tenant: &str, count: u32, until: Instant) {
+        let reservation = Reservation { snapshot: pool.build.snapshot.clone(), left: count, until };
+        self.reservations.insert((key(pool), tenant.into()), reservation);
+    }
+
+    /// What is left of each tenant's reservation in a pool.
+    pub(super) fn reserved(&self, pool: &Found, now: Instant) -> Vec<(String, u32)> {
+        let key = key(pool);
+        let all = self.reservations.range((key.clone(), String::new())..).take_while(|((pool, _), _)| *pool == key);
+        let live = all.filter(|(_, reservation)| reservation.left > 0 && now < reservation.until);
+        live.map(|((_, tenant), reservation)| (tenant.clone(), reservation.left)).collect()
+    }
+
+    /// Counts starts against a tenant's reservation.
+    pub(crate) fn use_up(&mut self, pool: &Found, tenant: &str, starts: u32) {
+        if !self.reservations.is_empty()
+            && let Some(reservation) = self.reservations.get_mut(&(key(pool), tenant.into()))
+        {
+            reservation.left = reservation.left.saturating_sub(starts);
+        }
+    }
+
+    pub(crate) fn forget_tenant(&mut self, tenant: &str) {
+        self.reservations.retain(|(_, holder), _| holder != tenant);
+    }
+}
