@@ -38,7 +38,7 @@ e2e: guest ## Run the end-to-end tests, with the newest and the oldest Python SD
 lab: guest ## Run the core tests on Firecracker and ublk, in an emulated host. ARGS picks others
 	scripts/lab $(ARGS)
 
-bench: install-bench build ## Run the benchmarks on new nodes. ARGS=create|pause|fork|density|proxy|disk|lazy|ram|lab picks one
+bench: install-bench build ## Run the benchmarks on new nodes. ARGS picks one, as docs/loadtest.md lists them
 	scripts/bench $(ARGS)
 
 guest: install-test build

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 from collections.abc import Callable, Generator, Iterator, Mapping
+from pathlib import Path
 
 import pytest
 from e2b import Sandbox
@@ -17,6 +18,14 @@ LOG_LINES = 80
 def pytest_configure() -> None:
     # Fixtures are torn down after Ctrl-C, so SIGTERM is made to act like it.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    # The oldest SDK's environment lacks what other files import, and the lab is slow to import it.
+    marker = config.getoption("markexpr")
+    if marker in ("sdk", "core") and collection_path.match("test_*.py"):
+        return f"mark.{marker}" not in collection_path.read_text() or None
+    return None
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 
 import pytest
-from e2b import CommandExitException, Sandbox, SandboxException, ServiceBusyException
+from e2b import CommandExitException, Sandbox, ServiceBusyException
 
 from harness import SLOWDOWN, Node, Witness, host, wait_for
 from harness.witness import ON_DISK

@@ -122,3 +122,28 @@ def test_the_lazy_report_counts_what_each_kind_of_start_fetched():
     assert 64 < baseline["fetched_mib"] < whole
     expected = [100 * lazy["fetched_mib"] / baseline["fetched_mib"], baseline["imported_s"] / lazy["imported_s"]]
     assert [aim["measured"] for aim in report["aims"]] == pytest.approx(expected)
+
+
+@pytest.mark.timeout(600)
+def test_the_functions_report_has_each_kind_of_start_and_a_burst_of_50_and_a_deploy_fail_nothing(
+    node, benchmark, tmp_path
+):
+    (tmp_path / "heavy.py").touch()
+    small = ["--site", tmp_path, "--imports", "heavy", "--rounds", "1", "--baselines", "1"]
+    report = report_of(benchmark, "functions", *small)
+    assert [report[name]["count"] for name in ("boot_and_init", "restore", "pool", "paused", "running")] == [1] * 4 + [
+        10
+    ]
+    assert (report["burst_from_zero"]["answered"]["count"], report["load_with_deploy"]["versions"]) == (50, [1, 3])
+    gain, added = report["boot_and_init"]["p50_ms"] / report["restore"]["p50_ms"], report["pool"]["p50_ms"]
+    assert [aim["measured"] for aim in report["aims"]] == pytest.approx(
+        [gain, added - report["running"]["p50_ms"], 0, 0]
+    )
+    assert node.http.get("/functions").json() == []
+
+
+def test_on_steady_demand_a_pool_hits_99_in_100_with_at_most_twice_the_best_fixed_size():
+    report = report_of([LOADTEST], "pools")
+    assert [aim["met"] for aim in report["aims"]] == [True] * 6
+    daily = report["demands"][-1]
+    assert daily["following"]["idle_mib"] < daily["best_fixed"]["idle_mib"]

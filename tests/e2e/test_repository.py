@@ -229,7 +229,9 @@ def test_an_empty_node_starts_a_snapshot_with_under_a_tenth_of_it_and_deletes_it
     (base,) = {path.stem for path in (node.data_dir / "layers").glob("*.packs") if path.with_suffix(".pinned").exists()}
 
     def left():
-        last = {line.split()[1].partition("?")[0]: line.split()[0] for line, _ in s3.requests if not line.startswith("GET")}
+        last = {
+            line.split()[1].partition("?")[0]: line.split()[0] for line, _ in s3.requests if not line.startswith("GET")
+        }
         return [key for key, method in last.items() if method == "PUT" and "/empty/" in key and base not in key]
 
     assert any(key.endswith(".pack") for key in left())

@@ -58,7 +58,8 @@ def start(node: Node, path: str, body: dict[str, object]) -> Sandbox:
     reply = node.http.post(path, json={"timeout": 600 * SLOWDOWN, **body}, timeout=280 * SLOWDOWN)
     assert reply.status_code == 201, reply.text
     options: dict[str, Any] = node.sdk
-    return Sandbox.connect(reply.json()["sandboxID"], **options)
+    sandbox: Sandbox = Sandbox.connect(reply.json()["sandboxID"], **options)
+    return sandbox
 
 
 def output(sandbox: Sandbox, command: str, user: str | None = None) -> str:

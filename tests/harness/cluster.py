@@ -1,5 +1,6 @@
 """One node with each role in a process of its own."""
 
+import os
 import signal
 
 import httpx
@@ -33,6 +34,13 @@ class Cluster(Node):
     def restart(self, role: str, how: signal.Signals = signal.SIGKILL) -> None:
         self.roles[role].stop(how)
         self.start()
+
+    def close_roles(self) -> None:
+        """Stops each role, and then the store, which outlives a runner."""
+        assert not any(role.stop() for role in self.roles.values())
+        if store := host.store(self.data_dir):
+            os.kill(store.pid, signal.SIGTERM)
+            wait_for(lambda: not host.store(self.data_dir))
 
     def _runner_answers(self) -> bool:
         self.server.assert_running()

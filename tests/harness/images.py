@@ -157,6 +157,7 @@ class Image:
     workdir: str = ""
     platform: str = "linux/amd64"
     docker: bool = False
+    cmd: Sequence[str] = ()
 
     def platform_fields(self) -> dict[str, str]:
         return dict(zip(("os", "architecture", "variant"), self.platform.split("/"), strict=False))
@@ -165,7 +166,7 @@ class Image:
         env = [f"{name}={value}" for name, value in self.env.items()]
         config = {
             **self.platform_fields(),
-            "config": {"Env": env, "User": self.user, "WorkingDir": self.workdir},
+            "config": {"Env": env, "User": self.user, "WorkingDir": self.workdir, "Cmd": self.cmd or None},
             "rootfs": {"type": "layers", "diff_ids": [each.diff_id for each in self.layers]},
         }
         return _document(config, f"{DOCKER}.container.image.v1+json" if self.docker else f"{OCI}.config.v1+json")

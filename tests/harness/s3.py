@@ -59,11 +59,12 @@ class S3:
         self._process.communicate()
 
     def config(self, prefix: str = "", with_key: bool = True) -> str:
-        """The `[repository]` section of a node's file, which more keys may follow. By default it is a new repository."""
+        """The `[repository]` section of a node's file, which more keys may follow. By default it is a new one."""
         key = 'access_key_id = "tester"\nsecret_access_key = "sesame"\n' if with_key else ""
         return (
-            f'[repository]\nbackend = "s3"\nendpoint = "http://127.0.0.1:{self._proxy.server_port}"\npath_style = true\n'
-            f'bucket = "hotbed"\nregion = "us-east-1"\nprefix = "{prefix or uuid.uuid4().hex}"\n{key}'
+            f'[repository]\nbackend = "s3"\nendpoint = "http://127.0.0.1:{self._proxy.server_port}"\n'
+            f'path_style = true\nbucket = "hotbed"\nregion = "us-east-1"\n'
+            f'prefix = "{prefix or uuid.uuid4().hex}"\n{key}'
         )
 
     @property
@@ -124,6 +125,8 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_header(name, value)
         self.send_header("Content-Length", str(len(answer)))
         self.end_headers()
-        self.wfile.write(answer[: len(answer) // 2] if "cut" in kinds else _flipped(answer) if "flip" in kinds else answer)
+        self.wfile.write(
+            answer[: len(answer) // 2] if "cut" in kinds else _flipped(answer) if "flip" in kinds else answer
+        )
 
     do_GET = do_PUT = do_DELETE = forward

@@ -40,6 +40,8 @@ NODE_VARIABLES = {
     "HOTBED_GUEST_ASSETS_DIR": str(TARGET / "guest"),
     "HOTBED_RUNNER_FIRECRACKER": str(TARGET / "firecracker/firecracker"),
     "HOTBED_POOL_MANAGER_POOL_SIZE": "1" if IN_LAB else "2",
+    # A pool that grew with one test's creates would use up the next one's CPU time.
+    "HOTBED_POOL_MANAGER_MAX_POOL_SIZE": "1",
     "HOTBED_RUNNER_FREEZE_TIMEOUT_MS": str(5000 * SLOWDOWN),
     **_take_variables("HOTBED_"),
 }
