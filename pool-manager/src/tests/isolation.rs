@@ -160,6 +160,8 @@ async fn no_route_lets_a_tenant_see_or_touch_anothers_things() {
     for &(route, meant_for, request) in PROBES {
         assert!(fits(route, request), "{request} is not a request to {route}");
         for spelling in 0..if request.contains("$snap") { 3 } else { 1 } {
+            // A runner that has been silent for long gets no build and no invocation.
+            rig.hear(&runner.report()).await;
             let ann = World::new(&rig, spelling).await;
             let (owner, operator) = ((&ann.user, ann.running.clone()), others[1].clone());
             let (allowed, barred) = match meant_for {
