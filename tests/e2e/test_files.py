@@ -87,9 +87,10 @@ def test_a_large_file_passes_both_ways_in_bounded_memory(shared_sandbox, files, 
 def test_files_that_misstate_their_size_are_returned_whole(shared_sandbox, files):
     assert files.read("/sys/class/net/lo/mtu") == "65536\n"
     variables = {f"V{number}": "x" * 100_000 for number in range(3)}
-    handle = shared_sandbox.commands.run("read", envs=variables, background=True, stdin=True)
-    # It is empty until the kernel has finished loading the program.
-    environment = wait_for(lambda: files.read(f"/proc/{handle.pid}/environ")).split("\0")
+    handle = shared_sandbox.commands.run("touch /tmp/started-$$ && read", envs=variables, background=True, stdin=True)
+    # While bash starts, it overwrites each "=" in its environment for a moment.
+    wait_for(lambda: files.exists(f"/tmp/started-{handle.pid}"))
+    environment = files.read(f"/proc/{handle.pid}/environ").split("\0")
     assert all(f"{name}={value}" in environment for name, value in variables.items())
     handle.kill()
 
