@@ -13,9 +13,8 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context;
 use hotbed_images::{files, store::Layout};
-use hotbed_pool_manager::PoolManager;
+use hotbed_pool_manager::{PoolManager, SECRET_KEY_FILE, kept_secret};
 use hotbed_protocol::Secret;
 use hotbed_runner::{OnStop, Runner, Setup};
 use tokio_util::sync::CancellationToken;
@@ -25,7 +24,6 @@ use crate::{env, output, settings::Settings};
 
 const ENVD: &[u8] = include_bytes!(env!("ENVD_PATH"));
 const CLUSTER_TOKEN_FILE: &str = "cluster-token";
-const SECRET_KEY_FILE: &str = "secret-key";
 /// Where benchmarks find the runner of `hotbed up`.
 const RUNNER_ADDRESS_FILE: &str = "runner-address";
 
@@ -37,7 +35,7 @@ pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<Exit
         let display = Display::new(stop.clone());
         let Some(runner) = open_runner(&settings, OnStop::Pause, &display, &stop).await? else { return Ok(()) };
         let (data_dir, token) = (&settings.data_dir, cluster_token(&settings)?);
-        let manager = PoolManager::open(
+        let manager = PoolManager::open_with(
             settings.pool_manager.clone(),
             settings.builds.clone(),
             data_dir,
@@ -87,7 +85,8 @@ pub(crate) fn pool_manager(settings: Settings) -> anyhow::Result<ExitCode> {
     until_signal(&settings.log.clone(), async |stop| {
         let (listener, token) = (bind_async(settings.pool_manager.listen)?, cluster_token(&settings)?);
         let key = secret_key(&settings)?;
-        let manager = PoolManager::open(settings.pool_manager, settings.builds, &settings.data_dir, token, key).await?;
+        let manager =
+            PoolManager::open_with(settings.pool_manager, settings.builds, &settings.data_dir, token, key).await?;
         tracing::info!("the pool manager listens on {}", listener.local_addr()?);
         Ok(manager.serve(listener, stop).await?)
     })
@@ -176,29 +175,11 @@ fn store_command(data_dir: &Path) -> Command {
 }
 
 fn cluster_token(settings: &Settings) -> anyhow::Result<Secret> {
-    settings.cluster_token.clone().map_or_else(|| kept_secret(&settings.data_dir, CLUSTER_TOKEN_FILE), Ok)
+    Ok(settings.cluster_token.clone().map_or_else(|| kept_secret(&settings.data_dir, CLUSTER_TOKEN_FILE), Ok)?)
 }
 
 fn secret_key(settings: &Settings) -> anyhow::Result<Secret> {
-    settings.secret_key.clone().map_or_else(|| kept_secret(&settings.data_dir, SECRET_KEY_FILE), Ok)
-}
-
-/// One of the data directory's, which the first role to start makes.
-fn kept_secret(dir: &Path, name: &str) -> anyhow::Result<Secret> {
-    let path = dir.join(name);
-    if !path.exists() {
-        files::create_private_dir(dir)?;
-        let file =
-            tempfile::NamedTempFile::new_in(dir).with_context(|| format!("cannot write in {}", dir.display()))?;
-        std::fs::write(&file, Secret::random().expose())?;
-        file.as_file().sync_all()?;
-        // If another role was quicker, its token stands.
-        let _ = file.persist_noclobber(&path);
-        files::sync(dir)?;
-    }
-    let token = std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    anyhow::ensure!(!token.trim().is_empty(), "{} is empty; remove it, and a new one is made", path.display());
-    Ok(token.trim().to_owned().into())
+    Ok(settings.secret_key.clone().map_or_else(|| kept_secret(&settings.data_dir, SECRET_KEY_FILE), Ok)?)
 }
 
 async fn then_cancel<E: Into<anyhow::Error>>(

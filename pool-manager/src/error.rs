@@ -38,6 +38,9 @@ pub enum OpenError {
     /// The key file holds a key that was given to a tenant.
     #[error("{} holds a tenant's key, and must hold one that only the operator knows", .0.display())]
     TenantsKey(PathBuf),
+    /// A secret's file holds nothing.
+    #[error("{} is empty; remove it, and a new one is made", .0.display())]
+    EmptySecret(PathBuf),
     /// The database failed.
     #[error("cannot open the catalog")]
     Catalog(#[from] sqlx::Error),

@@ -13,6 +13,7 @@ mod error;
 mod fleet;
 mod functions;
 mod http;
+mod kept;
 mod keys;
 mod lifecycle;
 mod locks;
@@ -39,7 +40,12 @@ use parking_lot::Mutex;
 use tokio::{net::TcpListener, sync::Notify};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-pub use crate::{builds::BuildSettings, error::OpenError, settings::Settings};
+pub use crate::{
+    builds::BuildSettings,
+    error::OpenError,
+    kept::{SECRET_KEY_FILE, kept_secret},
+    settings::Settings,
+};
 use crate::{
     builds::Builds, catalog::Catalog, fleet::Fleet, functions::Functions, keys::Keys, locks::Locks, quota::StoredBytes,
     runners::Runners, templates::Templates, tenants::Tenants,
@@ -86,7 +92,15 @@ struct Manager {
 
 impl PoolManager {
     /// Opens the catalog in `data_dir`. The first start makes it, and the API key.
-    pub async fn open(
+    ///
+    /// Builds have their default settings, and `secret_key` is the data directory's.
+    pub async fn open(settings: Settings, data_dir: &Path, cluster_token: Secret) -> Result<Self, OpenError> {
+        let secret_key = kept_secret(data_dir, SECRET_KEY_FILE)?;
+        Self::open_with(settings, BuildSettings::default(), data_dir, cluster_token, secret_key).await
+    }
+
+    /// Like [`Self::open`], with the settings for builds and the key that encrypts functions' secrets.
+    pub async fn open_with(
         settings: Settings,
         builds: BuildSettings,
         data_dir: &Path,

@@ -219,8 +219,7 @@ async fn the_key_is_stored_hashed_outlives_its_file_and_is_replaced_through_it()
     let dir = rig.stop().await;
     fs::write(&file, "hunter2").unwrap();
     assert!(matches!(
-        PoolManager::open(Settings::default(), Default::default(), dir.path(), Secret::random(), Secret::random())
-            .await,
+        PoolManager::open(Settings::default(), dir.path(), Secret::random()).await,
         Err(OpenError::BadKey(_))
     ));
     fs::write(&file, Secret::random_api_key().expose()).unwrap();

@@ -63,7 +63,7 @@ impl Rig {
 
     pub(super) async fn open_with(dir: TempDir, settings: Settings, builds: BuildSettings) -> Self {
         let [token, secret_key] = [TOKEN, "key"].map(|text| Secret::from(text.to_owned()));
-        let opened = PoolManager::open(settings, builds, dir.path(), token, secret_key).await.unwrap();
+        let opened = PoolManager::open_with(settings, builds, dir.path(), token, secret_key).await.unwrap();
         let (listener, stop) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), CancellationToken::new());
         Self {
             manager: opened.0.clone(),

@@ -57,9 +57,7 @@ async fn the_operator_is_never_left_without_a_key() {
 
     let dir = rig.stop().await;
     fs::write(&file, &ann.key).unwrap();
-    let opened =
-        PoolManager::open(Settings::default(), Default::default(), dir.path(), Secret::random(), Secret::random())
-            .await;
+    let opened = PoolManager::open(Settings::default(), dir.path(), Secret::random()).await;
     assert!(matches!(opened, Err(OpenError::TenantsKey(_))));
 }
 
