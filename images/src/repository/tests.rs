@@ -41,7 +41,8 @@ use on_both;
 
 /// It ends with its standard input, and so with this process.
 static SEAWEED: LazyLock<(String, Child)> = LazyLock::new(|| {
-    let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/seaweedfs"));
+    // Cargo runs tests in their crate. A path fixed at compile time would outlive its clone in a shared `target`.
+    let mut script = Command::new("../scripts/seaweedfs");
     let (mut server, mut port) = (script.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap(), String::new());
     assert!(BufReader::new(server.stdout.take().unwrap()).read_line(&mut port).unwrap() > 0, "no SeaweedFS");
     (format!("http://127.0.0.1:{}", port.trim()), server)
