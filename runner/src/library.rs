@@ -310,4 +310,4 @@ fn is_idle(key: &Key, stored: &Arc<Stored>) -> bool {
 }
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

@@ -257,3 +257,47 @@ impl Pool {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::library::tests::{keep, open};
+
+    #[test]
+    fn refills_give_way_until_the_last_restore_that_a_client_waits_for_has_ended() {
+        let pool = Pool::default();
+        assert!(!pool.must_give_way());
+        let (first, second) = (pool.give_way(), pool.give_way());
+        drop(first);
+        assert!(pool.must_give_way());
+        drop(second);
+        assert!(!pool.must_give_way());
+
+        let stuck = Arc::new(Instant::now() - PRECEDENCE);
+        pool.urgent.lock().push(Arc::downgrade(&stuck));
+        assert!(!pool.must_give_way());
+    }
+
+    #[tokio::test]
+    async fn a_shelf_whose_refill_failed_waits_longer_each_time_and_holds_up_no_other() {
+        let dir = tempfile::tempdir().unwrap();
+        let (library, pool) = (open(&dir), Pool::default());
+        let keys = [keep(&library, &[]).await, keep(&library, &[]).await];
+        pool.set_targets(keys.map(|key| (library.get(&key).unwrap(), 1)));
+        let order = || pool.order_one().map(|snapshot| snapshot.id.clone());
+        let failing = order().unwrap();
+        let fail = |took| {
+            pool.deliver(&failing, None, took);
+            pool.shelves.lock()[&failing].backoff.unwrap().1
+        };
+        let first = fail(Duration::ZERO);
+        assert!(fail(Duration::ZERO) > first);
+        let slow = Duration::from_secs(600);
+        assert_eq!(fail(slow), slow * PENALTY);
+        assert_ne!(order().unwrap(), failing);
+        assert_eq!(order(), None);
+
+        pool.shelves.lock().get_mut(&failing).unwrap().backoff = Some((Instant::now() - first, first));
+        assert_eq!(order(), Some(failing));
+    }
+}

@@ -14,7 +14,7 @@ use super::*;
 
 const SIZE: u64 = 1 << 20;
 
-fn open(dir: &tempfile::TempDir) -> Arc<Library> {
+pub(crate) fn open(dir: &tempfile::TempDir) -> Arc<Library> {
     Arc::new(open_with(dir, &RepositorySettings::default(), &CacheSettings::default()).unwrap())
 }
 
@@ -45,7 +45,7 @@ fn layer(library: &Library, number: u8) -> Lease {
     library.layers.lease(&library.layers.dir.import(file.as_file()).unwrap())
 }
 
-async fn keep(library: &Library, disk: &[Lease]) -> Key {
+pub(crate) async fn keep(library: &Library, disk: &[Lease]) -> Key {
     keep_as(library, disk, Purpose::Taken { env: BTreeMap::new() }).await
 }
 
