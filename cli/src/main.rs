@@ -98,6 +98,8 @@ enum Command {
         #[command(flatten)]
         vmm: Vmm,
     },
+    /// Move a stopped node's catalog into the empty PostgreSQL database of pool_manager.database_url
+    MoveCatalog(Place),
     /// Serve a node's disks and memory. The runner starts it.
     #[command(hide = true)]
     Store {
@@ -188,6 +190,7 @@ impl Command {
             Self::Runner { place, listen, vmm } => {
                 serve::runner(place.settings([listen.sets("runner.listen"), vmm.flag()])?)
             }
+            Self::MoveCatalog(place) => serve::cluster::move_catalog(place.settings([])?),
             Self::Store { data_dir } => serve::store(data_dir),
         }
     }

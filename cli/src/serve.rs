@@ -1,5 +1,6 @@
 //! The roles, alone and wired together as one node.
 
+pub(crate) mod cluster;
 mod display;
 pub(crate) mod door;
 mod process;
@@ -14,35 +15,35 @@ use std::{
 };
 
 use hotbed_images::{files, store::Layout};
-use hotbed_pool_manager::{PoolManager, SECRET_KEY_FILE, kept_secret};
-use hotbed_protocol::Secret;
+use hotbed_pool_manager::PoolManager;
 use hotbed_runner::{OnStop, Runner, Setup};
 use tokio_util::sync::CancellationToken;
 
-use self::{display::Display, process::until_signal};
+use self::{
+    cluster::{cluster_token, secret_key},
+    display::Display,
+    process::until_signal,
+};
 use crate::{env, output, settings::Settings};
 
 const ENVD: &[u8] = include_bytes!(env!("ENVD_PATH"));
-const CLUSTER_TOKEN_FILE: &str = "cluster-token";
 /// Where benchmarks find the runner of `hotbed up`.
 const RUNNER_ADDRESS_FILE: &str = "runner-address";
 
 /// Runs every role in this process. They reach each other as in a cluster, over loopback.
 pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<ExitCode> {
+    anyhow::ensure!(
+        settings.pool_managers.is_empty(),
+        "pool_managers is set, so this host is one of a cluster; run `hotbed edge`, `hotbed pool-manager` or `hotbed runner`"
+    );
+    cluster::check_runner(&settings)?;
     hotbed_runner::host::require_root()?;
     let door = door::open(&settings)?;
     until_signal(&settings.log.clone(), async move |stop| {
         let display = Display::new(stop.clone());
         let Some(runner) = open_runner(&settings, OnStop::Pause, &display, &stop).await? else { return Ok(()) };
         let (data_dir, token) = (&settings.data_dir, cluster_token(&settings)?);
-        let manager = PoolManager::open_with(
-            settings.pool_manager.clone(),
-            settings.builds.clone(),
-            data_dir,
-            token.clone(),
-            secret_key(&settings)?,
-        )
-        .await?;
+        let manager = open_pool_manager(&settings).await?;
 
         let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
         let (manager_listener, runner_listener) = (bind_async(any_port)?, bind_async(any_port)?);
@@ -69,24 +70,24 @@ pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<Exit
 }
 
 /// Runs the edge alone.
-pub(crate) fn edge(settings: Settings, take_over: bool) -> anyhow::Result<ExitCode> {
+pub(crate) fn edge(mut settings: Settings, take_over: bool) -> anyhow::Result<ExitCode> {
     until_signal(&settings.log.clone(), async |stop| {
-        let (door, token) = (door::open_alone(&settings, take_over)?, cluster_token(&settings)?);
+        // First, so that an edge whose settings are wrong does not take the port.
+        let (token, link) = (cluster_token(&settings)?, cluster::link(&settings)?);
+        settings.edge.pool_manager = cluster::pool_manager(&settings, &link, settings.edge.pool_manager).await?;
+        let door = door::open_alone(&settings, take_over)?;
         if settings.data_dir.is_dir() {
             door::publish(&door, &settings)?;
         }
         tracing::info!("the edge listens on {}", door::url(&door)?);
-        Ok(hotbed_edge_proxy::serve(settings.edge, door, token, stop).await?)
+        Ok(hotbed_edge_proxy::serve_with(settings.edge, door, token, link, stop).await?)
     })
 }
 
 /// Runs the pool manager alone.
 pub(crate) fn pool_manager(settings: Settings) -> anyhow::Result<ExitCode> {
     until_signal(&settings.log.clone(), async |stop| {
-        let (listener, token) = (bind_async(settings.pool_manager.listen)?, cluster_token(&settings)?);
-        let key = secret_key(&settings)?;
-        let manager =
-            PoolManager::open_with(settings.pool_manager, settings.builds, &settings.data_dir, token, key).await?;
+        let (listener, manager) = (bind_async(settings.pool_manager.listen)?, open_pool_manager(&settings).await?);
         tracing::info!("the pool manager listens on {}", listener.local_addr()?);
         Ok(manager.serve(listener, stop).await?)
     })
@@ -95,12 +96,15 @@ pub(crate) fn pool_manager(settings: Settings) -> anyhow::Result<ExitCode> {
 /// Runs the runner alone.
 pub(crate) fn runner(settings: Settings) -> anyhow::Result<ExitCode> {
     until_signal(&settings.log, async |stop| {
-        let listener = bind_async(settings.runner.listen)?;
+        cluster::check_runner(&settings)?;
+        let (listener, link) = (bind_async(settings.runner.listen)?, cluster::link(&settings)?);
         let Some(runner) = open_runner(&settings, OnStop::Leave, &Display::plain(stop.clone()), &stop).await? else {
             return Ok(());
         };
         tracing::info!("the runner listens on {}", listener.local_addr()?);
-        Ok(runner.serve(listener, settings.runner.pool_manager, cluster_token(&settings)?, stop).await?)
+        let manager = cluster::pool_manager(&settings, &link, settings.runner.pool_manager).await?;
+        let runner = runner.with_link(link).with_peers(settings.peers.clone());
+        Ok(runner.serve(listener, manager, cluster_token(&settings)?, stop).await?)
     })
 }
 
@@ -138,6 +142,18 @@ fn bind_async(address: SocketAddr) -> anyhow::Result<tokio::net::TcpListener> {
     Ok(tokio::net::TcpListener::from_std(bind(address)?)?)
 }
 
+async fn open_pool_manager(settings: &Settings) -> anyhow::Result<PoolManager> {
+    let setup = hotbed_pool_manager::Setup {
+        settings: settings.pool_manager.clone(),
+        builds: settings.builds.clone(),
+        data_dir: settings.data_dir.clone(),
+        cluster_token: cluster_token(settings)?,
+        secret_key: secret_key(settings)?,
+        link: cluster::link(settings)?,
+    };
+    Ok(PoolManager::open_as(setup).await?)
+}
+
 /// `None` if the node was stopped first.
 async fn open_runner(
     settings: &Settings,
@@ -172,14 +188,6 @@ fn store_command(data_dir: &Path) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("hotbed").args(["store", "--data-dir"]).arg(data_dir);
     command
-}
-
-fn cluster_token(settings: &Settings) -> anyhow::Result<Secret> {
-    Ok(settings.cluster_token.clone().map_or_else(|| kept_secret(&settings.data_dir, CLUSTER_TOKEN_FILE), Ok)?)
-}
-
-fn secret_key(settings: &Settings) -> anyhow::Result<Secret> {
-    Ok(settings.secret_key.clone().map_or_else(|| kept_secret(&settings.data_dir, SECRET_KEY_FILE), Ok)?)
 }
 
 async fn then_cancel<E: Into<anyhow::Error>>(

@@ -10,6 +10,7 @@ mod variables;
 use std::{
     ffi::OsString,
     io,
+    net::SocketAddr,
     path::{Path, PathBuf},
 };
 
@@ -36,6 +37,8 @@ pub(crate) struct Settings {
     pub(crate) cluster_token: Option<Secret>,
     /// What encrypts secrets. Unset, it is kept in the data directory.
     pub(crate) secret_key: Option<Secret>,
+    /// With any, this host is one of a cluster.
+    pub(crate) pool_managers: Vec<SocketAddr>,
     pub(crate) edge: hotbed_edge_proxy::Settings,
     pub(crate) pool_manager: hotbed_pool_manager::Settings,
     pub(crate) runner: hotbed_runner::Settings,
@@ -47,6 +50,7 @@ pub(crate) struct Settings {
     pub(crate) registries: hotbed_images::oci::RegistrySettings,
     pub(crate) repository: hotbed_images::repository::RepositorySettings,
     pub(crate) cache: hotbed_images::repository::CacheSettings,
+    pub(crate) peers: hotbed_images::peers::PeerSettings,
 }
 
 impl Default for Settings {
@@ -56,6 +60,7 @@ impl Default for Settings {
             log: "info".into(),
             cluster_token: None,
             secret_key: None,
+            pool_managers: Vec::new(),
             edge: Default::default(),
             pool_manager: Default::default(),
             runner: Default::default(),
@@ -67,6 +72,7 @@ impl Default for Settings {
             registries: Default::default(),
             repository: Default::default(),
             cache: Default::default(),
+            peers: Default::default(),
         }
     }
 }
@@ -147,6 +153,8 @@ impl Settings {
         } else if self.secret_key.as_ref().is_some_and(|key| !is_token(key.expose()) || key.expose().len() < 32) {
             Err("a key is at least 32 printable ASCII characters, without spaces; `openssl rand -hex 32` makes one"
                 .into())
+        } else if let Some(address) = self.pool_managers.iter().find(|it| it.ip().is_unspecified() || it.port() == 0) {
+            Err(format!("{address} is not an address at which a pool manager can be reached"))
         } else {
             Ok(())
         }
@@ -172,7 +180,8 @@ impl Assignment {
         let sections = settings.pool_manager.check().and(settings.runner.check()).and(settings.guest.check());
         let sections = sections.and(settings.network.check()).and(settings.limits.check()).and(settings.memory.check());
         let sections = sections.and(settings.builds.check()).and(settings.registries.check());
-        let sections = sections.and(settings.repository.check()).and(settings.cache.check());
+        let sections =
+            sections.and(settings.repository.check()).and(settings.cache.check()).and(settings.peers.check());
         sections.map_err(|problem| Error::invalid(origin, problem))?;
         Ok(assignment)
     }

@@ -7,6 +7,7 @@ mod build_files;
 mod build_log;
 mod building;
 mod capture;
+mod checkpoints;
 mod command;
 mod connect;
 mod download;
@@ -17,6 +18,7 @@ mod keys;
 mod login;
 mod machine;
 mod network;
+mod nodes;
 mod pull;
 mod report;
 mod reserve;
@@ -60,6 +62,10 @@ pub(crate) enum Verb {
     Snapshot(snapshots::Snapshots),
     /// Return a sandbox to one of its snapshots
     Rollback(capture::Rollback),
+    /// Show a sandbox's last checkpoint, or say how often to take one
+    Checkpoints(checkpoints::Checkpoints),
+    /// Start a new sandbox from the last checkpoint of one that was lost
+    Recover(checkpoints::Recover),
     /// Set how much longer a sandbox runs
     Timeout(sandboxes::Timeout),
     /// Show a sandbox's network settings, or change what it may reach
@@ -76,6 +82,8 @@ pub(crate) enum Verb {
     Reserve(reserve::Reserve),
     /// Deploy, invoke and manage functions
     Fn(Box<functions::Functions>),
+    /// List, cordon, drain and remove the nodes of a cluster
+    Node(nodes::Nodes),
     /// Manage tenants and their quotas
     Tenant(tenants::Tenants),
     /// Make, list and revoke API keys
@@ -111,6 +119,9 @@ impl Verb {
                 Self::Fork(verb) => verb.run(client).await,
                 Self::Snapshot(verb) => verb.run(client).await,
                 Self::Rollback(verb) => verb.run(client).await,
+                Self::Checkpoints(verb) => verb.run(client).await,
+                Self::Recover(verb) => verb.run(client).await,
+                Self::Node(verb) => verb.run(client).await,
                 Self::Timeout(verb) => verb.run(client).await,
                 Self::Network(verb) => verb.run(client).await,
                 Self::Rm(verb) => verb.run(client).await,

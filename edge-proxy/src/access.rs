@@ -161,6 +161,7 @@ mod tests {
             envd_token: Some("tok".to_owned().into()),
             auto_resume: false,
             paused: false,
+            moving: false,
             ingress: Default::default(),
         };
         let mut request = RequestHeader::build(method, uri.as_bytes(), None).unwrap();

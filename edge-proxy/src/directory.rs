@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, hash::Hash, net::SocketAddr, sync::Arc, time::Duration};
 
+use hotbed_link::Link;
 use hotbed_protocol::{
     Error, ErrorKind, Secret,
     api::Invocation,
@@ -23,6 +24,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 pub(crate) struct Directory {
     client: Client,
+    link: Link,
     base_url: String,
     cluster_token: Secret,
     /// With whether each may have changed.
@@ -35,12 +37,11 @@ pub(crate) struct Directory {
 }
 
 impl Directory {
-    pub(crate) fn new(pool_manager: SocketAddr, cluster_token: Secret) -> reqwest::Result<Self> {
-        let client =
-            Client::builder().no_proxy().tls_built_in_root_certs(false).tcp_nodelay(true).timeout(LOOKUP_TIMEOUT);
+    pub(crate) fn new(pool_manager: SocketAddr, cluster_token: Secret, link: Link) -> reqwest::Result<Self> {
+        let client = link.client().timeout(LOOKUP_TIMEOUT);
         let (routes, callers, changes, needed) = Default::default();
         let base_url = format!("http://{pool_manager}{INTERNAL_PATH}");
-        Ok(Self { client: client.build()?, base_url, cluster_token, routes, callers, changes, needed })
+        Ok(Self { client: client.build()?, link, base_url, cluster_token, routes, callers, changes, needed })
     }
 
     /// With `doubt`, it asks again. An old route is better than none while the pool manager restarts.
@@ -82,7 +83,8 @@ impl Directory {
     }
 
     pub(crate) async fn call(&self, runner: SocketAddr, call: &Call) -> Outcome {
-        let request = self.post(format!("http://{runner}{CALLS_PATH}"), call).timeout(call.plan.patience());
+        let request =
+            self.post(format!("{}{CALLS_PATH}", self.link.origin(runner)), call).timeout(call.plan.patience());
         let outcome = async { request.send().await?.error_for_status()?.json().await };
         let silence = |error: reqwest::Error| Fault::of_a_silent_runner(error.is_connect() || error.is_status());
         outcome.await.unwrap_or_else(|error| Outcome::Failed(silence(error)))

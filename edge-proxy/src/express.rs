@@ -75,7 +75,7 @@ pub(crate) async fn answer(
     let Some(mut sent) = edge.idle_public_port(&request.sandbox, request.port) else { return Ok(Outcome::Declined) };
     timer.as_mut().reset(Instant::now() + PATIENCE);
     // A failure shows again when the usual way reads, and is explained there.
-    if sent.socket.write_all(output).await.is_ok() {
+    if sent.socket.write_all(output).await.is_ok() && sent.socket.flush().await.is_ok() {
         tokio::select! {
             biased;
             _ = sent.socket.read_buf(input) => {}

@@ -5,6 +5,7 @@
 //! opens.
 
 mod access;
+mod carrier;
 mod client;
 mod connection;
 mod descriptors;
@@ -33,6 +34,6 @@ mod upstream;
 mod wire;
 
 pub use handover::Handover;
-pub use server::{Door, serve};
+pub use server::{Door, serve, serve_with};
 pub use settings::Settings;
 pub use tls::{Tls, TlsError};

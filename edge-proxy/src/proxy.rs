@@ -12,6 +12,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use hotbed_link::Link;
 use hotbed_protocol::{
     Error, ErrorKind, SandboxId, Secret,
     api::API_KEY_HEADER,
@@ -92,12 +93,13 @@ enum Admitted {
 }
 
 impl Edge {
-    pub(crate) fn new(settings: &Settings, cluster_token: Secret) -> io::Result<Self> {
+    pub(crate) fn new(settings: &Settings, cluster_token: Secret, link: Link) -> io::Result<Self> {
         Ok(Self {
             pool_manager: settings.pool_manager,
             routes: Routes::new(settings.pool_manager, cluster_token.clone()).map_err(io::Error::other)?,
-            directory: Directory::new(settings.pool_manager, cluster_token.clone()).map_err(io::Error::other)?,
-            tunnels: Tunnels { cluster_token, borrow_sockets: settings.borrow_sockets },
+            directory: Directory::new(settings.pool_manager, cluster_token.clone(), link.clone())
+                .map_err(io::Error::other)?,
+            tunnels: Tunnels { cluster_token, link, borrow_sockets: settings.borrow_sockets },
             guest_tls: GuestTls::new().map_err(io::Error::other)?,
             reply_timeout: Duration::from_secs(settings.reply_timeout_s.get().into()),
             pool: Pool::new(),
@@ -112,7 +114,12 @@ impl Edge {
                 self.pool.sweep(Instant::now());
             }
         };
-        tokio::join!(sweep, self.directory.keep_watching());
+        let standby = async {
+            if self.tunnels.link.is_encrypted() {
+                self.routes.keep_standby().await;
+            }
+        };
+        tokio::join!(sweep, standby, self.directory.keep_watching());
     }
 
     /// Sends a whole reply, or fails. The client's connection or stream must then be dropped.
@@ -377,11 +384,15 @@ impl Edge {
     /// Where to try again after a runner has refused, if anywhere.
     async fn reroute(&self, guest: &Guest, refusal: Error) -> Result<Arc<Route>, Error> {
         let Guest { route, pass, .. } = guest;
-        if refusal.kind == ErrorKind::Paused {
-            let may_wake = route.auto_resume && !matches!(pass, Some(Pass::Health));
-            return if may_wake { self.routes.wake(&route.sandbox).await } else { Err(refusal) };
+        let is_paused = refusal.kind == ErrorKind::Paused;
+        if is_paused && route.auto_resume && !matches!(pass, Some(Pass::Health)) {
+            return self.routes.wake(&route.sandbox).await;
         }
-        let fresh = self.routes.refresh(&route.sandbox).await?;
+        let fresh = match self.routes.refresh(&route.sandbox).await {
+            Ok(fresh) if fresh.moving => return self.routes.wake(&route.sandbox).await,
+            Err(_) if is_paused => return Err(refusal),
+            fresh => fresh?,
+        };
         if (fresh.epoch, fresh.runner) == (route.epoch, route.runner) { Err(refusal) } else { Ok(fresh) }
     }
 
@@ -444,7 +455,9 @@ impl Edge {
             match self.tunnels.open(route, ENVD_PORT, false).await {
                 Err(error) if is_gone(&error) => {
                     self.routes.forget(&route.sandbox);
-                    Some(STREAM_NOT_FOUND)
+                    let now = timeout(PROBE_TIMEOUT / 5, self.routes.refresh(&route.sandbox)).await;
+                    let has_moved = matches!(now, Ok(Ok(now)) if now.epoch != route.epoch);
+                    Some(if has_moved { STREAM_PAUSED } else { STREAM_NOT_FOUND })
                 }
                 Err(error) if error.kind == ErrorKind::Paused => Some(STREAM_PAUSED),
                 _ => self

@@ -1,5 +1,7 @@
 //! Asks the pool manager where sandboxes are, and remembers the answers for a short time.
 
+mod standby;
+
 use std::{
     collections::HashMap,
     net::SocketAddr,
@@ -28,6 +30,8 @@ const MAX_ROUTES: usize = 16_384;
 /// A wake may have to wait for a capture to finish, and then restore it.
 const WAKE_TIMEOUT: Duration = Duration::from_secs(300);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a request that has a route waits for a newer one.
+const RENEWAL_TIMEOUT: Duration = Duration::from_secs(1);
 /// A search for a signature is work done for a caller with no credentials.
 const SEARCHES_PER_SECOND: u32 = 50;
 const SEARCH_BURST: u32 = 100;
@@ -38,6 +42,7 @@ pub(crate) struct Routes {
     base_url: String,
     cluster_token: Secret,
     known: RwLock<HashMap<SandboxId, (Arc<Route>, Instant)>>,
+    standby: RwLock<standby::Table>,
     searches: Rate,
 }
 
@@ -50,6 +55,7 @@ impl Routes {
             base_url: format!("http://{pool_manager}/internal/v1/routes"),
             cluster_token,
             known: RwLock::default(),
+            standby: RwLock::default(),
             searches: Rate::new(SEARCHES_PER_SECOND, SEARCH_BURST),
         })
     }
@@ -68,10 +74,24 @@ impl Routes {
                 if let Some((_, since)) = self.known.write().get_mut(id) {
                     *since = Instant::now();
                 }
-                // An old route is better than none while the pool manager restarts.
-                Box::pin(self.refresh(id)).await.or_else(|error| if is_gone(&error) { Err(error) } else { Ok(route) })
+                Box::pin(self.renew(id, Some(route))).await
             }
-            None => Box::pin(self.refresh(id)).await,
+            None => Box::pin(self.renew(id, None)).await,
+        }
+    }
+
+    /// An old route is better than none while the pool manager restarts.
+    async fn renew(&self, id: &SandboxId, old: Option<Arc<Route>>) -> Result<Arc<Route>, Error> {
+        let standby = self.standby.read().get(id).cloned();
+        let Some(spare) = standby.into_iter().chain(old).max_by_key(|route| route.epoch) else {
+            return self.refresh(id).await;
+        };
+        match tokio::time::timeout(RENEWAL_TIMEOUT, self.refresh(id)).await {
+            Ok(answer) if answer.as_ref().err().is_none_or(is_gone) => answer,
+            _ => {
+                self.remember(spare.clone(), Instant::now());
+                Ok(spare)
+            }
         }
     }
 
@@ -160,6 +180,7 @@ mod tests {
                 envd_token: None,
                 auto_resume: false,
                 paused: false,
+                moving: false,
                 ingress: Default::default(),
             };
             routes.remember(Arc::new(route), start + Duration::from_micros(n as u64));

@@ -12,6 +12,7 @@ use std::{
 };
 
 use futures_util::future::{BoxFuture, join_all};
+use hotbed_link::Link;
 use hotbed_protocol::Secret;
 use rustix::net::SocketFlags;
 use socket2::{SockRef, TcpKeepalive};
@@ -72,17 +73,34 @@ pub fn serve(
     cluster_token: Secret,
     stop: CancellationToken,
 ) -> BoxFuture<'static, io::Result<()>> {
-    // Boxed, or the whole edge would be compiled again with each crate that awaits it.
-    Box::pin(run(settings, door, cluster_token, stop))
+    serve_with(settings, door, cluster_token, Link::default(), stop)
 }
 
-async fn run(settings: Settings, door: Door, cluster_token: Secret, stop: CancellationToken) -> io::Result<()> {
+/// Like [`serve`], and reaches runners over `link`.
+pub fn serve_with(
+    settings: Settings,
+    door: Door,
+    cluster_token: Secret,
+    link: Link,
+    stop: CancellationToken,
+) -> BoxFuture<'static, io::Result<()>> {
+    // Boxed, or the whole edge would be compiled again with each crate that awaits it.
+    Box::pin(run(settings, door, cluster_token, link, stop))
+}
+
+async fn run(
+    settings: Settings,
+    door: Door,
+    cluster_token: Secret,
+    link: Link,
+    stop: CancellationToken,
+) -> io::Result<()> {
     let ended = CancellationToken::new();
     let _end_threads = ended.drop_guard_ref();
     let threads = NonZero::new(settings.threads).map_or_else(std::thread::available_parallelism, Ok)?.get();
     let workers = (0..threads).map(|_| Worker::start(ended.clone())).collect::<io::Result<Vec<_>>>()?;
     let shared = Arc::new(Shared {
-        edge: Edge::new(&settings, cluster_token)?,
+        edge: Edge::new(&settings, cluster_token, link)?,
         tls: door.tls.as_ref().map(Tls::acceptor),
         draining: stop.child_token(),
         stopping: stop.clone(),

@@ -18,6 +18,8 @@ use tokio::{
     task::AbortHandle,
 };
 
+use crate::carrier::Carrier;
+
 /// The most that is kept at a cut. It is more than a runner lets a socket to envd hold.
 const MAX_UNREAD: u64 = 768 << 10;
 
@@ -31,7 +33,7 @@ pub(crate) struct Socket(Arc<Mutex<State>>);
 
 struct State {
     /// `None` once it is cut.
-    stream: Option<TcpStream>,
+    stream: Option<Carrier>,
     /// What is read ahead of the stream.
     unread: Bytes,
     /// The thread whose runtime watches the stream.
@@ -54,9 +56,9 @@ impl Drop for Lease {
 }
 
 impl Socket {
-    pub(crate) fn new(stream: TcpStream, unread: Bytes) -> Self {
+    pub(crate) fn new(stream: impl Into<Carrier>, unread: Bytes) -> Self {
         let (home, wakers) = (this_thread(), [Waker::noop().clone(), Waker::noop().clone()]);
-        Self(Arc::new(Mutex::new(State { stream: Some(stream), unread, home, lease: None, wakers })))
+        Self(Arc::new(Mutex::new(State { stream: Some(stream.into()), unread, home, lease: None, wakers })))
     }
 
     pub(crate) fn borrowed(stream: TcpStream, channel: UnixStream) -> Self {
@@ -74,28 +76,32 @@ impl Socket {
 
     /// Whether it is open and has nothing to read, as far as its runtime has heard. Otherwise it must be dropped.
     pub(crate) fn is_quiet(&self) -> bool {
-        let state = self.0.lock();
-        let is_empty = |stream: &TcpStream| stream.try_read(&mut [0]).is_err_and(|error| would_block(&error));
-        state.unread.is_empty() && state.stream.as_ref().is_some_and(is_empty)
+        let mut state = self.0.lock();
+        state.unread.is_empty() && state.stream.as_mut().is_some_and(Carrier::is_empty)
     }
 
     /// Like [`Self::is_quiet`], and makes this thread its home.
     pub(crate) fn claim(&self) -> bool {
         let mut state = self.0.lock();
-        if state.home == this_thread() {
+        // TLS keeps its stream, and so its first home.
+        if state.home == this_thread() || matches!(state.stream, Some(Carrier::Tls(_))) {
             drop(state);
             return self.is_quiet();
         }
         state.home = this_thread();
-        let moved = state.stream.take().filter(|stream| has_nothing(stream));
-        state.stream = moved.and_then(|stream| stream.into_std().and_then(TcpStream::from_std).ok());
+        state.stream = match state.stream.take() {
+            Some(Carrier::Tcp(stream)) if has_nothing(&stream) => {
+                stream.into_std().and_then(TcpStream::from_std).ok().map(Carrier::Tcp)
+            }
+            _ => None,
+        };
         state.stream.is_some()
     }
 
     fn poll_writing<T>(
         &self,
         cx: &mut Context<'_>,
-        write: impl FnOnce(Pin<&mut TcpStream>, &mut Context<'_>) -> Poll<io::Result<T>>,
+        write: impl FnOnce(Pin<&mut Carrier>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
         let mut state = self.0.lock();
         let written = write(Pin::new(state.stream.as_mut().ok_or_else(was_cut)?), cx);
@@ -116,7 +122,7 @@ async fn watch(channel: Arc<UnixStream>, socket: Weak<Mutex<State>>) {
     while channel.readable().await.is_ok() && channel.try_read(&mut [0]).is_err_and(|error| would_block(&error)) {}
     let Some(socket) = socket.upgrade() else { return };
     let mut state = socket.lock();
-    if let Some(stream) = state.stream.take() {
+    if let Some(Carrier::Tcp(stream)) = state.stream.take() {
         let mut unread = Vec::new();
         // It ends in an error, and keeps what came before.
         let _ = (&*SockRef::from(&stream)).take(MAX_UNREAD).read_to_end(&mut unread);
@@ -179,8 +185,8 @@ impl AsyncWrite for Socket {
         true
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.0.lock().stream.as_mut().map_or(Poll::Ready(Ok(())), |stream| Pin::new(stream).poll_flush(cx))
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

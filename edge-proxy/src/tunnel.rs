@@ -3,6 +3,7 @@
 use std::{io, net::SocketAddr, time::Duration};
 
 use bytes::Bytes;
+use hotbed_link::Link;
 use hotbed_protocol::{
     Error, ErrorKind, Secret,
     function::{GATE_PATH, PLAN_HEADER, Plan},
@@ -19,7 +20,7 @@ use tokio::{
     net::{TcpStream, UnixStream},
 };
 
-use crate::{descriptors, socket::Socket};
+use crate::{carrier::Carrier, descriptors, socket::Socket};
 
 /// The runner waits for the guest to accept, and an emulated guest under load is slow to.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -32,6 +33,7 @@ type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// The way to runners.
 pub(crate) struct Tunnels {
     pub(crate) cluster_token: Secret,
+    pub(crate) link: Link,
     pub(crate) borrow_sockets: bool,
 }
 
@@ -89,8 +91,7 @@ impl Tunnels {
         runner: SocketAddr,
         request: http::request::Builder,
     ) -> Result<Result<Socket, Error>, BoxError> {
-        let socket = TcpStream::connect(runner).await?;
-        socket.set_nodelay(true)?;
+        let socket = Carrier::from(self.link.open(runner).await?);
         let request = request
             .header(HOST, runner.to_string())
             .header(AUTHORIZATION, format!("Bearer {}", self.cluster_token.expose()))
@@ -106,7 +107,7 @@ impl Tunnels {
         }
         let upgraded = hyper::upgrade::on(response).await?;
         let parts =
-            upgraded.downcast::<TokioIo<TcpStream>>().map_err(|_| "the tunnel is not the socket that opened it")?;
+            upgraded.downcast::<TokioIo<Carrier>>().map_err(|_| "the tunnel is not the socket that opened it")?;
         Ok(Ok(Socket::new(parts.io.into_inner(), parts.read_buf)))
     }
 }

@@ -17,6 +17,7 @@ mod packs;
 mod pieces;
 mod remote;
 mod sealed;
+mod share;
 mod sparse;
 mod stack;
 

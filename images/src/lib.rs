@@ -9,6 +9,7 @@ pub mod layer;
 pub mod oci;
 pub mod overlaybd;
 pub mod parallel;
+pub mod peers;
 pub mod repository;
 pub mod snapshot;
 pub mod store;

@@ -76,7 +76,7 @@ pub(crate) fn policy(request: &NewSandbox, default_timeout_s: u32, settings: &Se
         None => Retention::UnaskedSeconds(settings.auto_pause_retention_s.into()),
     };
     let timeout_s = first_timeout_s(request.timeout, default_timeout_s, settings)?;
-    Ok(Policy { on_deadline, auto_resume, timeout_s, retention, kept_at: None, doze: None })
+    Ok(Policy::new(on_deadline, auto_resume, timeout_s, retention))
 }
 
 pub(crate) fn retention(asked_s: Option<u64>) -> Result<Retention> {

@@ -1,8 +1,8 @@
 //! Forks, snapshots and rollbacks. A capture changes nothing in its source's row, so it takes no lock on the source.
 
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::join_all, stream};
 use hotbed_protocol::{
-    SandboxId, Secret, SnapshotId, api,
+    Error, ErrorKind, SandboxId, SnapshotId, api,
     node::{self, Capture, Child, Durability, SetDeadline, TakeSnapshot},
 };
 use jiff::SignedDuration;
@@ -12,42 +12,63 @@ use crate::{
     catalog::{self, DEFAULT_TAG, Publication},
     error::{ApiError, Result},
     lifecycle::failed,
-    sandbox::{Policy, Sandbox},
+    sandbox::Sandbox,
 };
 
+const SPILLED_AT_ONCE: usize = 16;
+
+/// What a fork cost its source, and each child.
+type Litter = (Capture, Vec<Result<Sandbox>>);
+
 impl Manager {
-    /// Each child succeeds or fails by itself. It has its parent's template, size, labels, policy and network.
-    pub(crate) async fn fork(
+    /// Each child succeeds or fails by itself. If they do not all fit on their parent's node, others take the rest.
+    pub(crate) async fn fork(&self, tenant: &str, id: &SandboxId, count: u32, lifetime_s: u32) -> Result<Litter> {
+        let parent = self.at_rest(tenant, id).await?;
+        if self.has_room_elsewhere(&parent) {
+            if self.fleet.takes_more(&parent.node) {
+                match self.fork_in_place(&parent, count, lifetime_s, true).await? {
+                    Err(error) if error.kind == ErrorKind::Full => {}
+                    forked => return forked.map_err(|error| failed(id, error)),
+                }
+            }
+            // A tenant with no seat left costs the source no capture.
+            drop(self.claim_new(tenant, &[SandboxId::random()]).await?);
+            match self.awake(&parent, None, || self.commit_copy(&parent)).await {
+                Ok(copy) => {
+                    let platform = self.roster.platform(&parent.node);
+                    let original = (&copy.snapshot, &parent.node, platform.as_deref());
+                    let children = Vec::from_iter((0..count).map(|_| self.start_copy(&parent, original, lifetime_s)));
+                    return Ok((copy.cost, stream::iter(children).buffered(SPILLED_AT_ONCE).collect().await));
+                }
+                Err(error) => tracing::warn!(sandbox = %id, "its fork cannot use other nodes: {error}"),
+            }
+        }
+        self.fork_in_place(&parent, count, lifetime_s, false).await?.map_err(|error| failed(id, error))
+    }
+
+    /// The inner error is the runner's.
+    async fn fork_in_place(
         &self,
-        tenant: &str,
-        id: &SandboxId,
+        parent: &Sandbox,
         count: u32,
         lifetime_s: u32,
-    ) -> Result<(Capture, Vec<Result<Sandbox>>)> {
-        let parent = self.owned(tenant, id).await?;
+        whole: bool,
+    ) -> Result<Result<Litter, Error>> {
         let ids: Vec<_> = (0..count).map(|_| SandboxId::random()).collect();
-        let claim = self.claim_new(tenant, &ids).await?;
-        let policy = Policy { timeout_s: lifetime_s, kept_at: None, doze: None, ..parent.policy };
-        let child = |id| Child { id, epoch: 1, lifetime_s, on_deadline: policy.on_deadline };
-        let fork =
-            node::Fork { epoch: parent.epoch, children: ids.into_iter().take(claim.seats()).map(child).collect() };
+        let claim = self.claim_new(&parent.tenant, &ids).await?;
+        let child = |id| Child { id, epoch: 1, lifetime_s, on_deadline: parent.policy.on_deadline };
+        let children = ids.into_iter().take(claim.seats()).map(child).collect();
+        let fork = node::Fork { epoch: parent.epoch, children, whole };
         // Until their rows exist, the locks keep a report from taking the children for strays. After a failure it does.
         let _changing = join_all(fork.children.iter().map(|child| self.changing.lock(&child.id))).await;
-        let (started_at, runner) = (catalog::now(), self.runner_of(&parent)?);
-        let forked = self.awake(&parent, None, || runner.fork(&fork)).await.map_err(|error| failed(id, error))?;
-        let children = fork.children.iter().zip(forked.children).map(|(child, started)| {
-            Ok(Sandbox {
-                id: child.id.clone(),
-                parent: Some(id.clone()),
-                epoch: child.epoch,
-                envd_token: parent.envd_token.as_ref().map(|_| Secret::random()),
-                network: parent.network.for_a_fork(),
-                status: started?,
-                policy,
-                started_at,
-                ..parent.clone()
-            })
-        });
+        let (started_at, runner) = (catalog::now(), self.runner_of(parent)?);
+        let forked = match self.awake(parent, None, || runner.fork(&fork)).await {
+            Ok(forked) => forked,
+            Err(error) => return Ok(Err(error)),
+        };
+        let children = fork.children.iter().zip(forked.children);
+        let children =
+            children.map(|(child, started)| Ok(parent.child(child.id.clone(), lifetime_s, started?, started_at)));
         let unseated = (claim.seats()..count as usize).map(|_| Err(claim.no_seat()));
         let children: Vec<Result<_>> = children.chain(unseated).collect();
         let started: Vec<_> = children.iter().flatten().collect();
@@ -56,10 +77,10 @@ impl Manager {
             return Err(error.into());
         }
         // The children got whatever rules the parent had at the capture, and their rows have those from before it.
-        if self.may_have_other_rules(&parent).await {
+        if self.may_have_other_rules(parent).await {
             join_all(started.iter().map(|child| self.resend_egress(child))).await;
         }
-        Ok((forked.capture, children))
+        Ok(Ok((forked.capture, children)))
     }
 
     pub(crate) async fn snapshot(
@@ -71,7 +92,7 @@ impl Manager {
         let asked = request.name.as_deref().filter(|asked| !asked.is_empty());
         let (name, tag) = asked.map(|asked| self.templates.shelf().new_name(tenant, asked)).transpose()?.unzip();
         let tag = tag.flatten().unwrap_or_else(|| DEFAULT_TAG.into());
-        let source = self.owned(tenant, id).await?;
+        let source = self.at_rest(tenant, id).await?;
         let take = TakeSnapshot {
             epoch: source.epoch,
             snapshot: SnapshotId::random(),
@@ -104,15 +125,17 @@ impl Manager {
                 "{reference:?} is not a snapshot of sandbox \"{id}\"; create a new sandbox from it instead"
             )));
         }
+        let sandbox = self.within_reach(sandbox).await;
         let (epoch, _seat) = (sandbox.epoch, self.claim_again(tenant, id).await?);
         let deadline =
             lifetime.map_or_else(|| self.wake_deadline(&sandbox), |span| admission::deadline(catalog::now(), span));
         let runner = self.runner_of(&sandbox)?;
+        self.stir(&sandbox).await?;
         // `NotFound` may be about the snapshot, so the runner's own words are kept.
         let mut status = runner.rollback(&node::Rollback { epoch, snapshot: build.snapshot.clone(), deadline }).await?;
         if lifetime.is_some() {
             status = runner.set_deadline(SetDeadline { epoch, deadline }).await.map_err(|error| failed(id, error))?;
         }
-        Ok(self.follow(sandbox, &status).await)
+        Ok(self.settle(sandbox, &status).await)
     }
 }

@@ -1,119 +1,95 @@
-//! The durable record, in SQL that SQLite and PostgreSQL both accept. Only [`Catalog::open`] knows which it is.
+//! The durable record, in SQL that SQLite and PostgreSQL both accept. Only what needs a cluster knows which it is.
 
 mod access_keys;
 mod activity;
 mod builds;
+mod checkpoints;
 mod functions;
 mod invocations;
+mod journal;
 mod keys;
+mod lease;
 mod lookup;
+mod moves;
+mod nodes;
+mod postgres;
 mod sandboxes;
 mod snapshots;
+mod sqlite;
 mod template;
 mod templates;
 mod tenants;
 #[cfg(test)]
 mod tests;
+mod transfer;
 
-use std::{
-    fs::{DirBuilder, OpenOptions},
-    os::unix::{
-        ffi::OsStrExt,
-        fs::{DirBuilderExt, OpenOptionsExt},
-    },
-    path::Path,
-    str::FromStr,
-};
+use std::{str::FromStr, sync::Arc};
 
-use hotbed_protocol::{
-    api::Quotas,
-    node::{Report, Resources},
-};
+use hotbed_protocol::{api::Quotas, node::Resources};
 use jiff::Timestamp;
-use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use sqlx::{
-    AnyPool, Error, Executor, Result, Row, SqlSafeStr,
-    any::{AnyPoolOptions, AnyRow},
+    AnyPool, Error, Result, Row, SqlSafeStr,
+    any::AnyRow,
     migrate::{Migration, MigrationType, Migrator},
-    query,
 };
 
+pub use self::transfer::move_catalog;
 pub(crate) use self::{
     builds::{Derivation, LogBatch},
+    checkpoints::Checkpoint,
     functions::{Function, Rollout, Version},
     invocations::{Claimed, Conclusion, NewInvocation, Stored},
     keys::Key,
+    lease::{Lease, Seen},
+    nodes::{NodeRecord, Standing},
+    postgres::check_url,
     sandboxes::{Filter, IdempotencyKey, Placement, Position},
     snapshots::Publication,
+    sqlite::check_not_left_behind,
     template::{Build, DEFAULT_TAG, Draft, Kind, Size, Tag, Template, Traits, Wish},
     templates::Spawns,
     tenants::Tenant,
 };
-use crate::OpenError;
 
 /// The tenant of whoever runs Hotbed. It owns the nodes, the built-in templates and the first key, and its
 /// keys manage the other tenants.
 pub(crate) const OPERATOR: &str = "default";
-const MIGRATIONS: [(&str, &str); 3] = [
+const MIGRATIONS: [(&str, &str); 4] = [
     ("catalog", include_str!("../migrations/0001_catalog.sql")),
     ("builds", include_str!("../migrations/0002_builds.sql")),
     ("functions", include_str!("../migrations/0003_functions.sql")),
+    ("cluster", include_str!("../migrations/0004_cluster.sql")),
 ];
-const SQLITE_SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON";
 
 #[derive(Clone)]
 pub(crate) struct Catalog {
-    /// SQLite has one writer, and makes the others poll. A pool of one queues them in order instead.
+    /// One connection, so that the changes which go through it come one after the other.
     writer: AnyPool,
+    /// For changes to sandboxes, which lock their rows. SQLite has one writer and makes others poll, so there it is the
+    /// same connection.
+    placers: AnyPool,
     readers: AnyPool,
+    /// Only one in PostgreSQL has it.
+    journal: Option<Arc<journal::Journal>>,
 }
 
 impl Catalog {
-    pub(crate) async fn open(path: &Path) -> Result<Self, OpenError> {
-        create_owner_only(path).map_err(|source| OpenError::File { path: path.into(), source })?;
-        sqlx::any::install_default_drivers();
-        let url = format!("sqlite:{}", percent_encode(path.as_os_str().as_bytes(), NON_ALPHANUMERIC));
-        let pool = |size| {
-            AnyPoolOptions::new()
-                .min_connections(size)
-                .max_connections(size)
-                .idle_timeout(None)
-                .max_lifetime(None)
-                .test_before_acquire(false)
-                .after_connect(|connection, _| {
-                    Box::pin(async move { connection.execute(SQLITE_SETUP).await.map(drop) })
-                })
-                .connect(&url)
-        };
-        let writer = pool(1).await?;
-        migrator(&MIGRATIONS).run(&writer).await?;
-        // A connection from before a migration would prepare its first statement for the old columns.
-        let catalog = Self { writer, readers: pool(4).await? };
-        for name in [OPERATOR, tenants::NOBODY] {
-            catalog.add_tenant(name, Quotas::default()).await?;
-        }
-        Ok(catalog)
+    /// Whether it is in PostgreSQL, and so outlives any one node.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.journal.is_some()
     }
 
     pub(crate) async fn close(&self) {
         self.readers.close().await;
+        self.placers.close().await;
         self.writer.close().await;
     }
 
-    pub(crate) async fn put_node(&self, report: &Report) -> Result<()> {
-        query(
-            "INSERT INTO nodes (id, tenant_id, address, vmm, emulated, created_at) VALUES ($1, $2, $3, $4, $5, $6)
-             ON CONFLICT (id) DO UPDATE SET address = $3, vmm = $4, emulated = $5",
-        )
-        .bind(report.node.as_str())
-        .bind(OPERATOR)
-        .bind(report.address.to_string())
-        .bind(&report.vmm)
-        .bind(i64::from(report.emulated))
-        .bind(now().as_microsecond())
-        .execute(&self.writer)
-        .await
-        .map(drop)
+    async fn with_first_tenants(self) -> Result<Self> {
+        for name in [OPERATOR, tenants::NOBODY] {
+            self.add_tenant(name, Quotas::default()).await?;
+        }
+        Ok(self)
     }
 }
 
@@ -136,14 +112,6 @@ pub(crate) fn stored(time: Timestamp) -> Timestamp {
 
 fn to_json(value: &impl serde::Serialize) -> Result<String> {
     serde_json::to_string(value).map_err(|error| Error::Encode(error.into()))
-}
-
-/// SQLite gives its other files the mode of this one.
-fn create_owner_only(path: &Path) -> std::io::Result<()> {
-    if let Some(dir) = path.parent() {
-        DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-    }
-    OpenOptions::new().create(true).append(true).mode(0o600).open(path).map(drop)
 }
 
 /// Reads the columns whose Rust type is narrower than their SQL type.

@@ -1,13 +1,13 @@
 //! Creates a sandbox: one commit and one call to a runner, side by side.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use axum::http::StatusCode;
 use hotbed_protocol::{
-    Error, ErrorKind, SandboxId, Secret,
+    Error, ErrorKind, SandboxId, Secret, SnapshotId,
     api::NewSandbox,
     guest::Identity,
-    node::{EndReason, Start, State, Status},
+    node::{EndReason, Labels, Start, Started, State, Status},
 };
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
@@ -20,12 +20,12 @@ use crate::{
     fleet::Choice,
     lifecycle,
     network::Network,
-    placement::Wanted,
+    placement::{Needs, Wanted},
     sandbox::{Policy, Sandbox},
 };
 
 /// How many runners a create asks before it gives up.
-const MAX_ATTEMPTS: usize = 8;
+pub(crate) const MAX_ATTEMPTS: usize = 8;
 
 /// A create that has passed [`admission`].
 pub(crate) struct Create {
@@ -104,10 +104,11 @@ impl Manager {
     async fn place(&self, create: &Create, key: Option<&IdempotencyKey>, launch: &Launch) -> Result<Created> {
         let (request, found) = (&create.request, &launch.found);
         let (mut refused, mut failure) = (Vec::new(), None::<ApiError>);
+        let needs = self.fleet.attainable(Needs { labels: launch.node_labels(), ..found.needs() });
         while refused.len() < MAX_ATTEMPTS {
             let id = SandboxId::random();
             let _seat = self.claim_new(&create.tenant, std::slice::from_ref(&id)).await?;
-            let Some(choice) = self.fleet.place(found.wanted(), &refused) else { break };
+            let Some(choice) = self.fleet.place(found.wanted(), needs, &refused) else { break };
             refused.push(choice.node.clone());
             let Some(build) = found.template.build_of(&choice.snapshot) else { continue };
             let attempt = match admission::check_size(request.cpu_count, request.memory_mb, build.resources) {
@@ -122,7 +123,10 @@ impl Manager {
             }
         }
         Err(failure.unwrap_or_else(|| {
-            if matches!(found.wanted(), Wanted::Held(_)) && self.fleet.can_start(Wanted::Builtin(found.template.name()))
+            if self.fleet.can_start(found.wanted()) {
+                ApiError::unavailable(needs.why_not(&request.template_id))
+            } else if matches!(found.wanted(), Wanted::Held(_))
+                && self.fleet.can_start(Wanted::Builtin(found.template.name()))
             {
                 ApiError::not_found(format!("build {} does not exist any more: no runner holds it", found.build.id))
             } else {
@@ -131,8 +135,7 @@ impl Manager {
         }))
     }
 
-    /// Tries one node. The inner error is that node's, and another may do better. Either way no row is left, so a VM
-    /// that did start is a stray in the node's next report.
+    /// Tries one node. The inner error is that node's.
     async fn start(
         &self,
         id: SandboxId,
@@ -154,6 +157,7 @@ impl Manager {
             parent: None,
             snapshot: build.snapshot.clone(),
             node: choice.node.clone(),
+            node_labels: launch.node_labels().clone(),
             epoch: 1,
             resources: build.resources,
             default_user: build.default_user.clone(),
@@ -166,46 +170,69 @@ impl Manager {
             status: Status { revision: 0, state: State::Running { deadline } },
             end_reason: None,
         };
-        let identity = Identity {
-            sandbox_id: sandbox.id.clone(),
-            template_id: template_id.to_owned(),
-            env: create.request.env_vars.clone().unwrap_or_default(),
-            default_user: build.default_user.clone(),
-            default_workdir: build.default_workdir.clone(),
-        };
-        let start = Start {
-            epoch: sandbox.epoch,
-            snapshot: build.snapshot.clone(),
-            identity,
-            deadline,
-            on_deadline: create.policy.on_deadline,
-            egress: create.network.outbound.egress.clone(),
-            auto_resume: create.policy.auto_resume,
-        };
-
-        let _changing = self.changing.lock(&sandbox.id).await;
-        let _starting = self.starting.lock(&sandbox.id).await;
-        let runner = self.runners.at(choice.address, &sandbox.id, sandbox.epoch);
-        let (started, stored) = tokio::join!(runner.start(&start), self.catalog.add_sandbox(&sandbox, key));
-        if let Err(error) = stored {
-            // If this fails too, the next report finds the stray.
-            let _ = runner.kill().await;
-            return Err(error.into());
-        }
-        match started {
+        let env = create.request.env_vars.clone().unwrap_or_default();
+        Ok(match self.begin(&sandbox, &build.snapshot, env, key, choice.address).await? {
             Ok(started) => {
                 self.templates.count_spawn(&template.id, &create.tenant, now);
                 if launch.shown_as.is_some() {
                     self.templates.count_spawn(template_id, &create.tenant, now);
                 }
                 self.pool_book.lock().use_up(&launch.found, &create.tenant, 1);
-                Ok(Ok(Created { sandbox, warm: Some(started.warm) }))
+                Ok(Created { sandbox, warm: Some(started.warm) })
             }
-            Err(error) => {
-                self.catalog.forget_sandbox(&sandbox.id).await?;
-                Ok(Err(refusal(error, template)))
-            }
+            Err(error) => Err(refusal(error, template)),
+        })
+    }
+
+    /// Stores a new sandbox while its node starts it. The inner error is that node's, and another may do better. Either
+    /// way no row is left, so a VM that did start is a stray in the node's next report.
+    pub(crate) async fn begin(
+        &self,
+        sandbox: &Sandbox,
+        snapshot: &SnapshotId,
+        env: BTreeMap<String, String>,
+        key: Option<&IdempotencyKey>,
+        address: SocketAddr,
+    ) -> Result<Result<Started, Error>> {
+        let identity = Identity {
+            sandbox_id: sandbox.id.clone(),
+            template_id: sandbox.template_id.clone(),
+            env,
+            default_user: sandbox.default_user.clone(),
+            default_workdir: sandbox.default_workdir.clone(),
+        };
+        let start = Start {
+            epoch: sandbox.epoch,
+            snapshot: snapshot.clone(),
+            identity,
+            deadline: sandbox.end_at(),
+            on_deadline: sandbox.policy.on_deadline,
+            egress: sandbox.network.outbound.egress.clone(),
+            auto_resume: sandbox.policy.auto_resume,
+        };
+        let _changing = self.changing.lock(&sandbox.id).await;
+        let _starting = self.starting.lock(&sandbox.id).await;
+        let runner = self.runners.at(address, &sandbox.id, sandbox.epoch);
+        let (started, stored) = tokio::join!(runner.start(&start), self.catalog.add_sandbox(sandbox, key));
+        if let Err(error) = stored {
+            // If this fails too, the next report finds the stray.
+            let _ = runner.kill().await;
+            return Err(error.into());
         }
+        if let Err(error) = &started {
+            if matches!(error.kind, ErrorKind::Full | ErrorKind::Unavailable) {
+                self.fleet.pass_over(&sandbox.node);
+            }
+            self.catalog.forget_sandbox(&sandbox.id).await?;
+        }
+        Ok(started)
+    }
+}
+
+impl Launch {
+    /// A template's other sizes run where it does.
+    fn node_labels(&self) -> &Labels {
+        &self.shown_as.as_ref().unwrap_or(&self.found).template.node_labels
     }
 }
 

@@ -42,6 +42,7 @@ impl Sandbox {
     pub(crate) fn owed_deadline(&self) -> Option<Timestamp> {
         let deadline = match &self.status.state {
             State::Running { deadline } => Some(*deadline),
+            State::Paused(_) if self.policy.moving.is_some() => return self.policy.moving,
             State::Paused(pause) if pause.cause == PauseCause::MemoryExhausted => {
                 return Some(admission::deadline(catalog::now(), pause.left));
             }
@@ -68,7 +69,8 @@ impl Manager {
         let sandbox = self.refreshed(self.routable(&sandbox.id).await?).await?;
         if sandbox.pause().is_some() {
             let deadline = sandbox.owed_deadline().ok_or(refusal)?;
-            self.resume(sandbox, deadline, true, None).await?;
+            // The call is bound to this placement.
+            self.resume_in_place(sandbox, deadline, true, None).await?;
         }
         drop(lock);
         call().await

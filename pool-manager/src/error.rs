@@ -129,7 +129,17 @@ impl From<sqlx::Error> for ApiError {
 }
 
 pub(crate) fn catalog_failed(error: sqlx::Error) -> Error {
-    Error::new(ErrorKind::Internal, format!("the catalog failed: {error}"))
+    // PostgreSQL's codes for a lost connection, a server that stops or starts, and a character that it cannot store.
+    let code =
+        error.as_database_error().and_then(|error| error.code()).filter(|code| code.len() == 5).unwrap_or_default();
+    let is_away = matches!(error, sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed);
+    if is_away || code.starts_with("08") || code.starts_with("57P") {
+        Error::new(ErrorKind::Unavailable, format!("the catalog cannot be reached: {error}"))
+    } else if code == "22021" {
+        Error::new(ErrorKind::Invalid, "the request holds a NUL character")
+    } else {
+        Error::new(ErrorKind::Internal, format!("the catalog failed: {error}"))
+    }
 }
 
 impl IntoResponse for ApiError {

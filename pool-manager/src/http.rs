@@ -3,6 +3,7 @@
 mod builds;
 mod caller;
 mod capture;
+mod cluster;
 mod extract;
 mod functions;
 mod internal;

@@ -50,6 +50,8 @@ impl Keys {
         match keys.find(secret.expose().as_bytes()) {
             Some(known) if &*known.tenant != OPERATOR => return Err(OpenError::TenantsKey(file.into())),
             Some(known) if known.created_by.is_none() => {}
+            // Its successor is in another pool manager's directory.
+            None if catalog.is_shared() && catalog.is_retired(&hash(secret.expose().as_bytes())).await? => {}
             _ => keys.replace_owner(catalog, &secret).await?,
         }
         Ok(keys)

@@ -7,9 +7,12 @@ mod admission;
 mod builds;
 mod capture;
 mod catalog;
+mod checkpoints;
+mod copies;
 mod create;
 mod doze;
 mod error;
+mod evacuation;
 mod fleet;
 mod functions;
 mod http;
@@ -17,13 +20,18 @@ mod kept;
 mod keys;
 mod lifecycle;
 mod locks;
+mod member;
+mod moves;
 mod network;
+mod nodes;
 mod pause;
+mod peers;
 mod placement;
 mod pools;
 mod quota;
 mod reconcile;
 mod removal;
+mod roster;
 mod runners;
 mod sandbox;
 mod settings;
@@ -32,9 +40,14 @@ mod tenants;
 #[cfg(test)]
 mod tests;
 
-use std::{io, path::Path, sync::Arc, time::Duration};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
-use axum::serve::ListenerExt;
+use hotbed_link::{Link, Listener};
 use hotbed_protocol::{SandboxId, Secret, SnapshotId};
 use parking_lot::Mutex;
 use tokio::{net::TcpListener, sync::Notify};
@@ -42,23 +55,46 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use crate::{
     builds::BuildSettings,
+    catalog::move_catalog,
     error::OpenError,
     kept::{SECRET_KEY_FILE, kept_secret},
     settings::Settings,
 };
 use crate::{
-    builds::Builds, catalog::Catalog, fleet::Fleet, functions::Functions, keys::Keys, locks::Locks, quota::StoredBytes,
-    runners::Runners, templates::Templates, tenants::Tenants,
+    builds::Builds, catalog::Catalog, fleet::Fleet, functions::Functions, keys::Keys, locks::Locks, member::Member,
+    quota::StoredBytes, roster::Roster, runners::Runners, templates::Templates, tenants::Tenants,
 };
 
 /// The file in the data directory that holds the owner's copy of the API key.
 pub const API_KEY_FILE: &str = "api-key";
-const CATALOG_FILE: &str = "catalog.db";
 /// How long a stop waits for the calls that are under way.
 const STOP_GRACE: Duration = Duration::from_secs(5);
 
 /// The role that serves the public API and decides where sandboxes run.
-pub struct PoolManager(Arc<Manager>);
+pub struct PoolManager(Role);
+
+enum Role {
+    Alone(Arc<Manager>, Link),
+    /// One of those that share a catalog in PostgreSQL.
+    Member(Box<Member>),
+}
+
+/// What a pool manager is given.
+#[derive(Debug, Clone)]
+pub struct Setup {
+    /// The `[pool_manager]` settings.
+    pub settings: Settings,
+    /// The `[builds]` settings.
+    pub builds: BuildSettings,
+    /// Where it keeps its files.
+    pub data_dir: PathBuf,
+    /// What the roles show each other.
+    pub cluster_token: Secret,
+    /// What encrypts functions' secrets.
+    pub secret_key: Secret,
+    /// How it talks to other roles.
+    pub link: Link,
+}
 
 /// What every request shares.
 struct Manager {
@@ -72,6 +108,9 @@ struct Manager {
     builds: Builds,
     functions: Functions,
     pool_book: Mutex<pools::Book>,
+    peers: Mutex<peers::Peers>,
+    pace: Mutex<reconcile::Pace>,
+    roster: Roster,
     fleet: Fleet,
     runners: Runners,
     /// Held for each change to a sandbox.
@@ -107,18 +146,50 @@ impl PoolManager {
         cluster_token: Secret,
         secret_key: Secret,
     ) -> Result<Self, OpenError> {
-        settings.check().and(builds.check()).map_err(OpenError::Settings)?;
-        let catalog = Catalog::open(&data_dir.join(CATALOG_FILE)).await?;
-        let manager = Manager {
+        let link = Link::default();
+        Self::open_as(Setup { settings, builds, data_dir: data_dir.into(), cluster_token, secret_key, link }).await
+    }
+
+    /// Opens the catalog that `setup` names. One in PostgreSQL is only looked at, until it is this pool manager's turn.
+    pub async fn open_as(setup: Setup) -> Result<Self, OpenError> {
+        setup.settings.check().and(setup.builds.check()).map_err(OpenError::Settings)?;
+        Ok(Self(match setup.settings.database_url.clone() {
+            Some(url) => Role::Member(Box::new(Member::open(setup, url).await?)),
+            None => Role::Alone(Manager::open(&setup, Catalog::open(&setup.data_dir).await?).await?, setup.link),
+        }))
+    }
+
+    /// Serves edges and runners until `stop` is cancelled.
+    pub async fn serve(self, listener: TcpListener, stop: CancellationToken) -> io::Result<()> {
+        match self.0 {
+            Role::Alone(manager, link) => {
+                let serving = axum::serve(Listener::new(listener, link), http::router(manager.clone()));
+                manager
+                    .run_until(serving.with_graceful_shutdown(stop.clone().cancelled_owned()).into_future(), &stop)
+                    .await
+            }
+            Role::Member(member) => member.serve(listener, stop).await,
+        }
+    }
+}
+
+impl Manager {
+    /// Nobody else may be using the catalog.
+    async fn open(setup: &Setup, catalog: Catalog) -> Result<Arc<Self>, OpenError> {
+        let Setup { settings, builds, data_dir, cluster_token, secret_key, link } = setup.clone();
+        let manager = Self {
             keys: Keys::open(&catalog, &data_dir.join(API_KEY_FILE)).await?,
             tenants: Tenants::open(&catalog).await?,
             stored: StoredBytes::default(),
             templates: Templates::open(catalog.clone()).await?,
-            builds: Builds::open(builds, data_dir, &cluster_token)?,
+            builds: Builds::open(builds, &data_dir, &cluster_token)?,
             functions: Functions::open(catalog.clone(), secret_key).await?,
             pool_book: Mutex::default(),
+            peers: Mutex::default(),
+            pace: Mutex::default(),
             doomed: Notify::new(),
-            runners: Runners::new(cluster_token.clone())?,
+            runners: Runners::new(cluster_token.clone(), link)?,
+            roster: Roster::new(catalog.nodes().await?),
             fleet: Fleet::default(),
             changing: Locks::default(),
             starting: Locks::default(),
@@ -130,34 +201,42 @@ impl PoolManager {
             cluster_token,
             catalog,
         };
+        manager.roster.closed().iter().for_each(|node| manager.fleet.set_open(node, false));
         manager.fail_interrupted_builds().await?;
         manager.take_up_functions().await?;
-        Ok(Self(Arc::new(manager)))
+        Ok(Arc::new(manager))
     }
 
-    /// Serves edges and runners until `stop` is cancelled.
-    pub async fn serve(self, listener: TcpListener, stop: CancellationToken) -> io::Result<()> {
-        let manager = self.0;
-        let listener = listener.tap_io(|stream| {
-            // It fails only on a connection that is already broken.
-            let _ = stream.set_nodelay(true);
-        });
+    /// Does the chores until `stop`, and then gives `serving` and the changes that are under way a moment to end.
+    async fn run_until(
+        self: &Arc<Self>,
+        serving: impl Future<Output = io::Result<()>>,
+        stop: &CancellationToken,
+    ) -> io::Result<()> {
         let serving = async {
-            let router = http::router(manager.clone());
-            axum::serve(listener, router).with_graceful_shutdown(stop.clone().cancelled_owned()).await?;
-            manager.tasks.close();
-            manager.tasks.wait().await;
-            if let Err(error) = manager.templates.store_spawns().await {
+            serving.await?;
+            self.tasks.close();
+            self.tasks.wait().await;
+            if let Err(error) = self.templates.store_spawns().await {
                 tracing::warn!("cannot store the templates' counts: {error}");
             }
-            manager.catalog.close().await;
+            self.catalog.close().await;
             Ok(())
         };
         let tidying = async {
-            let chores = async { tokio::join!(manager.keep_tidy(), manager.keep_removing(), manager.keep_invoking()) };
-            stop.run_until_cancelled(chores).await;
-            manager.functions.stopping.cancel();
-            manager.builds.jobs.stop();
+            let chores = async {
+                tokio::join!(
+                    self.keep_tidy(),
+                    self.keep_removing(),
+                    self.keep_invoking(),
+                    self.keep_clearing(),
+                    self.keep_settling(),
+                    self.keep_checkpointing()
+                )
+            };
+            stop.run_until_cancelled(Box::pin(chores)).await;
+            self.functions.stopping.cancel();
+            self.builds.jobs.stop();
             tokio::time::sleep(STOP_GRACE).await;
         };
         tokio::select! {

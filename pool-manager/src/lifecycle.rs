@@ -39,6 +39,12 @@ impl Manager {
         }
     }
 
+    /// The same, once a move that is under way has ended.
+    pub(crate) async fn at_rest(&self, tenant: &str, id: &SandboxId) -> Result<Sandbox> {
+        let sandbox = self.owned(tenant, id).await?;
+        if sandbox.policy.moving.is_some() { Ok(self.hold(tenant, id).await?.1) } else { Ok(sandbox) }
+    }
+
     /// The same, with its lock.
     pub(crate) async fn hold(&self, tenant: &str, id: &SandboxId) -> Result<(Held<'_, SandboxId>, Sandbox)> {
         let changing = self.turn(tenant, id).await?;
@@ -113,13 +119,20 @@ impl Manager {
     /// Works without the runner too: once the row has ended there is no route, and the VM or the pause is a stray.
     pub(crate) async fn kill(&self, tenant: &str, id: &SandboxId) -> Result<()> {
         // A change that hangs must not keep its sandbox alive. Nothing that it stores later can undo an ending.
-        let _changing = tokio::time::timeout(KILL_PATIENCE, self.turn(tenant, id)).await;
-        let sandbox = self.owned(tenant, id).await?;
-        let ending = [sandbox.ended(EndReason::Killed)];
-        let end = || self.catalog.end(&ending, catalog::now());
-        let ((), stored) = tokio::join!(self.stop(&sandbox), end());
-        // On a full disk, the runner has just made room.
-        Ok(if stored.is_err() { end().await } else { stored }?)
+        let changing = tokio::time::timeout(KILL_PATIENCE, self.turn(tenant, id)).await;
+        let mut living = Some(self.owned(tenant, id).await?);
+        while let Some(sandbox) = living.take() {
+            let ending = [sandbox.ended(EndReason::Killed)];
+            let end = || self.catalog.end(&ending, catalog::now());
+            let ((), stored) = tokio::join!(self.stop(&sandbox), end());
+            // On a full disk, the runner has just made room.
+            if stored.is_err() { end().await } else { stored }?;
+            // The change that hangs may be a move, which has just ended that placement.
+            if changing.is_err() {
+                living = self.catalog.sandbox(id).await?.filter(|now| now.epoch > sandbox.epoch);
+            }
+        }
+        Ok(())
     }
 
     /// Tells the runner of a sandbox whose row ends.

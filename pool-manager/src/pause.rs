@@ -47,7 +47,9 @@ impl Manager {
                 Some(sandbox) => (sandbox, Ok(())),
                 None => {
                     // Its deadline may have come first. The caller has asked for the pause all the same.
-                    let sandbox = self.set_policy(&sandbox, |policy| policy.kept_at = Some(catalog::now())).await?;
+                    let sandbox = self
+                        .set_policy(&sandbox, |policy| (policy.kept_at, policy.moving) = (Some(catalog::now()), None))
+                        .await?;
                     (sandbox, Err(ApiError::new(StatusCode::CONFLICT, format!("sandbox \"{id}\" is already paused"))))
                 }
             },
@@ -87,7 +89,8 @@ impl Manager {
 
     /// The running sandbox, and whether this call resumed it.
     pub(crate) async fn revive(&self, tenant: &str, id: &SandboxId, how: Revival) -> Result<(Sandbox, bool)> {
-        let (_changing, mut sandbox) = self.hold(tenant, id).await?;
+        let (_changing, sandbox) = self.hold(tenant, id).await?;
+        let mut sandbox = self.within_reach(sandbox).await;
         if how.only_if_paused || how.lifetime.is_zero() {
             sandbox = self.refreshed(sandbox).await.map_err(|error| failed(id, error))?;
             match sandbox.pause() {
@@ -122,10 +125,10 @@ impl Manager {
     /// Resumes a sandbox for a request that the edge has admitted. Those who come second find it running.
     pub(crate) async fn wake(&self, id: &SandboxId) -> Result<Sandbox, Error> {
         let _changing = self.changing.lock(id).await;
-        let sandbox = self.refreshed(self.routable(id).await?).await?;
+        let sandbox = self.refreshed(self.within_reach(self.routable(id).await?).await).await?;
         match sandbox.pause() {
             None => Ok(sandbox),
-            Some(pause) if pause.memory && sandbox.policy.auto_resume => {
+            Some(pause) if pause.memory && (sandbox.policy.auto_resume || sandbox.policy.moving.is_some()) => {
                 // The answer may go to anyone who knows the sandbox's address, so it tells nothing about the tenant.
                 let refused = |error: ApiError| match error.status {
                     StatusCode::TOO_MANY_REQUESTS => {
@@ -156,6 +159,7 @@ impl Manager {
         self.set_policy(&sandbox, change).await.map(drop)
     }
 
+    /// One that does not fit its node is tried on another. The caller holds its lock.
     pub(crate) async fn resume(
         &self,
         sandbox: Sandbox,
@@ -163,9 +167,27 @@ impl Manager {
         memory: bool,
         on_deadline: Option<OnDeadline>,
     ) -> Result<(Sandbox, bool), Error> {
+        let full = match self.resume_in_place(sandbox.clone(), deadline, memory, on_deadline).await {
+            Err(error) if error.kind == ErrorKind::Full && self.has_room_elsewhere(&sandbox) => error,
+            done => return done,
+        };
+        self.fleet.pass_over(&sandbox.node);
+        let moved = Box::pin(self.commit_and_relocate(&sandbox)).await.map_err(|_| full)?;
+        self.resume_in_place(moved, deadline, memory, on_deadline).await
+    }
+
+    pub(crate) async fn resume_in_place(
+        &self,
+        sandbox: Sandbox,
+        deadline: Timestamp,
+        memory: bool,
+        on_deadline: Option<OnDeadline>,
+    ) -> Result<(Sandbox, bool), Error> {
         let resume = node::Resume { epoch: sandbox.epoch, deadline, memory, on_deadline };
-        let resumed = self.runner_of(&sandbox)?.resume(resume).await?;
-        Ok((self.follow(sandbox, &resumed.status).await, resumed.was_paused))
+        let runner = self.runner_of(&sandbox)?;
+        self.stir(&sandbox).await?;
+        let resumed = runner.resume(resume).await?;
+        Ok((self.settle(sandbox, &resumed.status).await, resumed.was_paused))
     }
 
     pub(crate) fn wake_deadline(&self, sandbox: &Sandbox) -> Timestamp {

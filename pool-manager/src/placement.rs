@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hotbed_protocol::{NodeId, SnapshotId};
+use hotbed_protocol::{NodeId, SnapshotId, node::Labels};
 
 /// A node that has not reported for this long gets no new sandbox.
 pub(crate) const SILENCE: Duration = Duration::from_secs(15);
@@ -16,6 +16,10 @@ pub(crate) const SILENCE: Duration = Duration::from_secs(15);
 pub(crate) struct Node {
     pub(crate) id: NodeId,
     pub(crate) address: SocketAddr,
+    pub(crate) platform: Option<String>,
+    pub(crate) labels: Labels,
+    /// False while it is cordoned or draining.
+    pub(crate) is_open: bool,
     pub(crate) max_sandboxes: u32,
     /// How many more sandboxes it admits.
     pub(crate) headroom: u32,
@@ -35,6 +39,42 @@ pub(crate) enum Wanted<'a> {
     Held(&'a SnapshotId),
     /// One that its maker has before any report names it, and that any node can fetch once it is committed.
     Stored { id: &'a SnapshotId, maker: &'a NodeId, committed: bool },
+}
+
+impl<'a> Wanted<'a> {
+    /// A built-in template's name, or a snapshot's id.
+    pub(crate) fn key(self) -> &'a str {
+        match self {
+            Self::Builtin(name) => name,
+            Self::Held(id) | Self::Stored { id, .. } => id.as_str(),
+        }
+    }
+}
+
+/// What a node must be like.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Needs<'a> {
+    /// That of the node where the memory was captured, if there is any.
+    pub(crate) platform: Option<&'a str>,
+    pub(crate) labels: &'a Labels,
+}
+
+impl Needs<'_> {
+    pub(crate) const NONE: Needs<'static> = Needs { platform: None, labels: &Labels::new() };
+
+    /// Whether a node may be given such a thing. One that does not tell its platform is asked.
+    pub(crate) fn are_met_by(&self, node: &Node) -> bool {
+        node.is_open
+            && self.platform.zip(node.platform.as_deref()).is_none_or(|(needed, has)| needed == has)
+            && self.labels.iter().all(|(name, value)| node.labels.get(name) == Some(value))
+    }
+
+    /// Why none of the nodes that could start a template may.
+    pub(crate) fn why_not(&self, template: &str) -> String {
+        let labels = Vec::from_iter(self.labels.iter().map(|(name, value)| format!("{name}={value}"))).join(", ");
+        let or = if labels.is_empty() { labels } else { format!(", or lacks one of the labels {labels}") };
+        format!("template {template:?} cannot start: each node that could run it is cordoned{or}")
+    }
 }
 
 /// A node that can start what is wanted.
@@ -83,28 +123,28 @@ pub(crate) fn choose<'a>(
     })
 }
 
-/// One node's even share of a pool of `size`, but no more than it could hand out. The nodes that have the snapshot at
-/// hand share it. If none has, one is to fetch it.
-pub(crate) fn pool_target<'a>(
-    nodes: impl IntoIterator<Item = &'a Node>,
-    wanted: Wanted<'a>,
-    size: u32,
-    node: &NodeId,
-    now: Instant,
-) -> u32 {
-    let (mut sharers, others): (Vec<_>, Vec<_>) = offers(nodes, wanted, now).partition(|offer| offer.warm.is_some());
-    if sharers.is_empty() {
-        sharers.extend(others.into_iter().max_by_key(|offer| (offer.is_maker, &offer.node.id)));
-    }
-    let (mut holders, mut rank, mut most) = (0, 0, 0);
-    for Offer { node: holder, .. } in sharers {
-        holders += 1;
-        rank += u32::from(&holder.id < node);
-        if &holder.id == node {
-            most = holder.max_sandboxes;
+/// The nodes that share a pool, in order, each with the most sandboxes that it runs.
+pub(crate) struct Sharers(Vec<(NodeId, u32)>);
+
+impl Sharers {
+    /// Those that have the snapshot at hand. If none has, one is to fetch it.
+    pub(crate) fn of<'a>(nodes: impl IntoIterator<Item = &'a Node>, wanted: Wanted<'a>, now: Instant) -> Self {
+        let (mut sharers, others): (Vec<_>, Vec<_>) =
+            offers(nodes, wanted, now).partition(|offer| offer.warm.is_some());
+        if sharers.is_empty() {
+            sharers.extend(others.into_iter().max_by_key(|offer| (offer.is_maker, &offer.node.id)));
         }
+        let mut sharers = Vec::from_iter(sharers.iter().map(|offer| (offer.node.id.clone(), offer.node.max_sandboxes)));
+        sharers.sort_unstable();
+        Self(sharers)
     }
-    if most == 0 { 0 } else { (size / holders + u32::from(rank < size % holders)).min(most) }
+
+    /// One node's even share of a pool of `size`, but no more than it could hand out.
+    pub(crate) fn share(&self, size: u32, node: &NodeId) -> u32 {
+        let Ok(rank) = self.0.binary_search_by(|(id, _)| id.cmp(node)) else { return 0 };
+        let count = self.0.len() as u32;
+        (size / count + u32::from((rank as u32) < size % count)).min(self.0[rank].1)
+    }
 }
 
 #[cfg(test)]
@@ -118,6 +158,9 @@ mod tests {
         Node {
             id: name.parse().unwrap(),
             address: "127.0.0.1:1".parse().unwrap(),
+            platform: None,
+            labels: Labels::new(),
+            is_open: true,
             max_sandboxes: 10,
             headroom,
             snapshots: [(id.clone(), warm)].into(),
@@ -141,6 +184,23 @@ mod tests {
     }
 
     #[test]
+    fn a_node_must_be_open_and_have_the_platform_and_every_label() {
+        let labels = |pairs: &[(&str, &str)]| pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        let fit =
+            Node { platform: Some("p".into()), labels: labels(&[("gpu", "a"), ("zone", "1")]), ..node("n", 1, 0) };
+        let needs = Needs { platform: Some("p"), labels: &labels(&[("gpu", "a")]) };
+        assert!(needs.are_met_by(&fit) && Needs::NONE.are_met_by(&fit));
+        for unfit in [
+            Node { is_open: false, ..fit.clone() },
+            Node { platform: Some("q".into()), ..fit.clone() },
+            Node { labels: labels(&[("gpu", "b")]), ..fit.clone() },
+            Node { labels: Labels::new(), ..fit.clone() },
+        ] {
+            assert!(!needs.are_met_by(&unfit), "{unfit:?}");
+        }
+    }
+
+    #[test]
     fn a_pinned_build_goes_only_where_its_snapshot_is() {
         let nodes = [node("a", 9, 9), node("b", 1, 0)];
         assert_eq!(order(&nodes, Wanted::Held(&"baseofb".parse().unwrap()), Instant::now()), ["b"]);
@@ -153,7 +213,7 @@ mod tests {
         let stored = |id, committed| Wanted::Stored { id, maker: &nodes[1].id, committed };
         assert_eq!(order(&nodes, stored(&held, true), now), ["holder", "maker", "other"]);
         assert_eq!(order(&nodes, stored(&held, false), now), ["holder", "maker"]);
-        let shares = |id| nodes.each_ref().map(|node| pool_target(&nodes, stored(id, true), 3, &node.id, now));
+        let shares = |id| nodes.each_ref().map(|node| Sharers::of(&nodes, stored(id, true), now).share(3, &node.id));
         assert_eq!((shares(&held), shares(&evicted)), ([0, 0, 3], [0, 3, 0]));
     }
 
@@ -162,14 +222,14 @@ mod tests {
         let later = Instant::now() + 2 * SILENCE;
         let nodes = [node("silent", 9, 9), Node { heard_at: later, ..node("talking", 1, 0) }];
         assert_eq!(order(&nodes, BASE, later), ["talking"]);
-        assert_eq!(nodes.each_ref().map(|node| pool_target(&nodes, BASE, 6, &node.id, later)), [0, 6]);
+        assert_eq!(nodes.each_ref().map(|node| Sharers::of(&nodes, BASE, later).share(6, &node.id)), [0, 6]);
     }
 
     #[test]
     fn shares_add_up_to_the_pool_until_the_nodes_could_not_hand_them_out() {
         let nodes = [node("c", 1, 0), node("a", 1, 0), node("b", 1, 0)];
         for size in 0..40 {
-            let shares = nodes.each_ref().map(|node| pool_target(&nodes, BASE, size, &node.id, node.heard_at));
+            let shares = nodes.each_ref().map(|node| Sharers::of(&nodes, BASE, node.heard_at).share(size, &node.id));
             assert_eq!(shares.iter().sum::<u32>(), size.min(30));
             assert!(shares.iter().max().unwrap() - shares.iter().min().unwrap() <= 1, "{shares:?}");
         }

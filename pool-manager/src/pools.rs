@@ -68,7 +68,8 @@ impl Manager {
         let builtin =
             report.snapshots.iter().filter(|held| held.builtin.is_some()).filter_map(|held| shelf.holding(&held.id));
         let in_use = self.pool_book.lock().snapshots(Some(node));
-        let pools = Vec::from_iter(builtin.chain(self.pools_among(&in_use)));
+        let is_open = self.fleet.takes_more(node);
+        let pools = Vec::from_iter(builtin.chain(self.pools_among(&in_use)).filter(|_| is_open));
 
         let (mut seats, mut wants) = (Seats(self, HashMap::new()), Vec::new());
         for pool in &pools {
@@ -79,11 +80,12 @@ impl Manager {
             for (tenant, left) in reservations {
                 all += seats.take(&tenant, left).await?;
             }
-            let [minimum, all] = [least, all].map(|size| self.fleet.pool_target(pool.wanted(), size, node));
+            let [minimum, all] =
+                [least, all].map(|size| self.fleet.pool_target(pool.wanted(), pool.needs(), size, node));
             let (demand, mib) = self.pool_book.lock().demand(node, &pool.build.snapshot, now);
             wants.push(Want { minimum, reserved: all.saturating_sub(minimum), demand, mib });
         }
-        let nodes = self.fleet.reporting().len().max(1) as u32;
+        let nodes = self.pool_book.lock().node_count().max(1);
         for (pool, want) in pools.iter().zip(&mut wants) {
             let (assured, demand) =
                 (want.minimum + want.reserved, want.demand.min(self.bounds(pool).most).min(report.max_sandboxes));

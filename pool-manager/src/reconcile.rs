@@ -3,10 +3,12 @@
 //! A report is old by the time it is read, and changes go on meanwhile. So a difference is only a suspicion, which is
 //! checked again under the sandbox's lock. A sandbox whose lock is taken waits for the next report.
 
+mod pace;
+
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use hotbed_protocol::{
@@ -15,9 +17,10 @@ use hotbed_protocol::{
 };
 use jiff::SignedDuration;
 
+pub(crate) use self::pace::Pace;
 use crate::{
     Manager,
-    catalog::{self, DEFAULT_TAG, Placement},
+    catalog::{self, DEFAULT_TAG, NodeRecord, Placement},
     lifecycle,
     placement::Wanted,
     sandbox::{Sandbox, is_news},
@@ -33,22 +36,23 @@ const TIDY_INTERVAL: Duration = Duration::from_secs(60);
 impl Manager {
     /// Writes nothing if the report holds nothing new.
     pub(crate) async fn hear(self: &Arc<Self>, report: &Report) -> sqlx::Result<Orders> {
-        let has_moved = self.fleet.address(&report.node) != Ok(report.address);
-        if has_moved {
-            self.catalog.put_node(report).await?;
+        let record = NodeRecord::from(report);
+        let has_moved =
+            self.fleet.address(&report.node) != Ok(report.address) || !self.fleet.is_reporting(&report.node);
+        if !self.roster.has(&record) {
+            self.catalog.put_node(&record).await?;
         }
         self.adopt_builtins(report).await?;
         let reconciled = async {
-            let placements = self.catalog.placements_on(&report.node).await?;
-            self.stored.hear(report, &placements);
-            self.follow_report(report, &placements).await?;
-            self.end_missing(report, &placements).await?;
-            Ok::<_, sqlx::Error>((self.strays(report, &placements).await?, self.follow_snapshots(report).await?))
+            let is_due = has_moved || self.pace.lock().is_due(report, Instant::now());
+            let strays = if is_due { self.compare(report).await? } else { Vec::new() };
+            Ok::<_, sqlx::Error>((strays, self.follow_snapshots(report).await?))
         };
         let reconciled = reconciled.await;
         // After that, so that a node which restarted turns healthy only once its sandboxes read as they are. And even
         // if that failed, so that on a full disk they can still be reached and deleted.
         self.fleet.hear(report);
+        self.roster.hear(record, report, Instant::now());
         self.functions.hear(report);
         if has_moved {
             self.functions.changes.note(None);
@@ -56,7 +60,20 @@ impl Manager {
         self.dispatch_builds();
         let (strays, deleted_snapshots) = reconciled?;
         let (pools, plans) = (self.pool_targets(report).await?, self.plans_for(report).await?);
-        Ok(Orders { pools, strays, deleted_snapshots, plans })
+        // A new holder of the lease would otherwise tell the first who reports that it is alone.
+        let peers = self.peers.lock().hear(report, Instant::now()).filter(|_| self.roster.is_first_round_over());
+        Ok(Orders { pools, strays, deleted_snapshots, plans, peers })
+    }
+
+    /// Brings a node's rows up to date, and gives its strays.
+    async fn compare(self: &Arc<Self>, report: &Report) -> sqlx::Result<Vec<Placed>> {
+        let placements = self.catalog.placements_on(&report.node).await?;
+        self.stored.hear(report, &placements);
+        self.follow_report(report, &placements).await?;
+        self.end_missing(report, &placements).await?;
+        let strays = self.strays(report, &placements).await?;
+        self.pace.lock().note(report, Instant::now());
+        Ok(strays)
     }
 
     /// A new snapshot becomes the default build. A known one does only if no runner has the default, or two runners
@@ -174,6 +191,10 @@ impl Manager {
         for held in report.sandboxes.iter().filter(|held| !placed.contains(&(&held.id, held.epoch))) {
             let Some(_lock) = self.changing.try_lock(&held.id) else { continue };
             let is_stray = match self.catalog.sandbox(&held.id).await? {
+                // A move whose commit seemed to fail may still be made. A write waits for it, where a read does not.
+                Some(row) if row.end_reason.is_none() && row.epoch < held.epoch => {
+                    !self.catalog.update(&[(&row.id, row.epoch)], |_| ()).await?.is_empty()
+                }
                 Some(row) => row.end_reason.is_some() || row.node != report.node || row.epoch != held.epoch,
                 None => matches!(held.status.state, State::Running { .. }),
             };
@@ -206,8 +227,9 @@ impl Manager {
         self.catalog.end(&Vec::from_iter(overdue.map(expired)), now).await?;
         self.tidy_builds(now).await?;
         self.tidy_functions(now).await?;
+        self.tidy_checkpoints(now).await?;
         // A silent node has yet to learn what was deleted, so its rows stay.
-        for node in self.fleet.reporting() {
+        for node in self.fleet.reporting().into_iter().chain(self.roster.removed()) {
             self.catalog.prune(&node, now - RETENTION).await?;
         }
         Ok(())

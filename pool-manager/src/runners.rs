@@ -2,13 +2,14 @@
 
 use std::{collections::VecDeque, net::SocketAddr, time::Duration};
 
+use hotbed_link::Link;
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, Metric, SandboxId, Secret, SnapshotId,
     function::{CALLS_PATH, Call, Fault, Outcome},
     network::Egress,
     node::{
-        BUILDS_PATH, BuildEvent, BuildOrder, Epoch, Fork, Forked, Pause, Resume, Resumed, Rollback, SetDeadline,
-        SetEgress, SnapshotTaken, Start, Started, Status, TakeSnapshot, Wait,
+        Arrive, BUILDS_PATH, BuildEvent, BuildOrder, Epoch, Fork, Forked, Pause, Remains, Resume, Resumed, Rollback,
+        SetDeadline, SetEgress, SnapshotTaken, Start, Started, Status, TakeSnapshot, Wait,
     },
 };
 use reqwest::{Client, Method, RequestBuilder, Response};
@@ -25,6 +26,7 @@ const MAX_EVENT_BYTES: usize = 1 << 20;
 
 pub(crate) struct Runners {
     client: Client,
+    link: Link,
     cluster_token: Secret,
 }
 
@@ -44,9 +46,9 @@ pub(crate) struct Events {
 }
 
 impl Runners {
-    pub(crate) fn new(cluster_token: Secret) -> reqwest::Result<Self> {
-        let client = Client::builder().no_proxy().tcp_nodelay(true).pool_idle_timeout(None).pool_max_idle_per_host(32);
-        Ok(Self { client: client.connect_timeout(CONNECT_TIMEOUT).timeout(CALL_TIMEOUT).build()?, cluster_token })
+    pub(crate) fn new(cluster_token: Secret, link: Link) -> reqwest::Result<Self> {
+        let client = link.client().pool_idle_timeout(None).pool_max_idle_per_host(32);
+        Ok(Self { client: client.connect_timeout(CONNECT_TIMEOUT).timeout(CALL_TIMEOUT).build()?, link, cluster_token })
     }
 
     pub(crate) fn at<'a>(&'a self, address: SocketAddr, id: &'a SandboxId, epoch: Epoch) -> Remote<'a> {
@@ -54,7 +56,12 @@ impl Runners {
     }
 
     pub(crate) async fn delete_snapshot(&self, address: SocketAddr, id: &SnapshotId) -> Result<(), Error> {
-        let request = self.request(Method::DELETE, format!("http://{address}/v1/snapshots/{id}"));
+        let request = self.request(Method::DELETE, address, &format!("/v1/snapshots/{id}"));
+        send(address, request.timeout(REMOVAL_TIMEOUT)).await.map(drop)
+    }
+
+    pub(crate) async fn clear_remains(&self, address: SocketAddr, remains: &Remains) -> Result<(), Error> {
+        let request = self.request(Method::POST, address, "/v1/remains").json(remains);
         send(address, request.timeout(REMOVAL_TIMEOUT)).await.map(drop)
     }
 
@@ -65,13 +72,13 @@ impl Runners {
         order: &BuildOrder,
         limit: Duration,
     ) -> Result<Events, Error> {
-        let request = self.request(Method::POST, format!("http://{address}{BUILDS_PATH}")).json(order);
+        let request = self.request(Method::POST, address, BUILDS_PATH).json(order);
         let response = send(address, request.timeout(limit + CALL_TIMEOUT)).await?;
         Ok(Events { address, response, unread: VecDeque::new() })
     }
 
     pub(crate) async fn call(&self, address: SocketAddr, call: &Call) -> Outcome {
-        let request = self.request(Method::POST, format!("http://{address}{CALLS_PATH}")).json(call);
+        let request = self.request(Method::POST, address, CALLS_PATH).json(call);
         let outcome = async { request.timeout(call.plan.patience()).send().await?.error_for_status()?.json().await };
         outcome.await.unwrap_or_else(|error: reqwest::Error| {
             let is_unsent = error.is_connect() || error.is_status();
@@ -79,8 +86,8 @@ impl Runners {
         })
     }
 
-    fn request(&self, method: Method, url: String) -> RequestBuilder {
-        self.client.request(method, url).bearer_auth(self.cluster_token.expose())
+    fn request(&self, method: Method, address: SocketAddr, path: &str) -> RequestBuilder {
+        self.client.request(method, self.link.origin(address) + path).bearer_auth(self.cluster_token.expose())
     }
 }
 
@@ -150,6 +157,10 @@ impl Remote<'_> {
         self.read(self.request(Method::POST, "/rollback").json(rollback)).await
     }
 
+    pub(crate) async fn arrive(&self, arrive: Arrive) -> Result<Status, Error> {
+        self.read(self.request(Method::POST, "/arrival").json(&arrive)).await
+    }
+
     pub(crate) async fn metrics(&self) -> Result<Vec<Metric>, Error> {
         self.read(self.request(Method::GET, "/metrics")).await
     }
@@ -159,7 +170,7 @@ impl Remote<'_> {
     }
 
     fn request(&self, method: Method, rest: &str) -> RequestBuilder {
-        self.runners.request(method, format!("http://{}/v1/sandboxes/{}{rest}", self.address, self.id))
+        self.runners.request(method, self.address, &format!("/v1/sandboxes/{}{rest}", self.id))
     }
 
     async fn read<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, Error> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use hotbed_protocol::{
     NodeId, SandboxId, Secret, SnapshotId,
-    node::{EndReason, Ended, Epoch, OnDeadline, PauseCause, Paused, Resources, State, Status},
+    node::{Durability, EndReason, Ended, Epoch, Labels, OnDeadline, PauseCause, Paused, Resources, State, Status},
 };
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -21,6 +21,8 @@ pub(crate) struct Sandbox {
     pub(crate) parent: Option<SandboxId>,
     pub(crate) snapshot: SnapshotId,
     pub(crate) node: NodeId,
+    /// What its node must have.
+    pub(crate) node_labels: Labels,
     pub(crate) epoch: Epoch,
     pub(crate) resources: Resources,
     pub(crate) default_user: String,
@@ -46,6 +48,22 @@ pub(crate) struct Policy {
     /// When a client last asked for its pause to be kept.
     pub(crate) kept_at: Option<Timestamp>,
     pub(crate) doze: Option<Amendment>,
+    /// Whether it may have run since its status was stored.
+    #[serde(default)]
+    pub(crate) stirred: bool,
+    /// Set while it is paused only to move: the deadline with which it is to run again.
+    #[serde(default)]
+    pub(crate) moving: Option<Timestamp>,
+}
+
+impl Policy {
+    pub(crate) fn new(on_deadline: OnDeadline, auto_resume: bool, timeout_s: u32, retention: Retention) -> Self {
+        Self { on_deadline, auto_resume, timeout_s, retention, kept_at: None, doze: None, stirred: false, moving: None }
+    }
+
+    pub(crate) fn is_unsettled(&self) -> bool {
+        self.stirred || self.moving.is_some()
+    }
 }
 
 /// How long a pause is kept.
@@ -67,17 +85,45 @@ impl Sandbox {
         }
     }
 
+    /// To its owner, a sandbox that moves is running.
+    pub(crate) fn shown_pause(&self) -> Option<&Paused> {
+        self.pause().filter(|_| self.policy.moving.is_none())
+    }
+
+    /// Whether the repository has all that it has ever done, and its node will not run it unasked.
+    pub(crate) fn is_all_committed(&self) -> bool {
+        let is_safe = |pause: &Paused| pause.durability == Durability::Committed && !is_resumed_by_its_node(pause);
+        !self.policy.stirred && self.pause().is_some_and(is_safe)
+    }
+
+    /// A copy on its node, with its template, size, labels, policy and network, and with tokens of its own.
+    pub(crate) fn child(&self, id: SandboxId, timeout_s: u32, status: Status, started_at: Timestamp) -> Self {
+        let Policy { on_deadline, auto_resume, retention, .. } = self.policy;
+        Self {
+            id,
+            parent: Some(self.id.clone()),
+            epoch: 1,
+            envd_token: self.envd_token.as_ref().map(|_| Secret::random()),
+            network: self.network.for_a_fork(),
+            policy: Policy::new(on_deadline, auto_resume, timeout_s, retention),
+            status,
+            started_at,
+            end_reason: None,
+            ..self.clone()
+        }
+    }
+
     /// Its deadline, or when it was paused.
     pub(crate) fn end_at(&self) -> Timestamp {
         match &self.status.state {
             State::Running { deadline } => *deadline,
-            State::Paused(pause) => self.doze_deadline().unwrap_or(pause.at),
+            State::Paused(pause) => self.policy.moving.or(self.doze_deadline()).unwrap_or(pause.at),
         }
     }
 
     /// When its pause is deleted.
     pub(crate) fn expires_at(&self) -> Option<Timestamp> {
-        let pause = self.pause().filter(|pause| !is_resumed_by_its_node(pause))?;
+        let pause = self.shown_pause().filter(|pause| !is_resumed_by_its_node(pause))?;
         let (since, unasked) = match self.doze_deadline() {
             Some(deadline) if self.policy.on_deadline == OnDeadline::Kill => return Some(deadline),
             Some(deadline) => (deadline, true),
@@ -95,7 +141,7 @@ impl Sandbox {
 
     /// Until when it counts against its tenant's quota. One that will run again without a client's asking keeps its seat.
     pub(crate) fn seated_until(&self) -> Option<Timestamp> {
-        match self.pause() {
+        match self.shown_pause() {
             Some(pause) if !is_resumed_by_its_node(pause) => self.doze_deadline(),
             _ => Some(self.gone_at().unwrap_or(Timestamp::MAX)),
         }

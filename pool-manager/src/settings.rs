@@ -5,8 +5,11 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
 };
 
+use hotbed_protocol::Secret;
 use hotbed_sizing::MAX_DEMAND;
 use serde::{Deserialize, Serialize};
+
+use crate::{catalog::check_url, placement::SILENCE};
 
 /// The most warm VMs that a template can have.
 pub(crate) const MAX_POOL_SIZE: u32 = 10_000;
@@ -17,6 +20,12 @@ pub(crate) const MAX_POOL_SIZE: u32 = 10_000;
 pub struct Settings {
     /// Where it serves edges and runners.
     pub listen: SocketAddr,
+    /// The PostgreSQL database that has the catalog. Unset, that is a file in the data directory.
+    pub database_url: Option<Secret>,
+    /// After how many seconds of silence another pool manager takes over.
+    pub lease_s: u32,
+    /// After how many seconds of silence a node is given up, if the catalog is in PostgreSQL.
+    pub lost_after_s: u32,
     /// The domain that clients are told to reach guest ports under. Unset, they use their own `E2B_DOMAIN`.
     pub domain: Option<String>,
     /// The fewest warm VMs of `base`, unless it has a size of its own. With 0, only a pool that has a size exists.
@@ -37,6 +46,9 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             listen: (Ipv4Addr::LOCALHOST, 9090).into(),
+            database_url: None,
+            lease_s: 6,
+            lost_after_s: 120,
             domain: None,
             pool_size: 4,
             pool_sizes: BTreeMap::new(),
@@ -51,6 +63,13 @@ impl Default for Settings {
 impl Settings {
     /// Says what is wrong, if a value is out of range.
     pub fn check(&self) -> Result<(), String> {
+        self.database_url.iter().try_for_each(check_url)?;
+        if !(2..=60).contains(&self.lease_s) {
+            return Err("pool_manager.lease_s must be from 2 to 60".into());
+        }
+        if u64::from(self.lost_after_s) < SILENCE.as_secs() {
+            return Err(format!("pool_manager.lost_after_s must be at least {}", SILENCE.as_secs()));
+        }
         if self.max_timeout_s == 0 {
             return Err("pool_manager.max_timeout_s must be at least 1".into());
         }

@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 use hotbed_protocol::{
     SnapshotId,
     api::{AssignedTags, BASE_TEMPLATE},
-    node::{Durability, HeldSnapshot, Report},
+    node::{Durability, HeldSnapshot, Labels, Report},
 };
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -83,6 +83,10 @@ impl Templates {
 
     pub(crate) async fn set_public(&self, id: &str, public: bool) -> sqlx::Result<()> {
         self.change(id, self.catalog.set_public(id, public)).await
+    }
+
+    pub(crate) async fn set_node_labels(&self, id: &str, labels: &Labels) -> sqlx::Result<()> {
+        self.change(id, self.catalog.set_node_labels(id, labels)).await
     }
 
     pub(crate) async fn follow_snapshot(

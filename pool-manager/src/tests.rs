@@ -2,7 +2,9 @@
 
 mod builds;
 mod capture;
+mod cluster;
 mod cold;
+pub(crate) mod database;
 mod doze;
 mod functions;
 mod isolation;
@@ -74,7 +76,7 @@ async fn only_the_placed_node_at_the_placed_epoch_can_end_a_sandbox() {
 }
 
 #[tokio::test]
-async fn a_report_with_nothing_new_writes_nothing() {
+async fn a_report_with_nothing_new_writes_nothing_to_the_file() {
     let rig = Rig::new().await;
     let runners = [rig.runner().await, rig.runner().await];
     rig.create().await;

@@ -6,6 +6,7 @@
 
 mod build;
 mod capture;
+mod cluster;
 mod function;
 mod network;
 mod sandbox;
@@ -20,6 +21,7 @@ pub use self::{
         NewColdSandbox, NewTemplate, OpenedBuild, StartBuild, UploadLink,
     },
     capture::{Fork, ForkResult, NewSnapshot, Pause, Resume, Rollback, SetRetention, Snapshot},
+    cluster::{Checkpoints, Node, NodeLabels, NodeStatus, Recover, SetCheckpoints},
     function::{
         AccessKey, Attempt, ChangeFunction, Deploy, Figures, Function, FunctionLogLine, FunctionLogs, FunctionMetrics,
         FunctionSettings, Invocation, InvocationStatus, Isolate, NewAccessKey, ProgramSpec, RollBackFunction, Schedule,
@@ -49,6 +51,8 @@ pub const POOL_HEADER: &str = "hotbed-pool";
 pub const STOPPED_HEADER: &str = "hotbed-stopped-us";
 /// The reply header of a fork or a snapshot that says how many bytes of memory were written.
 pub const MEMORY_BYTES_HEADER: &str = "hotbed-memory-bytes";
+/// The reply header of a recovery that says when its checkpoint was taken.
+pub const CHECKPOINT_HEADER: &str = "hotbed-checkpoint-at";
 /// The reply header that tells a client whether to repeat a failed call.
 pub const SHOULD_RETRY_HEADER: &str = "should-retry";
 /// The `error_code` of a call that came too fast. Nothing was done, and there is room again within a second.

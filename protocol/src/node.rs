@@ -20,6 +20,8 @@
 //! | runner | `POST /v1/sandboxes/{id}/fork` | [`Fork`] | [`Forked`] |
 //! | runner | `POST /v1/sandboxes/{id}/snapshots` | [`TakeSnapshot`] | [`SnapshotTaken`] |
 //! | runner | `POST /v1/sandboxes/{id}/rollback` | [`Rollback`] | [`Status`] |
+//! | runner | `POST /v1/sandboxes/{id}/arrival` | [`Arrive`] | [`Status`], once the repository has the pause under its new epoch |
+//! | runner | `POST /v1/remains` | [`Remains`] | 204, once the repository has lost them |
 //! | runner | `GET /v1/sandboxes/{id}/metrics` | | a list of [`Metric`](crate::Metric) |
 //! | runner | `GET /v1/sandboxes/{id}/logs` | | a list of [`LogEntry`](crate::LogEntry) |
 //! | runner | `GET /v1/sandboxes/{id}/usage` | | [`Usage`] |
@@ -29,7 +31,7 @@
 //! | runner | `GET /v1/memory` | | [`NodeMemory`] |
 //!
 //! The runner decides whether a sandbox runs or is paused, and the catalog follows. A paused sandbox keeps its
-//! placement. A call that needs it running fails with `Paused`, and one with another epoch fails with `Conflict`.
+//! placement until it arrives elsewhere. A call that needs it running fails with `Paused`, and one with another epoch fails with `Conflict`.
 
 mod build;
 mod capture;
@@ -43,7 +45,8 @@ pub use build::{
     FINAL_STEP, ImageSource, MAX_DRIVES, Step, UPLOADS_PATH,
 };
 pub use capture::{
-    Capture, Child, Fork, Forked, MAX_CHILDREN, Pause, Resume, Resumed, Rollback, SnapshotTaken, TakeSnapshot, Wait,
+    Arrive, Capture, Child, Fork, Forked, MAX_CHILDREN, Pause, Remains, Resume, Resumed, Rollback, SnapshotTaken,
+    TakeSnapshot, Wait,
 };
 use jiff::Timestamp;
 pub use memory::{BareVms, MAX_BARE_VMS, NodeMemory, Pressure};
@@ -65,6 +68,24 @@ pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Counts a sandbox's placements, from 1. Anything that carries an older epoch is refused.
 pub type Epoch = u32;
+
+/// What an operator says of a node, or what a template asks of one.
+pub type Labels = BTreeMap<String, String>;
+
+/// Says what is wrong with labels, if anything is.
+pub fn check_labels(labels: &Labels) -> Result<(), String> {
+    let is_plain = |text: &&String| {
+        (1..=63).contains(&text.len())
+            && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte))
+    };
+    match labels.iter().flat_map(|(name, value)| [name, value]).find(|text| !is_plain(text)) {
+        Some(text) => {
+            Err(format!("has {text:?}; a name or a value is 1 to 63 letters, digits, \"-\", \"_\", \".\" and \"/\""))
+        }
+        None if labels.len() > 32 => Err(format!("has {} labels, and the limit is 32", labels.len())),
+        None => Ok(()),
+    }
+}
 
 /// The size of a guest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,6 +123,24 @@ pub struct Report {
     /// The versions of functions that it has instances or requests of.
     #[serde(default)]
     pub services: Vec<HeldService>,
+    /// Memory that was captured on one node runs on those that say the same here.
+    #[serde(default)]
+    pub platform: Option<String>,
+    /// Its `runner.labels`.
+    #[serde(default)]
+    pub labels: Labels,
+    /// If it shares chunks with peers: the [`Members::digest`] of those that it knows, or 0.
+    #[serde(default)]
+    pub peers: Option<u64>,
+}
+
+/// The runners that share chunks with each other.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Members {
+    /// The same for the same addresses.
+    pub digest: u64,
+    /// Where each listens.
+    pub addresses: Vec<SocketAddr>,
 }
 
 /// What the sizes of a runner's pools depend on.
@@ -211,6 +250,9 @@ pub struct Orders {
     /// The plan of each reported service that still exists, and of each that must have instances.
     #[serde(default)]
     pub plans: Vec<Plan>,
+    /// Its peers, if it shares chunks and they are not those that it knows.
+    #[serde(default)]
+    pub peers: Option<Members>,
 }
 
 /// Starts a sandbox from a warm VM, or else by restoring the snapshot. Fails with `Full` if the node has no room.

@@ -7,6 +7,7 @@
 //! | pool manager | `GET /internal/v1/routes/{id}` | | [`Route`] |
 //! | pool manager | `POST /internal/v1/routes/{id}/wake` | | [`Route`], once it runs. `Paused` if a request may not wake it |
 //! | pool manager | `POST /internal/v1/routes/by-signature` | [`SignedUrl`] | [`Route`] |
+//! | pool manager | `POST /internal/v1/routes/changes` | The last reply's [`Cursor`], or null | [`RouteChanges`] |
 //! | runner | `GET /v1/sandboxes/{id}/ports/{port}?epoch=N&localhost=BOOL` with `Upgrade: hotbed-tunnel` | | 101 |
 //!
 //! After the 101, the connection is a plain byte stream to the guest's port, and closes when the sandbox ends, pauses
@@ -88,8 +89,35 @@ pub struct Route {
     pub auto_resume: bool,
     /// Whether it was paused when the route was given. Only its runner knows whether it is now.
     pub paused: bool,
+    /// Whether it is paused only to move to another node. A wake then waits until it has.
+    #[serde(default)]
+    pub moving: bool,
     /// What holds for its other ports.
     pub ingress: Ingress,
+}
+
+/// How far an edge has followed the routes of a cluster.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cursor {
+    /// Differs for each holder of the lease.
+    pub term: i64,
+    /// How many of its changes the edge has had.
+    pub seen: u64,
+    /// While all routes are being listed, the last id so far.
+    pub listed: Option<String>,
+}
+
+/// What has happened to the routes of a cluster since a [`Cursor`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RouteChanges {
+    /// Where to go on. Null if there is no cluster.
+    pub cursor: Option<Cursor>,
+    /// Whether this begins a list of all routes, since the cursor was of no use.
+    pub anew: bool,
+    /// Those that are new or have changed.
+    pub routes: Vec<Route>,
+    /// The sandboxes that have none any more.
+    pub gone: Vec<SandboxId>,
 }
 
 /// The parts of a `/files` request that a signature covers, and the signature.

@@ -13,8 +13,8 @@ use axum::{
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, Metric, SandboxId, Secret, SnapshotId, guest,
     node::{
-        Baseline, Epoch, Fork, Forked, Pause, Resume, Resumed, Rollback, SetDeadline, SetEgress, SnapshotTaken, Start,
-        Started, Status, TakeSnapshot, Usage, Wait,
+        Arrive, Baseline, Epoch, Fork, Forked, Pause, Remains, Resume, Resumed, Rollback, SetDeadline, SetEgress,
+        SnapshotTaken, Start, Started, Status, TakeSnapshot, Usage, Wait,
     },
 };
 use serde::Deserialize;
@@ -32,6 +32,8 @@ pub(crate) fn router(node: Arc<Node>, token: Secret) -> Router {
         .route("/v1/sandboxes/{id}/fork", post(fork))
         .route("/v1/sandboxes/{id}/snapshots", post(take_snapshot))
         .route("/v1/sandboxes/{id}/rollback", post(roll_back))
+        .route("/v1/sandboxes/{id}/arrival", post(arrive))
+        .route("/v1/remains", post(clear_remains))
         .route("/v1/sandboxes/{id}/usage", get(usage))
         .route("/v1/snapshots/{id}", delete(delete_snapshot))
         .route("/v1/sandboxes/{id}/metrics", get(metrics))
@@ -139,6 +141,17 @@ async fn roll_back(State(node): Shared, Path(id): Id, Json(request): Json<Rollba
     })?;
     working_set::fetch_ahead(&node.launcher.store, &snapshot);
     Ok(Json(sandbox.roll_back(snapshot.image().await?, request.deadline).await?))
+}
+
+async fn arrive(State(node): Shared, Path(id): Id, Json(arrive): Json<Arrive>) -> Answer<Status> {
+    // It goes on if the caller gives up, or its entry would be left with no task.
+    let arrived = tokio::spawn(node.arrive(id, arrive)).await;
+    Ok(Json(arrived.map_err(|error| Error::from_cause(ErrorKind::Internal, &error))??))
+}
+
+async fn clear_remains(State(node): Shared, Json(remains): Json<Remains>) -> Result<StatusCode, Failure> {
+    node.clear_remains(remains).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 async fn delete_snapshot(State(node): Shared, Path(id): Path<SnapshotId>) -> Result<StatusCode, Failure> {

@@ -29,7 +29,9 @@ impl Node {
         let admit = |_| self.admit(source.resources, Arrival::New).map_err(Error::from);
         let seats: Vec<_> = (0..fork.children.len()).map(admit).collect();
         // The source is not stopped for nothing.
-        if let Some(Err(full)) = seats.first().filter(|_| seats.iter().all(Result::is_err)) {
+        if let Some(full) = seats.iter().find_map(|seat| seat.as_ref().err())
+            && (fork.whole || seats.iter().all(Result::is_err))
+        {
             return Err(full.clone());
         }
         let Captured { image, cost, facts } = source.capture(true).await?;

@@ -19,7 +19,7 @@ use crate::{
     Error, ExportChoice, Settings, VmmChoice, confine,
     vmm::{
         Version, Vmm,
-        firecracker::{self, Firecracker, release::PINNED},
+        firecracker::{self, Firecracker, cpu::CpuTemplate, release::PINNED},
         qemu::{self, Qemu},
     },
 };
@@ -28,6 +28,8 @@ use crate::{
 pub(crate) struct Host {
     pub(crate) vmm: Arc<dyn Vmm>,
     pub(crate) emulated: bool,
+    /// The CPU as guests see it.
+    pub(crate) cpu: String,
     pub(crate) transport: Transport,
     vmm_reason: String,
     transport_reason: String,
@@ -38,15 +40,21 @@ impl Host {
     pub(crate) async fn probe(settings: &Settings, cache: &Path, progress: &dyn Progress) -> Result<Self, Error> {
         let (emulated, vmm_reason) = choose_emulation(settings.vmm, kvm())?;
         let (transport, transport_reason) = choose_transport(settings.disk_export, Path::new(UBLK_CONTROL).exists())?;
+        let cpu_template = settings.cpu_template.as_deref().map(CpuTemplate::read).transpose()?;
+        let vendor = field("/proc/cpuinfo", "vendor_id").unwrap_or_default();
+        let cpu = cpu_template.as_ref().map_or_else(cpu_model, |template| template.shown(&vendor));
         let vmm: Arc<dyn Vmm> = match (emulated, &settings.firecracker) {
+            (true, _) if cpu_template.is_some() => {
+                return Err(Error::Setting("runner.cpu_template needs Firecracker, and this node runs QEMU".into()));
+            }
             (true, _) => Arc::new(find_qemu(settings)?),
-            (false, Some(program)) => Arc::new(find_firecracker(program)?),
+            (false, Some(program)) => Arc::new(Firecracker { cpu_template, ..find_firecracker(program)? }),
             (false, None) => {
                 let program = PINNED.install(&settings.firecracker_releases, cache, progress).await?;
-                Arc::new(find_firecracker(&program)?)
+                Arc::new(Firecracker { cpu_template, ..find_firecracker(&program)? })
             }
         };
-        Ok(Self { vmm, emulated, transport, vmm_reason, transport_reason })
+        Ok(Self { vmm, emulated, cpu, transport, vmm_reason, transport_reason })
     }
 
     /// The VMM's name and version.
@@ -106,7 +114,7 @@ pub(crate) fn lacks(problem: impl Into<String>, fix: impl Into<String>) -> Error
     Error::Host { problem: problem.into(), fix: fix.into() }
 }
 
-pub(crate) fn cpu_model() -> String {
+fn cpu_model() -> String {
     let [name, family, model] =
         ["model name", "cpu family", "model"].map(|key| field("/proc/cpuinfo", key).unwrap_or_default());
     format!("{name} (family {family}, model {model})")
@@ -199,7 +207,7 @@ fn find_firecracker(program: &Path) -> Result<Firecracker, Error> {
         [found.with_file_name(twin), found.with_file_name("jailer")].into_iter().find(|it| *it != found && it.exists());
     let jailer = jailer.ok_or_else(|| lacks(format!("there is no jailer beside {}", found.display()), fix))?;
     let program = found.canonicalize().context("find", &found)?;
-    Ok(Firecracker { version: version_from(&program, firecracker::OLDEST, fix)?, program, jailer })
+    Ok(Firecracker { version: version_from(&program, firecracker::OLDEST, fix)?, program, jailer, cpu_template: None })
 }
 
 fn version_from(program: &Path, oldest: Version, fix: &str) -> Result<Version, Error> {

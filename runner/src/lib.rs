@@ -2,6 +2,7 @@
 
 mod admission;
 mod api;
+mod arrival;
 mod base;
 mod baseline;
 mod branch;
@@ -16,6 +17,7 @@ mod library;
 mod lines;
 mod net;
 mod node;
+mod peers;
 mod pool;
 mod pressure;
 mod process;

@@ -23,7 +23,10 @@ use hotbed_images::{
     snapshot::{Purpose, SnapshotDir},
     store::Layout,
 };
-use hotbed_protocol::{LayerId, NodeId, SandboxId, SnapshotId, node::Durability};
+use hotbed_protocol::{
+    LayerId, NodeId, SandboxId, SnapshotId,
+    node::{Durability, Epoch},
+};
 use parking_lot::Mutex;
 
 use self::remote::Remote;
@@ -41,12 +44,19 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Key {
     Snapshot(SnapshotId),
+    /// See [`Key::pause`].
     Pause(SandboxId),
     /// A disk as a step of a build left it, by a hash of all that led to it.
     Step(SnapshotId),
 }
 
 impl Key {
+    /// Each placement has an entry of its own, so a node that a sandbox has left can neither replace nor remove the pause
+    /// that counts. No random id has a zero in it.
+    pub(crate) fn pause(id: &SandboxId, epoch: Epoch) -> Self {
+        Self::Pause(format!("{id}0{epoch}").parse().ok().filter(|_| epoch > 1).unwrap_or_else(|| id.clone()))
+    }
+
     fn at(shelf: Shelf, id: SnapshotId) -> Self {
         match shelf {
             Shelf::Snapshots => Self::Snapshot(id),

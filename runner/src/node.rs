@@ -13,7 +13,7 @@ use std::{
 use hotbed_images::snapshot::Purpose;
 use hotbed_protocol::{
     Error, ErrorKind, NodeId, SandboxId, SnapshotId,
-    node::{EndReason, Ended, Epoch, HeldSandbox, HeldSnapshot, Orders, Report, Start, Started},
+    node::{EndReason, Ended, Epoch, HeldSandbox, HeldSnapshot, Labels, Orders, Report, Start, Started},
 };
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -28,15 +28,18 @@ use crate::{
     function::Functions,
     host::Host,
     library::{Key, Library, Stored},
+    peers::Peers,
     pool::Pool,
     sandbox::{self, Beginning, Facts, Handle, Source, not_found},
-    vm::Launcher,
+    vm::{Launcher, needs},
     working_set,
 };
 
 pub(crate) struct Node {
     pub(crate) id: NodeId,
     pub(crate) address: SocketAddr,
+    pub(crate) labels: Labels,
+    pub(crate) peers: Peers,
     pub(crate) host: Host,
     pub(crate) admission: Arc<Admission>,
     pub(crate) launcher: Arc<Launcher>,
@@ -134,7 +137,10 @@ impl Node {
     pub(crate) fn sandbox(&self, id: &SandboxId, epoch: Option<Epoch>) -> Result<Handle, Error> {
         let Some(handle) = self.sandboxes.lock().live.get(id).cloned() else {
             let damaged = |damage| Error::new(ErrorKind::Internal, format!("its pause cannot be read: {damage}"));
-            return Err(self.library.damage(&Key::Pause(id.clone())).map_or_else(|| not_found(id), damaged));
+            return Err(self
+                .library
+                .damage(&Key::pause(id, epoch.unwrap_or(1)))
+                .map_or_else(|| not_found(id), damaged));
         };
         match epoch.filter(|&epoch| epoch != handle.epoch) {
             Some(epoch) => {
@@ -145,7 +151,7 @@ impl Node {
     }
 
     pub(crate) async fn kill(&self, id: &SandboxId, epoch: Epoch) -> Result<(), Error> {
-        let pause = Key::Pause(id.clone());
+        let pause = Key::pause(id, epoch);
         match self.sandbox(id, Some(epoch)) {
             Ok(sandbox) => sandbox.kill().await,
             Err(_) if self.library.damage(&pause).is_some() => self.library.discard(pause).await?,
@@ -189,7 +195,7 @@ impl Node {
             epoch: handle.epoch,
             status: handle.status(),
             egress_digest: handle.egress_digest(),
-            stored_bytes: self.library.stored_bytes(&Key::Pause(id.clone())),
+            stored_bytes: self.library.stored_bytes(&Key::pause(id, handle.epoch)),
         };
         Report {
             node: self.id.clone(),
@@ -202,6 +208,9 @@ impl Node {
             ended: sandboxes.ended.clone(),
             pools,
             services,
+            platform: Some(needs(&self.launcher.platform(&[]))),
+            labels: self.labels.clone(),
+            peers: self.peers.digest(&self.launcher.store),
         }
     }
 
@@ -223,6 +232,7 @@ impl Node {
                 drop(handle.kill());
             }
         }
+        self.peers.obey(&self.launcher.store, orders.peers.as_ref()).await;
         for id in &orders.deleted_snapshots {
             if let Err(error) = self.discard_snapshot(id).await {
                 tracing::warn!(snapshot = %id, "cannot delete it: {error}");

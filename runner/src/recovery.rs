@@ -19,7 +19,7 @@ use crate::{
 /// Where a note was found.
 enum Place {
     Vm(PathBuf),
-    Pause(Arc<Stored>),
+    Pause(Key, Arc<Stored>),
 }
 
 /// A sandbox that was paused only because its node stopped, and the time that it had left.
@@ -39,18 +39,18 @@ pub(crate) async fn recover(node: &Arc<Node>) -> Result<Vec<Interrupted>, Error>
         if let (Key::Pause(id), Purpose::Pause(note)) = (&key, &stored.purpose) {
             let unreadable =
                 |error| Error::Unsupported(format!("the pause of sandbox {id} is not understood: {error}"));
-            found.push((serde_json::from_value(note.clone()).map_err(unreadable)?, Place::Pause(stored)));
+            found.push((serde_json::from_value(note.clone()).map_err(unreadable)?, Place::Pause(key.clone(), stored)));
         }
     }
 
     // Of two notes with one revision, the pause on disk is the further step.
-    found.sort_by_key(|(note, place)| (note.revision, matches!(place, Place::Pause(_))));
+    found.sort_by_key(|(note, place)| (note.revision, matches!(place, Place::Pause(..))));
     let mut latest: HashMap<SandboxId, (Note, Place)> = HashMap::new();
     for (note, place) in found {
         let id = note.facts.identity.sandbox_id.clone();
-        match latest.insert(id.clone(), (note, place)) {
+        match latest.insert(id, (note, place)) {
             Some((_, Place::Vm(dir))) => unwanted.push(dir),
-            Some((_, Place::Pause(_))) => node.library.discard(Key::Pause(id)).await?,
+            Some((_, Place::Pause(key, _))) => node.library.discard(key).await?,
             None => {}
         }
     }
@@ -60,7 +60,7 @@ pub(crate) async fn recover(node: &Arc<Node>) -> Result<Vec<Interrupted>, Error>
     for (note, place) in latest.into_values() {
         match place {
             Place::Vm(dir) => vms.push((dir, note)),
-            Place::Pause(stored) => beginnings.push((note.doing, Beginning::Stored { note, stored })),
+            Place::Pause(_, stored) => beginnings.push((note.doing, Beginning::Stored { note, stored })),
         }
     }
     let store = node.launcher.store.get()?;

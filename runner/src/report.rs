@@ -1,6 +1,6 @@
 //! Telling the pool manager how the node is, and taking its orders.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use hotbed_protocol::{
     Secret,
@@ -27,7 +27,7 @@ pub(crate) struct Reporter {
 impl Reporter {
     pub(crate) fn new(pool_manager: SocketAddr, token: Secret) -> Result<Self, Error> {
         let client = reqwest::Client::builder().no_proxy().tls_built_in_root_certs(false).timeout(REPORT_LIMIT).build();
-        let client = client.map_err(std::io::Error::other).doing("make an HTTP client")?;
+        let client = client.map_err(io::Error::other).doing("make an HTTP client")?;
         Ok(Self { client, origin: format!("http://{pool_manager}"), token })
     }
 
@@ -46,14 +46,14 @@ impl Reporter {
         }
     }
 
-    async fn report(&self, node: &Arc<Node>) -> Result<(), reqwest::Error> {
+    async fn report(&self, node: &Arc<Node>) -> io::Result<()> {
         let report = node.report();
         node.obey(&report, &self.send(&report).await?).await;
         Ok(())
     }
 
-    pub(crate) async fn send(&self, report: &Report) -> Result<Orders, reqwest::Error> {
-        self.post(REPORTS_PATH, report).await?.json().await
+    pub(crate) async fn send(&self, report: &Report) -> io::Result<Orders> {
+        self.post(REPORTS_PATH, report).await?.json().await.map_err(io::Error::other)
     }
 
     /// Passes on the functions' logs and counts, for as long as it is polled.
@@ -75,8 +75,13 @@ impl Reporter {
         logbook.put_back(untold);
     }
 
-    async fn post(&self, path: &str, body: &(impl serde::Serialize + ?Sized)) -> reqwest::Result<reqwest::Response> {
+    async fn post(&self, path: &str, body: &(impl serde::Serialize + ?Sized)) -> io::Result<reqwest::Response> {
         let request = self.client.post(format!("{}{path}", self.origin)).bearer_auth(self.token.expose());
-        request.json(body).send().await?.error_for_status()
+        let response = request.json(body).send().await.map_err(io::Error::other)?;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        let (status, said) = (response.status(), response.json::<hotbed_protocol::Error>().await);
+        Err(io::Error::other(said.map_or(status.to_string(), |said| format!("{status}: {}", said.message))))
     }
 }

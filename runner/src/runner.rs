@@ -10,14 +10,15 @@ use std::{
     time::Duration,
 };
 
-use axum::serve::ListenerExt;
 use hotbed_images::{
     Context, files,
     guest::Progress,
     oci::RegistrySettings,
+    peers::PeerSettings,
     repository::{CacheSettings, RepositorySettings},
     store::{Client, Configuration, Layout},
 };
+use hotbed_link::{Link, Listener};
 use hotbed_protocol::{NodeId, Secret};
 use tokio::{net::TcpListener, sync::Semaphore};
 use tokio_util::sync::CancellationToken;
@@ -34,6 +35,7 @@ use crate::{
     library::{Library, Plan},
     net::Uplink,
     node::Node,
+    peers::Peers,
     pressure, recovery,
     report::Reporter,
     store::{self, CurrentStore},
@@ -92,6 +94,8 @@ pub struct Runner {
     setup: Setup,
     host: Host,
     confinement: Confined,
+    link: Link,
+    peers: PeerSettings,
     _lock: File,
 }
 
@@ -117,7 +121,17 @@ impl Runner {
         let lock = lock(&setup.data_dir)?;
         let host = Host::probe(&setup.settings, &setup.guest.assets_dir(&setup.data_dir), &*setup.progress).await?;
         let confinement = Confined(Arc::new(Confinement::open(&setup.limits, &setup.settings, &setup.data_dir)?));
-        Ok(Self { setup, host, confinement, _lock: lock })
+        Ok(Self { setup, host, confinement, link: Link::default(), peers: PeerSettings::default(), _lock: lock })
+    }
+
+    /// The same, serving only those whom `link` admits.
+    pub fn with_link(self, link: Link) -> Self {
+        Self { link, ..self }
+    }
+
+    /// The same, with these settings for sharing chunks with other runners.
+    pub fn with_peers(self, peers: PeerSettings) -> Self {
+        Self { peers, ..self }
     }
 
     /// The VMM, the disk export and the cgroups, with the reasons for them, as lines for the operator.
@@ -133,7 +147,7 @@ impl Runner {
         cluster_token: Secret,
         stop: CancellationToken,
     ) -> Result<(), Error> {
-        let Self { _lock, setup, host, confinement } = self;
+        let Self { _lock, setup, host, confinement, link, peers } = self;
         let (setup, address) = (Arc::new(setup), listener.local_addr().doing("read the listening address")?);
         let (own_setup, reporter) = (setup.clone(), Reporter::new(pool_manager, cluster_token.clone())?);
         let own_confinement = confinement.0.clone();
@@ -155,13 +169,14 @@ impl Runner {
             let _stop_store = stop_store.drop_guard();
             let launcher = launcher(&setup, &host, confinement.0.clone(), boot, &library, store)?;
             let works = Works::new(&setup, pool_manager, cluster_token.clone())?;
-            let node = Arc::new(assemble(&setup, host, launcher, library, works, address, stop.child_token())?);
+            let place = (address, Peers::new(&peers, address, cluster_token.clone()));
+            let node = Arc::new(assemble(&setup, host, launcher, library, works, place, stop.child_token())?);
             let interrupted = recovery::recover(&node).await?;
             let serve = async {
                 let _base = base::prepare(&node, &setup.guest, &*setup.progress).await?;
                 recovery::resume(interrupted).await;
                 tunnel::lend::start(node.clone(), cluster_token.clone());
-                let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+                let listener = Listener::new(listener, link);
                 tokio::select! {
                     served = axum::serve(listener, api::router(node.clone(), cluster_token)) => served.doing("serve")?,
                     () = node.pool.keep_full(&node) => {}
@@ -220,7 +235,7 @@ fn launcher(
         store,
         layers: library.layers.clone(),
         boot,
-        cpu: host::cpu_model(),
+        cpu: host.cpu.clone(),
         dir: vms_dir(data_dir),
         uplink: Uplink::new(&setup.network)?,
         confinement,
@@ -239,7 +254,7 @@ fn assemble(
     launcher: Launcher,
     library: Library,
     works: Works,
-    address: SocketAddr,
+    (address, peers): (SocketAddr, Peers),
     stopping: CancellationToken,
 ) -> Result<Node, Error> {
     let Setup { settings, data_dir, .. } = setup;
@@ -247,6 +262,8 @@ fn assemble(
     Ok(Node {
         id: library.node.clone(),
         address,
+        labels: settings.labels.clone(),
+        peers,
         host,
         admission: Admission::new(settings.clone(), setup.memory.clone(), data_dir.clone()),
         launcher: Arc::new(launcher),

@@ -7,7 +7,7 @@ use std::{
 };
 
 use hotbed_images::guest::Recipe;
-use hotbed_protocol::node::Resources;
+use hotbed_protocol::node::{Labels, Resources, check_labels};
 use serde::{Deserialize, Serialize};
 
 /// Which VMM runs the guests.
@@ -44,6 +44,10 @@ pub struct Settings {
     pub listen: SocketAddr,
     /// The pool manager that `hotbed runner` reports to.
     pub pool_manager: SocketAddr,
+    /// What templates can ask of this node.
+    pub labels: Labels,
+    /// The name of one of Firecracker's static CPU templates, or the path of a custom one.
+    pub cpu_template: Option<String>,
     /// Which VMM runs the guests.
     pub vmm: VmmChoice,
     /// How disks are presented to the VMM.
@@ -83,6 +87,8 @@ impl Default for Settings {
         Self {
             listen: (Ipv4Addr::LOCALHOST, 9091).into(),
             pool_manager: (Ipv4Addr::LOCALHOST, 9090).into(),
+            labels: Labels::new(),
+            cpu_template: None,
             vmm: VmmChoice::Auto,
             disk_export: ExportChoice::Auto,
             max_sandboxes: 256,
@@ -141,6 +147,8 @@ impl Default for GuestSettings {
 impl Settings {
     /// The rules that the keys' types do not express.
     pub fn check(&self) -> Result<(), String> {
+        check_labels(&self.labels).map_err(|problem| format!("runner.labels {problem}"))?;
+        self.cpu_template.iter().try_for_each(|text| crate::vmm::firecracker::cpu::check(text))?;
         in_range("runner.boot_timeout_s", self.boot_timeout_s, 1..=86_400)?;
         in_range("runner.disk_reserve_percent", self.disk_reserve_percent, 0..=100)?;
         in_range("runner.freeze_timeout_ms", self.freeze_timeout_ms, 1..=600_000)?;

@@ -22,7 +22,7 @@ use tokio_util::task::AbortOnDropHandle;
 use self::record::Record;
 pub(crate) use self::{
     adopt::{free, sweep},
-    launch::{Launcher, Urgency},
+    launch::{Launcher, Urgency, check_platform, needs},
     record::read_note,
 };
 use crate::{

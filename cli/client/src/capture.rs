@@ -40,7 +40,7 @@ impl<T: DeserializeOwned> Captured<T> {
 }
 
 impl Client {
-    async fn act(&self, id: &SandboxId, action: &str, body: &impl Serialize) -> Result<Response, Error> {
+    pub(crate) async fn act(&self, id: &SandboxId, action: &str, body: &impl Serialize) -> Result<Response, Error> {
         send(self.call(Method::POST, &["sandboxes", id.as_str(), action]).json(body).timeout(CAPTURE_TIMEOUT)).await
     }
 

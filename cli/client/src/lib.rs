@@ -4,6 +4,7 @@
 
 mod api;
 mod capture;
+mod cluster;
 mod envd;
 mod error;
 mod functions;

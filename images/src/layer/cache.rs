@@ -32,7 +32,7 @@ use super::{
     sealed::Layer,
     sparse,
 };
-use crate::{Context, Error, oci::Registries, parallel::Background};
+use crate::{Context, Error, oci::Registries, parallel::Background, peers::Peers};
 
 /// How full a node's cache is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,6 +43,9 @@ pub struct CacheUsage {
     pub used_bytes: u64,
     /// How much of packs the store has downloaded since it started, as they are stored.
     pub fetched_bytes: u64,
+    /// How much it has had from peers, which send chunks as they are read.
+    #[serde(default)]
+    pub peer_bytes: u64,
 }
 
 #[derive(Debug)]
@@ -51,6 +54,9 @@ pub(crate) struct Cache {
     /// With the room that is promised to chunks and pieces on their way in.
     pub(super) used: Arc<AtomicU64>,
     fetched: AtomicU64,
+    pub(super) from_peers: AtomicU64,
+    pub(super) peers: RwLock<Option<Arc<Peers>>>,
+    pub(super) changing_peers: Mutex<()>,
     /// Milliseconds since 1970, as of the last miss or tidying. Reading it costs a hit nothing.
     clock: AtomicU64,
     layers: Mutex<HashMap<LayerId, Arc<Slots>>>,
@@ -133,6 +139,9 @@ impl Cache {
             bound: u64::MAX.into(),
             used: Arc::new(pieces.bytes().into()),
             fetched: 0.into(),
+            from_peers: 0.into(),
+            peers: RwLock::default(),
+            changing_peers: Mutex::default(),
             clock: millis(SystemTime::now()).into(),
             layers: Mutex::default(),
             pieces,
@@ -149,7 +158,7 @@ impl Cache {
         let _ = self.dir.set(Arc::downgrade(dir));
     }
 
-    fn dir(&self) -> Result<Arc<LayerDir>, Error> {
+    pub(super) fn dir(&self) -> Result<Arc<LayerDir>, Error> {
         self.dir.get().and_then(Weak::upgrade).ok_or_else(|| Error::Store("it is stopping".into()))
     }
 
@@ -189,7 +198,10 @@ impl Cache {
                 let _ = layer.cached.set(self.look_at(layer).context("open", &layer.path)?);
             }
         }
-        self.layers.lock().extend(layer.cached.get().map(|cached| (layer.id.clone(), cached.slots.clone())));
+        if layer.cached.get().is_some_and(|it| self.layers.lock().insert(layer.id.clone(), it.slots.clone()).is_none())
+        {
+            self.announce(layer);
+        }
         Ok(())
     }
 

@@ -16,7 +16,7 @@ use super::{
     packs::{PACK, index_key, unpack},
     sealed::Layer,
 };
-use crate::{Context, Error, repository::Repository};
+use crate::{Context, Error, peers::Ticket, repository::Repository};
 
 /// The most chunks of one request, which is also the furthest that one step reads ahead.
 pub(super) const MAX_RUN: usize = 32;
@@ -63,11 +63,16 @@ impl Fetched {
 }
 
 /// A request that is under way, and in the end what came of it.
-type Flight = Arc<OnceLock<Result<Fetched, String>>>;
+#[derive(Debug, Default)]
+pub(super) struct Flight {
+    pub(super) outcome: OnceLock<Result<Fetched, String>>,
+    /// Its place among the peers' requests for the same chunks.
+    pub(super) ticket: OnceLock<Ticket>,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Fetching {
-    flights: HashMap<usize, Flight>,
+    flights: HashMap<usize, Arc<Flight>>,
     /// For each recent reader, the chunks that were last asked for on its behalf.
     streams: VecDeque<Range<usize>>,
 }
@@ -138,25 +143,30 @@ impl Layer {
         let mut fetching = self.fetching.lock();
         if let Some(flight) = fetching.flights.get(&wanted.start).cloned() {
             drop(fetching);
-            return flight.wait().clone().map_err(Error::Repository);
+            return flight.outcome.wait().clone().map_err(Error::Repository);
         }
         if self.checked[wanted.start].load(Ordering::Acquire) {
             return Ok(Fetched::default());
         }
         let is_needed = |chunk: &usize| !self.may_have(*chunk) && !fetching.flights.contains_key(chunk);
         let more = self.one_request(wanted.clone()).skip(1).take_while(is_needed).count();
-        let (run, flight) = (wanted.start..wanted.start + 1 + more, Flight::default());
+        let (run, flight) = (wanted.start..wanted.start + 1 + more, Arc::<Flight>::default());
         fetching.flights.extend(run.clone().map(|chunk| (chunk, flight.clone())));
         drop(fetching);
 
-        let outcome = self.download(run.clone()).inspect(|fetched| cache.keep(self, fetched));
+        let outcome = self.obtain(cache, run.clone(), &flight.ticket).inspect(|fetched| cache.keep(self, fetched));
         self.fetching.lock().flights.retain(|chunk, _| !run.contains(chunk));
-        let _ = flight.set(match &outcome {
+        let _ = flight.outcome.set(match &outcome {
             Ok(fetched) => Ok(fetched.clone()),
             Err(Error::Repository(reason)) => Err(reason.clone()),
             Err(error) => Err(error.describe()),
         });
         outcome
+    }
+
+    /// The request that is getting a chunk, if one is.
+    pub(super) fn flight(&self, chunk: usize) -> Option<Arc<Flight>> {
+        self.fetching.lock().flights.get(&chunk).cloned()
     }
 
     /// A chunk from the data file, or else from the repository with those after it. The cache has no part in it.
@@ -183,7 +193,7 @@ impl Layer {
         chunks.start..chunks.end.min(chunks.start + MAX_RUN).min((chunks.start / PACK + 1) * PACK)
     }
 
-    fn download(&self, chunks: Range<usize>) -> Result<Fetched, Error> {
+    pub(super) fn download(&self, chunks: Range<usize>) -> Result<Fetched, Error> {
         let lost = |key: &str| Error::Repository(format!("{key} is missing"));
         let (packs, repository) = (self.packs.get().ok_or_else(|| lost(self.id.as_str()))?, self.source.repository()?);
         let pack = packs.all.get(chunks.start / PACK).ok_or_else(|| lost(self.id.as_str()))?;

@@ -30,6 +30,13 @@ struct State {
     published: u64,
 }
 
+impl Repository {
+    /// Lets go of all that a node holds. That node must never use the repository again.
+    pub fn drop_holds(&self, node: &NodeId) -> Result<(), Error> {
+        self.delete(&format!("{HOLDS}/{node}"))
+    }
+}
+
 impl Holds {
     /// `held` has the layers that the node held when it last ran. It sends nothing.
     pub fn new(repository: Arc<Repository>, node: &NodeId, held: BTreeSet<LayerId>) -> Self {

@@ -2,6 +2,7 @@
 
 mod cache;
 mod collection;
+mod peers;
 
 use std::{
     fs,

@@ -75,6 +75,11 @@ impl Client {
         }
     }
 
+    /// Says with whom the store shares chunks, if with anybody. One of an earlier release fails this.
+    pub fn share(&self, sharing: Option<crate::peers::Sharing>) -> Result<(), Error> {
+        self.call(&Request::Share { sharing }).map(drop)
+    }
+
     /// Has chunks fetched in the background.
     pub fn prefetch(&self, chunks: Chunks) -> Result<(), Error> {
         self.call(&Request::Prefetch { chunks }).map(drop)

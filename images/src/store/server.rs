@@ -137,6 +137,7 @@ impl Store {
                 self.cache.in_background(move |cache| drop(cache.prefetch(&chunks)));
                 Ok(Reply::Done)
             }
+            Request::Share { sharing } => self.cache.share(sharing.as_ref()).map(|()| Reply::Done),
             Request::Evict { layers } => self.cache.evict(&layers).map(|()| Reply::Done),
             Request::Failure { layers } => Ok(Reply::Failure(self.cache.failure(&layers))),
             Request::Usage => self.cache.tidy().map(|()| Reply::Usage(self.cache.usage())),

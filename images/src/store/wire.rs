@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{
     layer::{CacheUsage, Chunks},
     oci::RegistrySettings,
+    peers::Sharing,
     repository::{CacheSettings, RepositorySettings},
 };
 
@@ -65,6 +66,7 @@ pub(super) enum Request {
     Watch { layers: Vec<LayerId> },
     Failure { layers: Vec<LayerId> },
     Usage,
+    Share { sharing: Option<Sharing> },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -23,6 +23,7 @@ use crate::{
     catalog::{self, DEFAULT_TAG, Derivation, Size},
     create::Create,
     error::{ApiError, Result, catalog_failed},
+    placement::Wanted,
     templates::{Found, too_many_builds},
 };
 
@@ -142,7 +143,7 @@ impl Manager {
         }
         // Nothing is built for a create that would be refused afterwards.
         let seat = self.claim_new(tenant, &[SandboxId::random()]).await?;
-        if self.fleet.builders().is_empty() {
+        if !self.fleet.can_start(Wanted::Builtin(BASE_TEMPLATE)) {
             return Err(ApiError::unavailable(self.fleet.why_not(BASE_TEMPLATE)));
         }
         // A create with a wrong password must not fail the others.

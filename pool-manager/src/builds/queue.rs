@@ -6,7 +6,7 @@ use hotbed_protocol::NodeId;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::Manager;
+use crate::{Manager, placement::Needs};
 
 /// A build that wants a node.
 #[derive(Debug, Clone, Default)]
@@ -106,7 +106,7 @@ impl Manager {
 
     pub(crate) fn dispatch_builds(&self) {
         let mut state = self.builds.queue.0.lock();
-        let nodes = if state.view.waiting.is_empty() { return } else { self.fleet.builders() };
+        let nodes = if state.view.waiting.is_empty() { return } else { self.fleet.builders(Needs::NONE) };
         while let Some((ticket, node)) = state.view.start_next(&nodes, self.builds.settings.per_node) {
             // One that no longer listens is about to drop its place.
             let _ = state.calls.remove(&ticket).map(|call| call.send(node));

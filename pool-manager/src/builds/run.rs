@@ -9,7 +9,12 @@ use hotbed_protocol::{
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{jobs::Job, queue::Request};
-use crate::{Manager, error::catalog_failed, placement::Wanted, templates::Found};
+use crate::{
+    Manager,
+    error::catalog_failed,
+    placement::{Needs, Wanted},
+    templates::Found,
+};
 
 /// A runner that has missed this many pulses is taken for dead.
 const MISSED_PULSES: u32 = 6;
@@ -56,7 +61,7 @@ impl Manager {
 
     fn request(&self, errand: &Errand<'_>) -> Request {
         let template = self.templates.shelf().get(errand.template_id);
-        let last = template.and_then(|template| Some(template.builds.first()?.node.clone()));
+        let last = template.as_ref().and_then(|template| Some(template.builds.first()?.node.clone()));
         let (mut prefers, mut insists) = (Vec::new(), false);
         if let Some(wanted) = errand.parent.map(Found::wanted) {
             prefers = self.fleet.holders(wanted);
@@ -73,6 +78,14 @@ impl Manager {
         match prefers.iter().position(|node| Some(node) == last.as_ref()) {
             Some(place) => prefers[..=place].rotate_right(1),
             None => prefers.extend(last.filter(|_| !insists)),
+        }
+        // Its memory has to be captured where its sandboxes may run.
+        let labels = template.iter().chain(errand.parent.map(|parent| &parent.template)).map(|it| &it.node_labels);
+        if let Some(labels) = labels.into_iter().find(|labels| !labels.is_empty()) {
+            let fit = self.fleet.builders(Needs { platform: None, labels });
+            prefers.retain(|node| fit.contains(node));
+            prefers.extend(fit.into_iter().filter(|_| !insists));
+            insists = true;
         }
         Request { tenant: errand.job.tenant.clone(), is_urgent: errand.job.is_urgent, prefers, insists }
     }

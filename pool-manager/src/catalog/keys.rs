@@ -31,9 +31,21 @@ impl Catalog {
     /// Makes this the key of the data directory, and revokes the one that was.
     pub(crate) async fn replace_owner_key(&self, key: &Key) -> Result<()> {
         let mut tx = self.writer.begin().await?;
+        query(
+            "INSERT INTO retired_keys (hash, tenant_id) SELECT hash, tenant_id FROM api_keys WHERE created_by IS NULL
+             ON CONFLICT DO NOTHING",
+        )
+        .execute(&mut *tx)
+        .await?;
         query("DELETE FROM api_keys WHERE created_by IS NULL OR hash = $1").bind(&key.hash).execute(&mut *tx).await?;
         insert(&mut tx, key).await?;
         tx.commit().await
+    }
+
+    /// Whether the key of a data directory has been replaced.
+    pub(crate) async fn is_retired(&self, hash: &str) -> Result<bool> {
+        let select = query("SELECT hash FROM retired_keys WHERE hash = $1").bind(hash);
+        Ok(select.fetch_optional(&self.readers).await?.is_some())
     }
 
     pub(crate) async fn delete_key(&self, id: &str) -> Result<()> {

@@ -27,6 +27,7 @@ impl Catalog {
                 public: row.flag("is_public")?,
                 kind: kind(row.try_get("kind")?)?,
                 parent: row.try_get("parent_build_id")?,
+                node_labels: row.json("node_labels")?,
                 spawns: HashMap::new(),
                 created_at: row.time("created_at")?,
                 updated_at: row.time("updated_at")?,
@@ -47,7 +48,7 @@ impl Catalog {
         let builds = select(
             "b.id, b.template_id, b.status, b.snapshot_id, b.vcpus, b.memory_mib, b.disk_mib, b.default_user,
              b.default_workdir, b.wish, b.traits, b.created_at, b.started_at, b.finished_at,
-             s.node_id, s.sandbox_id, s.durability, s.stored_bytes
+             s.node_id, s.sandbox_id, s.platform, s.durability, s.stored_bytes
              FROM builds b LEFT JOIN snapshots s ON s.id = b.snapshot_id",
             "b.template_id",
             "ORDER BY b.created_at DESC, b.id DESC",
@@ -87,6 +88,7 @@ fn build(row: &AnyRow) -> Result<Build> {
         snapshot: row.parsed("snapshot_id")?,
         node: row.parsed("node_id")?,
         source: row.nullable("sandbox_id", Columns::parsed)?,
+        platform: row.try_get("platform")?,
         durability: row.json("durability")?,
         stored_bytes: row.number("stored_bytes")?,
         resources: row.resources()?,

@@ -1,5 +1,7 @@
 //! Sandboxes, their placements, and the idempotency keys that made them.
 
+use std::collections::BTreeSet;
+
 use hotbed_protocol::{
     NodeId, SandboxId, Secret,
     node::{Ended, Epoch, Status, egress_digest},
@@ -64,7 +66,7 @@ pub(crate) struct Filter {
 impl Catalog {
     /// Stores a new sandbox, its first placement and the key that asked for it, in one commit.
     pub(crate) async fn add_sandbox(&self, sandbox: &Sandbox, key: Option<&IdempotencyKey>) -> Result<()> {
-        let mut tx = self.writer.begin().await?;
+        let mut tx = self.placers.begin().await?;
         insert(&mut tx, sandbox).await?;
         if let Some(key) = key {
             query(
@@ -79,21 +81,22 @@ impl Catalog {
             .execute(&mut *tx)
             .await?;
         }
-        tx.commit().await
+        tx.commit().await.map(|()| self.note_changed([&sandbox.id]))
     }
 
     /// Stores the children of a fork in one commit.
     pub(crate) async fn add_sandboxes(&self, sandboxes: &[&Sandbox]) -> Result<()> {
-        let mut tx = self.writer.begin().await?;
+        let mut tx = self.placers.begin().await?;
         for sandbox in sandboxes {
             insert(&mut tx, sandbox).await?;
         }
-        tx.commit().await
+        tx.commit().await.map(|()| self.note_changed(sandboxes.iter().map(|sandbox| &sandbox.id)))
     }
 
     /// Undoes [`Catalog::add_sandbox`] for a sandbox that no client was told of.
     pub(crate) async fn forget_sandbox(&self, id: &SandboxId) -> Result<()> {
-        query("DELETE FROM sandboxes WHERE id = $1").bind(id.as_str()).execute(&self.writer).await.map(drop)
+        let delete = query("DELETE FROM sandboxes WHERE id = $1").bind(id.as_str());
+        delete.execute(&self.placers).await.map(|_| self.note_changed([id]))
     }
 
     /// A sandbox of any tenant, ended or not.
@@ -152,6 +155,25 @@ impl Catalog {
         rows.iter().map(|row| Ok((row.parsed("id")?, row.try_get::<String, _>("envd_token")?.into()))).collect()
     }
 
+    /// Every tenant's that have not ended, in the order of their ids.
+    pub(super) async fn living_after(&self, id: &str, limit: usize) -> Result<Vec<Sandbox>> {
+        let select = query(placed!(
+            "s.*, p.node_id, p.snapshot_id",
+            "WHERE s.id > $1 AND s.ended_at IS NULL ORDER BY s.id LIMIT $2"
+        ));
+        select.bind(id).bind(limit as i64).fetch_all(&self.readers).await?.iter().map(sandbox).collect()
+    }
+
+    /// It needs PostgreSQL.
+    pub(super) async fn living_among(&self, ids: &[SandboxId]) -> Result<Vec<Sandbox>> {
+        let select = query(placed!(
+            "s.*, p.node_id, p.snapshot_id",
+            "WHERE s.id = ANY (string_to_array($1, ' ')) AND s.ended_at IS NULL"
+        ));
+        let ids = Vec::from_iter(ids.iter().map(SandboxId::as_str)).join(" ");
+        select.bind(ids).fetch_all(&self.readers).await?.iter().map(sandbox).collect()
+    }
+
     pub(crate) async fn placements_on(&self, node: &NodeId) -> Result<Vec<Placement>> {
         let select = query(placed!(
             "s.id, s.tenant_id, s.epoch, s.status, s.gone_at, s.egress_digest",
@@ -174,37 +196,21 @@ impl Catalog {
     pub(crate) async fn update(
         &self,
         placed: &[(&SandboxId, Epoch)],
-        change: impl Fn(&mut Sandbox) + Send,
+        change: impl Fn(&mut Sandbox) + Send + Sync,
     ) -> Result<Vec<Sandbox>> {
         let mut changed = Vec::new();
         if placed.is_empty() {
             return Ok(changed);
         }
-        let mut tx = self.writer.begin().await?;
-        for &(id, epoch) in placed {
+        let mut tx = self.placers.begin().await?;
+        // Rows are always locked in the order of their ids, so two commits never wait for each other.
+        for &(id, epoch) in BTreeSet::from_iter(placed) {
             // Locks the row. SQLite has no SELECT FOR UPDATE.
             let lock = query("UPDATE sandboxes SET epoch = $2 WHERE id = $1 AND epoch = $2 AND ended_at IS NULL");
             if lock.bind(id.as_str()).bind(i64::from(epoch)).execute(&mut *tx).await?.rows_affected() == 0 {
                 continue;
             }
-            let mut sandbox = sandbox(&query(BY_ID).bind(id.as_str()).fetch_one(&mut *tx).await?)?;
-            change(&mut sandbox);
-            query(
-                "UPDATE sandboxes SET state = $2, status = $3, policy = $4, gone_at = $5, network = $6,
-                                      egress_digest = $7, seated_until = $8
-                 WHERE id = $1",
-            )
-            .bind(id.as_str())
-            .bind(state(sandbox.pause().is_some()))
-            .bind(to_json(&sandbox.status)?)
-            .bind(to_json(&sandbox.policy)?)
-            .bind(sandbox.gone_at().map(Timestamp::as_microsecond))
-            .bind(to_json(&sandbox.network)?)
-            .bind(egress_digest(&sandbox.network.outbound.egress))
-            .bind(sandbox.seated_until().map(Timestamp::as_microsecond))
-            .execute(&mut *tx)
-            .await?;
-            changed.push(sandbox);
+            changed.push(rewrite(&mut tx, id, &change).await?);
         }
         tx.commit().await?;
         Ok(changed)
@@ -215,8 +221,10 @@ impl Catalog {
         if endings.is_empty() {
             return Ok(());
         }
-        let mut tx = self.writer.begin().await?;
-        for Ended { id, epoch, reason } in endings {
+        let mut tx = self.placers.begin().await?;
+        let mut endings = Vec::from_iter(endings);
+        endings.sort_by_key(|ended| &ended.id);
+        for Ended { id, epoch, reason } in &endings {
             let bound = |sql| query(sql).bind(id.as_str()).bind(i64::from(*epoch)).bind(now.as_microsecond());
             bound(
                 "UPDATE sandboxes SET state = 'ended', ended_at = $3, end_reason = $4
@@ -229,7 +237,7 @@ impl Catalog {
                 .execute(&mut *tx)
                 .await?;
         }
-        tx.commit().await
+        tx.commit().await.map(|()| self.note_changed(endings.iter().map(|ended| &ended.id)))
     }
 
     /// Deletes the sandboxes that ended on a node before `time`, with their placements, labels and idempotency keys,
@@ -238,7 +246,10 @@ impl Catalog {
         for sql in [
             concat!(
                 "DELETE FROM sandboxes WHERE id IN (",
-                placed!("s.id", "WHERE p.node_id = $1 AND s.ended_at < $2 LIMIT $3)")
+                placed!(
+                    "s.id",
+                    "WHERE p.node_id = $1 AND s.ended_at < $2 AND s.id NOT IN (SELECT sandbox_id FROM checkpoints) LIMIT $3)"
+                )
             ),
             "DELETE FROM snapshots
              WHERE id IN (SELECT id FROM snapshots
@@ -251,13 +262,40 @@ impl Catalog {
     }
 }
 
+/// Changes a sandbox whose row is locked.
+pub(super) async fn rewrite(
+    tx: &mut AnyConnection,
+    id: &SandboxId,
+    change: impl FnOnce(&mut Sandbox),
+) -> Result<Sandbox> {
+    let mut sandbox = sandbox(&query(BY_ID).bind(id.as_str()).fetch_one(&mut *tx).await?)?;
+    change(&mut sandbox);
+    query(
+        "UPDATE sandboxes SET state = $2, status = $3, policy = $4, gone_at = $5, network = $6, egress_digest = $7,
+                              seated_until = $8, unsettled = $9
+         WHERE id = $1",
+    )
+    .bind(id.as_str())
+    .bind(state(sandbox.shown_pause().is_some()))
+    .bind(to_json(&sandbox.status)?)
+    .bind(to_json(&sandbox.policy)?)
+    .bind(sandbox.gone_at().map(Timestamp::as_microsecond))
+    .bind(to_json(&sandbox.network)?)
+    .bind(egress_digest(&sandbox.network.outbound.egress))
+    .bind(sandbox.seated_until().map(Timestamp::as_microsecond))
+    .bind(i64::from(sandbox.policy.is_unsettled()))
+    .execute(tx)
+    .await?;
+    Ok(sandbox)
+}
+
 async fn insert(tx: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
     let (id, tenant) = (sandbox.id.as_str(), sandbox.tenant.as_str());
     query(
         "INSERT INTO sandboxes (id, tenant_id, template_id, build_id, parent_id, epoch, vcpus, memory_mib, disk_mib,
                                 default_user, default_workdir, envd_token, metadata, network, policy,
-                                status, gone_at, started_at, state, egress_digest, seated_until)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21)",
+                                status, gone_at, started_at, state, egress_digest, seated_until, node_labels)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22)",
     )
     .bind(id)
     .bind(tenant)
@@ -280,6 +318,7 @@ async fn insert(tx: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
     .bind(state(sandbox.pause().is_some()))
     .bind(egress_digest(&sandbox.network.outbound.egress))
     .bind(sandbox.seated_until().map(Timestamp::as_microsecond))
+    .bind(to_json(&sandbox.node_labels)?)
     .execute(&mut *tx)
     .await?;
     query(
@@ -318,6 +357,7 @@ fn sandbox(row: &AnyRow) -> Result<Sandbox> {
         parent: row.nullable("parent_id", Columns::parsed)?,
         snapshot: row.parsed("snapshot_id")?,
         node: row.parsed("node_id")?,
+        node_labels: row.json("node_labels")?,
         epoch: row.number("epoch")?,
         resources: row.resources()?,
         default_user: row.try_get("default_user")?,

@@ -11,7 +11,7 @@ use sqlx::{AnyConnection, Result, query};
 
 use super::{
     Catalog, Columns, Kind, Traits, now,
-    templates::{NewTemplate, add_template, move_tag},
+    templates::{NewTemplate, add_template, move_tag, set_node_labels},
     to_json,
 };
 use crate::sandbox::Sandbox;
@@ -44,8 +44,8 @@ impl Catalog {
         source: Option<&SandboxId>,
     ) -> Result<()> {
         query(
-            "INSERT INTO snapshots (id, tenant_id, sandbox_id, node_id, vmm, durability, created_at, deleted_at)
-             SELECT $1, $2, $3, id, vmm, $5, $6, $6 FROM nodes WHERE id = $4",
+            "INSERT INTO snapshots (id, tenant_id, sandbox_id, node_id, vmm, durability, created_at, deleted_at, platform)
+             SELECT $1, $2, $3, id, vmm, $5, $6, $6, platform FROM nodes WHERE id = $4",
         )
         .bind(id.as_str())
         .bind(tenant)
@@ -65,7 +65,10 @@ impl Catalog {
         let mut tx = self.writer.begin().await?;
         let template_id = match template_id {
             Some(id) => id.to_owned(),
-            None => add_template(&mut tx, &NewTemplate::named(&source.tenant, name, Kind::Snapshot)).await?,
+            None => {
+                let id = add_template(&mut tx, &NewTemplate::named(&source.tenant, name, Kind::Snapshot)).await?;
+                set_node_labels(&mut tx, &id, &source.node_labels).await.map(|()| id)?
+            }
         };
         confirm_snapshot(&mut tx, snapshot, &source.tenant, durability).await?;
         let build = NewBuild {

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use hotbed_protocol::{
     NodeId, SandboxId, SnapshotId,
     api::BuildStatus,
-    node::{Durability, Resources},
+    node::{Durability, Labels, Resources},
 };
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -25,6 +25,8 @@ pub(crate) struct Template {
     pub(crate) kind: Kind,
     /// The id of the build that a derived template was made of.
     pub(crate) parent: Option<String>,
+    /// What a node must have for its sandboxes.
+    pub(crate) node_labels: Labels,
     /// How many sandboxes were created from it, and when the last one was, by tenant.
     pub(crate) spawns: HashMap<String, (u64, Timestamp)>,
     pub(crate) created_at: Timestamp,
@@ -61,6 +63,8 @@ pub(crate) struct Build {
     /// The node that made the snapshot, and the sandbox that it was taken of.
     pub(crate) node: NodeId,
     pub(crate) source: Option<SandboxId>,
+    /// What its memory needs, if that is known.
+    pub(crate) platform: Option<String>,
     pub(crate) durability: Durability,
     pub(crate) stored_bytes: u64,
     pub(crate) resources: Resources,

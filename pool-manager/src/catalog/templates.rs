@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use hotbed_protocol::{
     SnapshotId,
-    node::{HeldSnapshot, Report},
+    node::{HeldSnapshot, Labels, Report},
     random_bytes,
 };
 use jiff::Timestamp;
@@ -77,6 +77,10 @@ impl Catalog {
     pub(crate) async fn set_public(&self, id: &str, public: bool) -> Result<()> {
         let update = query("UPDATE templates SET is_public = $2 WHERE id = $1");
         update.bind(id).bind(i64::from(public)).execute(&self.writer).await.map(drop)
+    }
+
+    pub(crate) async fn set_node_labels(&self, id: &str, labels: &Labels) -> Result<()> {
+        set_node_labels(&mut *self.writer.acquire().await?, id, labels).await
     }
 
     pub(crate) async fn assign_tags(&self, template_id: &str, tags: &[String], to: &SnapshotId) -> Result<()> {
@@ -187,6 +191,11 @@ pub(super) async fn move_tag(
     .execute(&mut *tx)
     .await?;
     touch(tx, template_id).await
+}
+
+pub(super) async fn set_node_labels(tx: &mut AnyConnection, template_id: &str, labels: &Labels) -> Result<()> {
+    let update = query("UPDATE templates SET node_labels = $2 WHERE id = $1");
+    update.bind(template_id).bind(to_json(labels)?).execute(tx).await.map(drop)
 }
 
 pub(super) async fn touch(tx: &mut AnyConnection, template_id: &str) -> Result<()> {

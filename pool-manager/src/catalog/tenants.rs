@@ -67,6 +67,7 @@ impl Catalog {
         for sql in [
             "DELETE FROM sandbox_labels WHERE tenant_id = $1",
             "DELETE FROM idempotency_keys WHERE tenant_id = $1",
+            "DELETE FROM checkpoints WHERE tenant_id = $1",
             "DELETE FROM spawns WHERE tenant_id = $1",
             "DELETE FROM templates WHERE tenant_id = $1",
             "DELETE FROM api_keys WHERE tenant_id = $1",

@@ -1,19 +1,22 @@
-//! The catalog, on a real SQLite file.
+//! The catalog, on a real SQLite file and on a real PostgreSQL server.
 
 use std::os::unix::fs::PermissionsExt;
 
 use hotbed_protocol::{
     NodeId, SandboxId, Secret, SnapshotId,
     api::NewSandbox,
-    node::{Durability, EndReason, Ended, HeldSnapshot, OnDeadline, State, Status},
+    node::{Durability, EndReason, Ended, HeldSnapshot, OnDeadline, Report, State, Status},
 };
 use jiff::SignedDuration;
+use sqlx::Executor;
 use tempfile::TempDir;
 
 use super::*;
 use crate::{
+    OpenError,
     network::Network,
     sandbox::{Policy, Retention, Sandbox},
+    tests::database,
 };
 
 const RESOURCES: Resources = Resources { vcpus: 2, memory_mib: 1024, disk_mib: 20480 };
@@ -27,7 +30,7 @@ struct Fixture {
 
 async fn fixture() -> Fixture {
     let dir = tempfile::Builder::new().prefix("odd ?#%20é").tempdir().unwrap();
-    let catalog = Catalog::open(&dir.path().join("catalog.db")).await.unwrap();
+    let catalog = database::open(dir.path(), database::is_postgres()).await.unwrap();
     let report = Report {
         node: NodeId::random(),
         address: "127.0.0.1:1".parse().unwrap(),
@@ -39,8 +42,11 @@ async fn fixture() -> Fixture {
         ended: Vec::new(),
         pools: Default::default(),
         services: Vec::new(),
+        platform: None,
+        labels: Default::default(),
+        peers: None,
     };
-    catalog.put_node(&report).await.unwrap();
+    catalog.put_node(&NodeRecord::from(&report)).await.unwrap();
     Fixture { catalog, report, dir }
 }
 
@@ -57,6 +63,7 @@ impl Fixture {
             build_id: "build".into(),
             snapshot: SnapshotId::random(),
             node: self.report.node.clone(),
+            node_labels: [("zone".into(), "b".into())].into(),
             epoch: 2,
             resources: RESOURCES,
             envd_token: None,
@@ -67,14 +74,7 @@ impl Fixture {
             parent: None,
             default_user: "user".into(),
             default_workdir: None,
-            policy: Policy {
-                on_deadline: OnDeadline::Kill,
-                auto_resume: false,
-                timeout_s: 3600,
-                retention: Retention::UntilDeleted,
-                kept_at: None,
-                doze: None,
-            },
+            policy: Policy::new(OnDeadline::Kill, false, 3600, Retention::UntilDeleted),
             end_reason: None,
         }
     }
@@ -110,11 +110,11 @@ async fn a_catalog_from_a_newer_release_is_refused() {
     let Fixture { catalog, dir, .. } = fixture().await;
     catalog.writer.execute("UPDATE _sqlx_migrations SET version = 999 WHERE version = 2").await.unwrap();
     catalog.close().await;
-    assert!(matches!(Catalog::open(&dir.path().join("catalog.db")).await, Err(OpenError::Migrate(_))));
+    assert!(matches!(database::open(dir.path(), database::is_postgres()).await, Err(OpenError::Migrate(_))));
 }
 
 #[tokio::test]
-async fn a_catalog_of_the_first_release_opens_with_all_that_it_had() {
+async fn the_file_of_the_first_release_opens_with_all_that_it_had() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("catalog.db");
     sqlx::any::install_default_drivers();
@@ -134,7 +134,7 @@ async fn a_catalog_of_the_first_release_opens_with_all_that_it_had() {
     .unwrap();
     old.close().await;
 
-    let catalog = Catalog::open(&path).await.unwrap();
+    let catalog = Catalog::open(dir.path()).await.unwrap();
     let template = &catalog.templates(None).await.unwrap()["t"];
     let build = template.build("v1").unwrap();
     assert_eq!((template.name(), template.kind, template.tags[0].pool_size), ("task", Kind::Snapshot, Some(3)));

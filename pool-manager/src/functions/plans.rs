@@ -79,7 +79,10 @@ impl Manager {
                 self.hosts(function, version, &build, seats).into_iter().map(|(_, at, plan)| (at, plan)),
             );
             if hosts.is_empty() {
-                return Err(Error::new(ErrorKind::Unavailable, "no runner is reporting"));
+                return Err(Error::new(
+                    ErrorKind::Unavailable,
+                    "no runner is reporting, or all that could serve it are cordoned",
+                ));
             }
             let weight = function.traffic.get(&version.number).copied().unwrap_or(0);
             versions.push(VersionRoute { version: version.number, weight, hosts });
@@ -104,7 +107,11 @@ impl Manager {
             let plan = match hosts.iter().find(|(node, ..)| *node == report.node) {
                 Some((.., plan)) => Some(plan.clone()),
                 // It finishes the requests that it has.
-                None => hosts.into_iter().next().map(|(.., plan)| Plan { min: 0, max: 1, ..plan }),
+                None if self.fleet.takes_more(&report.node) => {
+                    hosts.into_iter().next().map(|(.., plan)| Plan { min: 0, max: 1, ..plan })
+                }
+                // With no plan, its instances end as they fall idle.
+                None => None,
             };
             plans.extend(plan.filter(|plan| plan.min > 0 || reported.contains(&snapshot)));
         }
@@ -162,7 +169,7 @@ impl Manager {
         seats: Option<u32>,
     ) -> Vec<(NodeId, SocketAddr, Plan)> {
         let (settings, program, snapshot) = (&function.settings, &version.program, &build.build.snapshot);
-        let mut nodes = self.fleet.able(build.wanted());
+        let mut nodes = self.fleet.able(build.wanted(), self.fleet.attainable(build.needs()));
         let seats = seats.map(|seats| seats.div_ceil(nodes.len().max(1) as u32));
         nodes.sort_by_cached_key(|(node, _)| *blake3::hash(format!("{snapshot} {node}").as_bytes()).as_bytes());
         nodes.truncate(settings.max_instances as usize);

@@ -48,7 +48,7 @@ impl FromRequestParts<Arc<Manager>> for Operator {
 
     async fn from_request_parts(parts: &mut Parts, manager: &Arc<Manager>) -> Result<Self> {
         let Caller(key) = Caller::from_request_parts(parts, manager).await?;
-        if key.is_operator() { Ok(Self) } else { Err(keys::needs_operator("list, create, change or delete tenants")) }
+        if key.is_operator() { Ok(Self) } else { Err(keys::needs_operator("manage tenants and nodes")) }
     }
 }
 

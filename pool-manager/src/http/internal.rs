@@ -16,12 +16,17 @@ use axum::{
 use hotbed_protocol::{
     Error, ErrorKind, SandboxId,
     node::{Orders, REPORTS_PATH, Report, UPLOADS_PATH},
-    route::{Route, SignedUrl},
+    route::{Cursor, Route, RouteChanges, SignedUrl},
 };
 use tokio_util::io::ReaderStream;
 
 use super::{App, detached};
-use crate::{Manager, catalog, error::catalog_failed, sandbox::Sandbox};
+use crate::{
+    Manager,
+    catalog::{self, Standing},
+    error::catalog_failed,
+    sandbox::Sandbox,
+};
 
 const MAX_REPORT_BYTES: usize = 16 << 20;
 const UPLOAD_PIECE: usize = 256 << 10;
@@ -48,6 +53,7 @@ pub(super) fn router(manager: Arc<Manager>) -> Router<Arc<Manager>> {
         .route(REPORTS_PATH, post(report).layer(DefaultBodyLimit::max(MAX_REPORT_BYTES)))
         .route(&format!("{UPLOADS_PATH}/{{tenant}}/{{hash}}"), get(upload))
         .route("/internal/v1/routes/by-signature", post(route_by_signature))
+        .route("/internal/v1/routes/changes", post(route_changes))
         .route("/internal/v1/routes/{id}", get(route_by_id))
         .route("/internal/v1/routes/{id}/wake", post(wake))
         .nest(hotbed_protocol::function::INTERNAL_PATH, functions::router())
@@ -69,6 +75,11 @@ fn body<T>(json: Result<Json<T>, JsonRejection>) -> Result<T, Error> {
 
 async fn report(State(manager): App, report: Result<Json<Report>, JsonRejection>) -> Result<Json<Orders>, Failure> {
     let report = body(report)?;
+    if manager.roster.standing(&report.node) == Some(Standing::Removed) {
+        let message =
+            "this node was removed from the cluster; stop its runner, and start it on an empty data directory";
+        return Err(Error::new(ErrorKind::Conflict, message).into());
+    }
     let orders = detached(&manager, |manager| async move { Ok(manager.hear(&report).await?) }).await;
     Ok(Json(orders.map_err(|error| Error::new(ErrorKind::Internal, error.message))?))
 }
@@ -88,6 +99,17 @@ async fn route_by_id(State(manager): App, Path(id): Path<SandboxId>) -> Result<J
 async fn wake(State(manager): App, Path(id): Path<SandboxId>) -> Result<Json<Route>, Failure> {
     let woken = detached(&manager, |manager| async move { Ok(manager.wake(&id).await) }).await;
     route(&manager, woken.map_err(|error| Error::new(ErrorKind::Internal, error.message))??)
+}
+
+async fn route_changes(
+    State(manager): App,
+    cursor: Result<Json<Option<Cursor>>, JsonRejection>,
+) -> Result<Json<RouteChanges>, Failure> {
+    let Some(changes) = manager.catalog.changes(body(cursor)?).await.map_err(catalog_failed)? else {
+        return Ok(Json(RouteChanges { cursor: None, anew: true, routes: Vec::new(), gone: Vec::new() }));
+    };
+    let routes = changes.living.into_iter().filter_map(|sandbox| Some(route(&manager, sandbox).ok()?.0)).collect();
+    Ok(Json(RouteChanges { cursor: Some(changes.cursor), anew: changes.anew, routes, gone: changes.gone }))
 }
 
 async fn route_by_signature(
@@ -112,7 +134,8 @@ async fn route_by_signature(
 fn route(manager: &Manager, sandbox: Sandbox) -> Result<Json<Route>, Failure> {
     Ok(Json(Route {
         runner: manager.fleet.address(&sandbox.node)?,
-        paused: sandbox.pause().is_some(),
+        paused: sandbox.shown_pause().is_some(),
+        moving: sandbox.policy.moving.is_some(),
         auto_resume: sandbox.policy.auto_resume,
         epoch: sandbox.epoch,
         sandbox: sandbox.id,

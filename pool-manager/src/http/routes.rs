@@ -12,8 +12,8 @@ use hotbed_protocol::api::BASE_TEMPLATE;
 use serde_json::{Value, json};
 
 use super::{
-    App, builds, caller::Tenant, capture, functions, invocations, list, sandboxes, telemetry, templates, tenants,
-    uploads,
+    App, builds, caller::Tenant, capture, cluster, functions, invocations, list, sandboxes, telemetry, templates,
+    tenants, uploads,
 };
 use crate::{
     Manager,
@@ -54,6 +54,9 @@ pub(crate) fn all() -> Vec<(&'static str, &'static str, MethodRouter<Arc<Manager
         post "/sandboxes/{id}/snapshots" => capture::snapshot,
         post "/sandboxes/{id}/rollback" => capture::rollback,
         get "/snapshots" => capture::list_snapshots,
+        get "/sandboxes/{id}/checkpoints" => cluster::checkpoints,
+        put "/sandboxes/{id}/checkpoints" => cluster::set_checkpoints,
+        post "/sandboxes/{id}/recover" => cluster::recover,
 
         get "/sandboxes/metrics" => telemetry::latest_metrics,
         get "/sandboxes/{id}/metrics" => telemetry::metrics,
@@ -75,6 +78,8 @@ pub(crate) fn all() -> Vec<(&'static str, &'static str, MethodRouter<Arc<Manager
         get "/templates/{id}/pool" => templates::pool,
         put "/templates/{id}/pool" => templates::set_pool,
         put "/templates/{id}/pool/reservation" => templates::reserve,
+        get "/templates/{id}/node-labels" => cluster::node_labels,
+        put "/templates/{id}/node-labels" => cluster::set_node_labels,
 
         post "/v3/templates" => builds::open,
         get "/templates/{id}/files/{hash}" => uploads::link,
@@ -119,6 +124,13 @@ pub(crate) fn all() -> Vec<(&'static str, &'static str, MethodRouter<Arc<Manager
         get "/keys" => tenants::list_keys,
         post "/keys" => tenants::create_key,
         delete "/keys/{id}" => tenants::revoke_key,
+
+        get "/nodes" => cluster::nodes,
+        get "/nodes/{id}" => cluster::node,
+        delete "/nodes/{id}" => cluster::remove_node,
+        post "/nodes/{id}/cordon" => cluster::cordon,
+        post "/nodes/{id}/uncordon" => cluster::uncordon,
+        post "/nodes/{id}/drain" => cluster::drain,
 
         post "/templates" => unbuilt(OLD_BUILDS),
         post "/v2/templates" => unbuilt(OLD_BUILDS),

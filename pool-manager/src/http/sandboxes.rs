@@ -189,7 +189,7 @@ pub(super) async fn set_network(
 /// A sandbox as its owner sees it.
 pub(super) fn detail(manager: &Manager, sandbox: Sandbox) -> SandboxDetail {
     let shelf = manager.templates.shelf();
-    let (pause, policy) = (sandbox.pause(), sandbox.policy);
+    let (pause, policy) = (sandbox.shown_pause(), sandbox.policy);
     let on_timeout = if policy.on_deadline == OnDeadline::Kill { api::OnTimeout::Kill } else { api::OnTimeout::Pause };
     SandboxDetail {
         state: if pause.is_some() { api::SandboxState::Paused } else { api::SandboxState::Running },

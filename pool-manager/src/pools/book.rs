@@ -5,7 +5,10 @@ use std::{
     time::Instant,
 };
 
-use hotbed_protocol::{NodeId, SnapshotId, node::Report};
+use hotbed_protocol::{
+    NodeId, SnapshotId,
+    node::{REPORT_INTERVAL, Report},
+};
 use hotbed_sizing::{Demand, Refill};
 
 use crate::{placement::SILENCE, templates::Found};
@@ -15,6 +18,7 @@ const USUAL_MIB: u32 = 64;
 
 pub(crate) struct Book {
     origin: Instant,
+    swept_at: Instant,
     nodes: HashMap<NodeId, NodeBook>,
     /// By pool, and then by tenant.
     reservations: BTreeMap<(String, String), Reservation>,
@@ -35,7 +39,7 @@ struct Reservation {
 
 impl Default for Book {
     fn default() -> Self {
-        Self { origin: Instant::now(), nodes: HashMap::new(), reservations: BTreeMap::new() }
+        Self { origin: Instant::now(), swept_at: Instant::now(), nodes: HashMap::new(), reservations: BTreeMap::new() }
     }
 }
 
@@ -46,7 +50,10 @@ fn key(pool: &Found) -> String {
 
 impl Book {
     pub(super) fn hear(&mut self, report: &Report, now: Instant) {
-        self.nodes.retain(|_, node| now - node.heard_at < SILENCE);
+        if now - self.swept_at >= REPORT_INTERVAL {
+            self.nodes.retain(|_, node| now - node.heard_at < SILENCE);
+            self.swept_at = now;
+        }
         self.reservations.retain(|_, reservation| reservation.left > 0 && now < reservation.until);
         let (seconds, budget_mib) = ((now - self.origin).as_secs_f64(), report.pools.budget_mib);
         let new = || NodeBook { heard_at: now, budget_mib, used: HashMap::new(), granted: BTreeMap::new() };
@@ -69,10 +76,14 @@ impl Book {
 
     /// The snapshots that have a reservation, or demand: on one node, or on any.
     pub(super) fn snapshots(&self, only: Option<&NodeId>) -> Vec<SnapshotId> {
-        let nodes = self.nodes.iter().filter(|(id, _)| only.is_none_or(|only| only == *id));
-        let mut used = Vec::from_iter(nodes.flat_map(|(_, node)| node.used.keys()));
+        let nodes = only.map_or_else(|| Vec::from_iter(self.nodes.values()), |id| Vec::from_iter(self.nodes.get(id)));
+        let mut used = Vec::from_iter(nodes.into_iter().flat_map(|node| node.used.keys()));
         used.sort();
         self.reservations.values().map(|reservation| &reservation.snapshot).chain(used).cloned().collect()
+    }
+
+    pub(super) fn node_count(&self) -> u32 {
+        self.nodes.len() as u32
     }
 
     pub(super) fn grant(&mut self, node: &NodeId, sizes: &BTreeMap<SnapshotId, u32>) {

@@ -26,6 +26,10 @@ impl StoredBytes {
         self.0.lock().values().filter_map(|sums| sums.get(tenant)).sum()
     }
 
+    pub(crate) fn forget_node(&self, node: &NodeId) {
+        self.0.lock().remove(node);
+    }
+
     pub(crate) fn forget_tenant(&self, tenant: &str) {
         for sums in self.0.lock().values_mut() {
             sums.remove(tenant);

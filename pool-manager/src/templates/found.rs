@@ -7,7 +7,7 @@ use hotbed_protocol::{api, node::Durability};
 use crate::{
     Settings,
     catalog::{Build, DEFAULT_TAG, OPERATOR, Tag, Template},
-    placement::Wanted,
+    placement::{Needs, Wanted},
     pools::Bounds,
 };
 
@@ -39,6 +39,12 @@ impl Found {
             (true, true) => Wanted::Held(id),
             (false, _) => Wanted::Stored { id, maker, committed: *durability == Durability::Committed },
         }
+    }
+
+    /// What a node must be like to start it.
+    pub(crate) fn needs(&self) -> Needs<'_> {
+        let platform = self.build.platform.as_deref().filter(|_| !self.build.traits.disk_only);
+        Needs { platform, labels: &self.template.node_labels }
     }
 
     /// The least and the most warm VMs of its tag, if a size was set: through the API, or else in the settings for its

@@ -98,6 +98,13 @@ async fn however_a_build_fails_it_names_its_step_leaves_no_snapshot_and_spares_t
             "went away" => job.vanish(),
             "cancelled" => assert_eq!(rig.delete(&build.path).await, 204),
             "was stopped" => rig = Rig::open(rig.stop().await, Settings::default()).await,
+            // Another pool manager takes the catalog from one that goes on running.
+            _ if super::database::is_postgres() => {
+                runner.removed.lock().clear();
+                let (dir, stop) = rig.abandon();
+                rig = Rig::open(dir, Settings::default()).await;
+                stop.cancel();
+            }
             _ => {
                 // What a crash would leave.
                 let copy = tempfile::tempdir().unwrap();

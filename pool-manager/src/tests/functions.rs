@@ -67,7 +67,7 @@ async fn the_limits_of_a_function_are_shared_among_the_runners_and_its_template_
 }
 
 #[tokio::test]
-async fn secrets_pass_to_later_versions_and_are_in_no_reply_and_no_file() {
+async fn secrets_pass_to_later_versions_and_are_neither_in_a_reply_nor_in_the_file() {
     let (rig, runner) = Rig::building(BuildSettings::default()).await;
     rig.deploy("f", json!({ "secrets": { "A": "hunter2-a", "B": "hunter2-b" }, "env": { "C": "c" } })).await;
     let version = rig.deploy("f", json!({ "secrets": { "B": null, "C": "hunter2-c" } })).await;

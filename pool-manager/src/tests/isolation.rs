@@ -15,6 +15,8 @@ use crate::http;
 enum For {
     /// Ann, and not even the operator.
     Ann,
+    /// The same, and even she gets this status. `cluster.rs` makes the call work.
+    Refused(u16),
     AnnOrOperator,
     Operator,
     /// It answers 501.
@@ -28,7 +30,7 @@ enum For {
 }
 
 /// Each request is a method, a path and a body, and is made once for every way to name Ann's snapshot. `$box`, `$snap`,
-/// `$build`, `$key`, `$call` and `$access` are Ann's, and `$own` is the caller's own sandbox.
+/// `$build`, `$key`, `$call` and `$access` are Ann's, `$own` is the caller's own sandbox, and `$node` has stopped.
 const PROBES: &[(&str, For, &str)] = &[
     ("get /health", Anyone, "GET /health"),
     ("post /sandboxes", Ann, r#"POST /sandboxes {"templateID":"$snap"}"#),
@@ -55,6 +57,9 @@ const PROBES: &[(&str, For, &str)] = &[
     ("post /sandboxes/{id}/snapshots", Ann, "POST /sandboxes/$box/snapshots"),
     ("post /sandboxes/{id}/rollback", Ann, r#"POST /sandboxes/$box/rollback {"snapshotID":"$snap"}"#),
     ("post /sandboxes/{id}/rollback", Ann, r#"POST /sandboxes/$own/rollback {"snapshotID":"$snap"}"#),
+    ("get /sandboxes/{id}/checkpoints", Ann, "GET /sandboxes/$box/checkpoints"),
+    ("put /sandboxes/{id}/checkpoints", Ann, r#"PUT /sandboxes/$paused/checkpoints {"intervalSeconds":60}"#),
+    ("post /sandboxes/{id}/recover", Refused(409), "POST /sandboxes/$box/recover"),
     ("get /snapshots", Ann, "GET /snapshots"),
     ("get /snapshots", Ann, "GET /snapshots?name=$snap&sandboxID=$box"),
     ("delete /templates/{id}", Ann, "DELETE /templates/$snap"),
@@ -74,6 +79,8 @@ const PROBES: &[(&str, For, &str)] = &[
     ("put /templates/{id}/pool", Ann, r#"PUT /templates/$snap/pool {"size":1}"#),
     ("put /templates/{id}/pool", Operator, r#"PUT /templates/base/pool {"size":1}"#),
     ("put /templates/{id}/pool/reservation", Ann, r#"PUT /templates/$snap/pool/reservation {"count":1}"#),
+    ("get /templates/{id}/node-labels", Ann, "GET /templates/$snap/node-labels"),
+    ("put /templates/{id}/node-labels", Ann, r#"PUT /templates/$snap/node-labels {"labels":{"a":"b"}}"#),
     ("patch /templates/{id}", Ann, r#"PATCH /templates/$snap {"public":true}"#),
     ("patch /v2/templates/{id}", Ann, r#"PATCH /v2/templates/$snap {"public":true}"#),
     ("post /templates/tags", Ann, r#"POST /templates/tags {"target":"$snap","tags":["v1"]}"#),
@@ -127,6 +134,12 @@ const PROBES: &[(&str, For, &str)] = &[
     ("post /keys", AnnOrOperator, r#"POST /keys {"tenant":"ann"}"#),
     ("post /keys", Operator, r#"POST /keys {"tenant":"default"}"#),
     ("delete /keys/{id}", AnnOrOperator, "DELETE /keys/$key"),
+    ("get /nodes", Operator, "GET /nodes"),
+    ("get /nodes/{id}", Operator, "GET /nodes/$node"),
+    ("post /nodes/{id}/cordon", Operator, "POST /nodes/$node/cordon"),
+    ("post /nodes/{id}/drain", Operator, "POST /nodes/$node/drain"),
+    ("post /nodes/{id}/uncordon", Operator, "POST /nodes/$node/uncordon"),
+    ("delete /nodes/{id}", Operator, "DELETE /nodes/$node"),
     ("post /templates", Nobody, "POST /templates"),
     ("post /v2/templates", Nobody, "POST /v2/templates"),
     ("post /templates/{id}", Nobody, "POST /templates/secret"),
@@ -154,10 +167,14 @@ async fn every_route_has_a_probe() {
 #[tokio::test]
 async fn no_route_lets_a_tenant_see_or_touch_anothers_things() {
     let rig = Rig::new().await;
+    let stopped = rig.runner().await;
+    rig.manager.roster.silence(&stopped.id);
+    rig.manager.fleet.silence(&stopped.id);
     let runner = rig.runner().await;
     let bob = rig.tenant("bob", json!({})).await;
     let others = [(&bob, bob.create().await), (&*rig, rig.create().await)];
     for &(route, meant_for, request) in PROBES {
+        let request = &request.replace("$node", stopped.id.as_str());
         assert!(fits(route, request), "{request} is not a request to {route}");
         for spelling in 0..if request.contains("$snap") { 3 } else { 1 } {
             // A runner that has been silent for long gets no build and no invocation.
@@ -165,7 +182,7 @@ async fn no_route_lets_a_tenant_see_or_touch_anothers_things() {
             let ann = World::new(&rig, spelling).await;
             let (owner, operator) = ((&ann.user, ann.running.clone()), others[1].clone());
             let (allowed, barred) = match meant_for {
-                Ann | Nobody | Anyone | Bearer => (&owner, others.to_vec()),
+                Ann | Refused(_) | Nobody | Anyone | Bearer => (&owner, others.to_vec()),
                 Each => (&owner, Vec::new()),
                 AnnOrOperator => (&owner, others[..1].to_vec()),
                 Operator => (&operator, others[..1].to_vec()),
@@ -190,6 +207,7 @@ async fn no_route_lets_a_tenant_see_or_touch_anothers_things() {
 
             let answer = ann.ask(allowed.0, &allowed.1, request).await;
             match meant_for {
+                Refused(status) => assert!(answer.0 == status && !with_ann.contains(&answer), "{request}: {answer:?}"),
                 Nobody => assert_eq!(answer.0, 501, "{request}"),
                 Anyone => assert_eq!(answer.0, 200, "{request}"),
                 Bearer => assert_eq!(answer.0, 401, "{request}"),

@@ -4,7 +4,7 @@ mod client;
 mod runner;
 mod workshop;
 
-use std::{net::SocketAddr, ops::Deref, sync::Arc, time::Duration};
+use std::{net::SocketAddr, ops::Deref, path::Path, sync::Arc, time::Duration};
 
 use hotbed_protocol::{
     SandboxId, Secret,
@@ -17,7 +17,8 @@ use tokio::{net::TcpListener, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
 pub(super) use self::{client::Opened, runner::Runner};
-use crate::{API_KEY_FILE, BuildSettings, Manager, PoolManager, Settings};
+use super::database;
+use crate::{API_KEY_FILE, BuildSettings, Manager, PoolManager, Role, Settings, Setup};
 
 const TOKEN: &str = "cluster";
 
@@ -34,6 +35,11 @@ pub(super) async fn until(mut condition: impl AsyncFnMut() -> bool) {
 pub(super) async fn send(request: RequestBuilder) -> (u16, Value) {
     let response = request.send().await.unwrap();
     (response.status().as_u16(), response.json().await.unwrap_or_default())
+}
+
+pub(super) fn setup(dir: &Path, settings: Settings, builds: BuildSettings) -> Setup {
+    let [cluster_token, secret_key] = [TOKEN, "key"].map(|text| Secret::from(text.to_owned()));
+    Setup { settings, builds, data_dir: dir.into(), cluster_token, secret_key, link: Default::default() }
 }
 
 /// Its calls are the operator's.
@@ -62,16 +68,21 @@ impl Rig {
     }
 
     pub(super) async fn open_with(dir: TempDir, settings: Settings, builds: BuildSettings) -> Self {
-        let [token, secret_key] = [TOKEN, "key"].map(|text| Secret::from(text.to_owned()));
-        let opened = PoolManager::open_with(settings, builds, dir.path(), token, secret_key).await.unwrap();
+        Self::open_on(setup(dir.path(), settings, builds), dir, database::is_postgres()).await
+    }
+
+    /// With its catalog in PostgreSQL, whichever the other tests use.
+    pub(super) async fn shared(dir: TempDir) -> Self {
+        Self::open_on(setup(dir.path(), Settings::default(), BuildSettings::default()), dir, true).await
+    }
+
+    async fn open_on(setup: Setup, dir: TempDir, is_postgres: bool) -> Self {
+        let manager = Manager::open(&setup, database::open(dir.path(), is_postgres).await.unwrap()).await.unwrap();
+        let opened = PoolManager(Role::Alone(manager.clone(), setup.link));
         let (listener, stop) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), CancellationToken::new());
         Self {
-            manager: opened.0.clone(),
-            operator: User {
-                key: std::fs::read_to_string(dir.path().join(API_KEY_FILE)).unwrap_or_default().trim().into(),
-                address: listener.local_addr().unwrap(),
-                client: Client::builder().no_proxy().build().unwrap(),
-            },
+            manager,
+            operator: User::operator(dir.path(), listener.local_addr().unwrap()),
             serving: tokio::spawn(opened.serve(listener, stop.clone())),
             stop,
             dir,
@@ -84,8 +95,9 @@ impl Rig {
         self.dir
     }
 
-    pub(super) fn internal(&self, method: Method, path: &str) -> RequestBuilder {
-        self.request(method, path).bearer_auth(TOKEN)
+    /// Leaves it running, and gives what stops it.
+    pub(super) fn abandon(self) -> (TempDir, CancellationToken) {
+        (self.dir, self.stop)
     }
 
     pub(super) fn with_key(&self, key: &str) -> User {
@@ -103,12 +115,6 @@ impl Rig {
         let (status, tenant) = self.call(Method::PATCH, &format!("/tenants/{name}"), json!({ "quotas": quotas })).await;
         assert_eq!(status, 200, "{tenant}");
         tenant["quotas"].clone()
-    }
-
-    pub(super) async fn hear(&self, report: &Report) -> Orders {
-        let (status, body) = send(self.internal(Method::POST, REPORTS_PATH).json(report)).await;
-        assert_eq!(status, 200, "{body}");
-        serde_json::from_value(body).unwrap()
     }
 
     /// A new runner, which has reported once.
@@ -135,6 +141,21 @@ pub(crate) struct User {
 }
 
 impl User {
+    pub(super) fn operator(dir: &Path, address: SocketAddr) -> Self {
+        let key = std::fs::read_to_string(dir.join(API_KEY_FILE)).unwrap_or_default().trim().into();
+        Self { key, address, client: Client::builder().no_proxy().build().unwrap() }
+    }
+
+    pub(super) fn internal(&self, method: Method, path: &str) -> RequestBuilder {
+        self.request(method, path).bearer_auth(TOKEN)
+    }
+
+    pub(super) async fn hear(&self, report: &Report) -> Orders {
+        let (status, body) = send(self.internal(Method::POST, REPORTS_PATH).json(report)).await;
+        assert_eq!(status, 200, "{body}");
+        serde_json::from_value(body).unwrap()
+    }
+
     pub(super) fn request(&self, method: Method, path: &str) -> RequestBuilder {
         self.client.request(method, format!("http://{}{path}", self.address)).header("x-api-key", &self.key)
     }

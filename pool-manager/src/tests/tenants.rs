@@ -2,12 +2,15 @@
 
 use std::fs;
 
-use hotbed_protocol::{ErrorKind, Secret, node::Placed};
+use hotbed_protocol::{ErrorKind, node::Placed};
 use reqwest::Method;
 use serde_json::json;
 
-use super::rig::{Rig, send, until};
-use crate::{API_KEY_FILE, OpenError, PoolManager, Settings};
+use super::{
+    database,
+    rig::{Rig, send, setup, until},
+};
+use crate::{API_KEY_FILE, Manager, OpenError, Settings};
 
 #[tokio::test]
 async fn a_key_is_shown_once_stored_hashed_and_dead_from_its_revocation_on() {
@@ -57,7 +60,11 @@ async fn the_operator_is_never_left_without_a_key() {
 
     let dir = rig.stop().await;
     fs::write(&file, &ann.key).unwrap();
-    let opened = PoolManager::open(Settings::default(), dir.path(), Secret::random()).await;
+    let opened = Manager::open(
+        &setup(dir.path(), Settings::default(), Default::default()),
+        database::open(dir.path(), database::is_postgres()).await.unwrap(),
+    )
+    .await;
     assert!(matches!(opened, Err(OpenError::TenantsKey(_))));
 }
 

@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Durability, Epoch, OnDeadline, Status};
-use crate::{Error, SandboxId, SnapshotId};
+use super::{Durability, Epoch, OnDeadline, Placed, Status};
+use crate::{Error, NodeId, SandboxId, SnapshotId};
 
 /// The most children of one fork.
 pub const MAX_CHILDREN: usize = 100;
@@ -61,6 +61,9 @@ pub struct Fork {
     pub epoch: Epoch,
     /// From 1 to [`MAX_CHILDREN`].
     pub children: Vec<Child>,
+    /// Whether to fail with `Full`, before any capture, unless the node has room for every child.
+    #[serde(default)]
+    pub whole: bool,
 }
 
 /// One child of a fork. It has its parent's identity in all but the id.
@@ -125,4 +128,24 @@ pub struct Rollback {
     pub snapshot: SnapshotId,
     /// The deadline of a sandbox that was paused. One that runs keeps its own.
     pub deadline: Timestamp,
+}
+
+/// Takes over a committed pause from the repository. The placement that made it is left as it is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Arrive {
+    /// The epoch of the new placement, which no other attempt has had.
+    pub epoch: Epoch,
+    /// The epoch of the placement that committed the pause.
+    pub from_epoch: Epoch,
+    /// When the pause began. Any other pause is refused.
+    pub paused_at: Timestamp,
+}
+
+/// What another node has left in the repository, and cannot remove itself.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Remains {
+    /// The pauses of placements that have ended.
+    pub pauses: Vec<Placed>,
+    /// A node that will never come back, and so needs no layer kept.
+    pub holds_of: Option<NodeId>,
 }

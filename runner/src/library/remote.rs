@@ -13,12 +13,13 @@ use hotbed_images::{
     layer::Chunks,
     parallel::{self, Turn},
     repository::{Collector, Repository, Shelf},
+    snapshot::Manifest,
 };
-use hotbed_protocol::SnapshotId;
+use hotbed_protocol::{LayerId, NodeId, SnapshotId};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
-use super::{Key, Layers, Library, Stored};
+use super::{Key, Layers, Lease, Library, Stored};
 use crate::error::{Error, apart, describe, longer};
 
 /// Holds an empty file for each entry that has still to be removed from the repository.
@@ -156,11 +157,8 @@ impl Library {
             return Ok(None);
         }
         let Some((manifest, state)) = repository.entry(shelf, &id)? else { return Ok(None) };
-        let ids = Vec::from_iter(manifest.layers().cloned().collect::<HashSet<_>>());
-        let leases = self.layers.lease_all(&ids);
-        self.layers.holds.hold(&ids)?;
-        let found = parallel::each(&leases, SUMMONS, |layer| self.layers.summon(layer))?;
-        if let Some((lost, _)) = ids.iter().zip(found).find(|(_, found)| !found) {
+        let (_leases, lost) = self.summon_layers(&manifest)?;
+        if let Some(lost) = lost {
             // It may have been deleted before its layers were held. A step can be made again.
             if shelf == Shelf::Steps || repository.entry(shelf, &id)?.is_none() {
                 return Ok(None);
@@ -174,6 +172,47 @@ impl Library {
         let stored = Stored::summoned(self, key, manifest, &state, working_set)?;
         self.note_change();
         Ok(Some(self.stored.lock().entry(key.clone()).or_insert(stored).clone()))
+    }
+
+    /// Holds the layers of a manifest and makes them known here. Also gives one that the repository lacks, if any.
+    fn summon_layers(&self, manifest: &Manifest) -> Result<(Vec<Lease>, Option<LayerId>), hotbed_images::Error> {
+        let ids = Vec::from_iter(manifest.layers().cloned().collect::<HashSet<_>>());
+        let leases = self.layers.lease_all(&ids);
+        self.layers.holds.hold(&ids)?;
+        let found = parallel::each(&leases, SUMMONS, |layer| self.layers.summon(layer))?;
+        Ok((leases, ids.into_iter().zip(found).find_map(|(id, found)| (!found).then_some(id))))
+    }
+
+    /// Keeps under `to` a copy of an entry of the repository, once `amend` has seen its manifest, and starts committing
+    /// that. This node never has `from`, and so never removes it. It blocks.
+    pub(crate) fn inherit<T>(
+        &self,
+        from: &Key,
+        to: Key,
+        amend: impl FnOnce(&mut Manifest) -> Result<T, Error>,
+    ) -> Result<Option<(Arc<Stored>, T)>, Error> {
+        let (shelf, id) = from.place();
+        let Some((mut manifest, state)) = self.remote.repository.entry(shelf, &id)? else { return Ok(None) };
+        let amended = amend(&mut manifest)?;
+        let (_leases, lost) = self.summon_layers(&manifest)?;
+        if let Some(lost) = lost {
+            return Err(hotbed_images::Error::Repository(format!("layer {lost} of {id} is missing")).into());
+        }
+        let (dir, id) = self.place(&to);
+        dir.save(&id, &manifest, &state)?;
+        let stored = Stored::found(self, &to, manifest);
+        self.stored.lock().insert(to, stored.clone());
+        self.note_change();
+        stored.start_saving();
+        Ok(Some((stored, amended)))
+    }
+
+    /// Lets go of all that another node holds in the repository.
+    pub(crate) async fn drop_holds_of(&self, node: NodeId) -> Result<(), Error> {
+        let repository = self.remote.repository.clone();
+        apart(move || repository.drop_holds(&node)).await?;
+        self.remote.to_collect.notify_one();
+        Ok(())
     }
 
     /// Removes from the repository an entry that this node has discarded, or never had.

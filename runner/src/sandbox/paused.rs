@@ -204,7 +204,10 @@ impl Task {
                 Ok(image) => {
                     self.discard_pause().await;
                     let purpose = Purpose::Pause(serde_json::json!(self.note(Doing::Paused(pause))));
-                    Hold::Saving { vm, stored: self.node.library.keep(Key::Pause(self.id.clone()), image, purpose) }
+                    Hold::Saving {
+                        vm,
+                        stored: self.node.library.keep(Key::pause(&self.id, self.facts.epoch), image, purpose),
+                    }
                 }
                 Err(error) => {
                     let (failure, backoff) = (describe(&error), longer(backoff));

@@ -310,7 +310,7 @@ impl Task {
     }
 
     pub(super) async fn discard_pause(&self) {
-        if let Err(error) = self.node.library.discard(Key::Pause(self.id.clone())).await {
+        if let Err(error) = self.node.library.discard(Key::pause(&self.id, self.facts.epoch)).await {
             tracing::error!(sandbox = %self.id, "cannot remove its pause: {}", describe(&error));
         }
     }

@@ -245,12 +245,14 @@ impl Launcher {
     }
 }
 
-/// Fails unless memory that was captured on `made` can run on `here`. The guest brings its own kernel.
-fn check_platform(made: &Platform, here: &Platform) -> Result<(), Error> {
-    let needs = |it: &Platform| {
-        let series = it.vmm_version.rsplit_once('.').map_or(&*it.vmm_version, |(series, _patch)| series);
-        format!("{} {series} with device set {} on {}", it.vmm, it.devices, it.cpu)
-    };
+/// What captured memory needs of a platform. The guest brings its own kernel.
+pub(crate) fn needs(it: &Platform) -> String {
+    let series = it.vmm_version.rsplit_once('.').map_or(&*it.vmm_version, |(series, _patch)| series);
+    format!("{} {series} with device set {} on {}", it.vmm, it.devices, it.cpu)
+}
+
+/// Fails unless memory that was captured on `made` can run on `here`.
+pub(crate) fn check_platform(made: &Platform, here: &Platform) -> Result<(), Error> {
     if needs(made) == needs(here) {
         return Ok(());
     }

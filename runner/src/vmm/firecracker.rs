@@ -2,6 +2,7 @@
 
 mod api;
 mod balloon;
+pub(crate) mod cpu;
 pub(crate) mod release;
 
 use std::{
@@ -16,7 +17,7 @@ use http::Method;
 use rustix::process::Pid;
 use serde_json::json;
 
-use self::api::Api;
+use self::{api::Api, cpu::CpuTemplate};
 use super::{
     Dump, DumpTo, INITRAMFS, KERNEL, KERNEL_ARGUMENTS, MEMORY, Machine, Origin, STATE, Spec, Version, Vmm, disk_names,
     guest_mac,
@@ -60,6 +61,7 @@ pub(crate) struct Firecracker {
     pub(crate) program: PathBuf,
     pub(crate) jailer: PathBuf,
     pub(crate) version: Version,
+    pub(crate) cpu_template: Option<CpuTemplate>,
 }
 
 impl Firecracker {
@@ -147,7 +149,7 @@ impl Vmm for Firecracker {
             });
             api.call(Method::PUT, &format!("/drives/{drive}"), &body).await?;
         }
-        let requests = match &spec.origin {
+        let mut requests = match &spec.origin {
             Origin::Boot(boot) => vec![
                 (
                     "/machine-config",
@@ -178,6 +180,12 @@ impl Vmm for Firecracker {
                 }),
             )],
         };
+        // A snapshot carries the CPU that its guest booted with.
+        match self.cpu_template.as_ref().filter(|_| matches!(spec.origin, Origin::Boot(_))) {
+            Some(CpuTemplate::Static(name)) => requests[0].1["cpu_template"] = json!(name),
+            Some(CpuTemplate::Custom(template)) => requests.insert(1, ("/cpu-config", template.clone())),
+            None => {}
+        }
         for (path, body) in requests {
             api.call(Method::PUT, path, &body).await?;
         }

@@ -31,7 +31,8 @@ impl Cache {
         let (used_bytes, fetched_bytes) = (self.used.load(Relaxed), self.fetched.load(Relaxed));
         // Chunks that are being written count twice for a moment: as room, and as chunks.
         let cached = self.layers.lock().values().map(|slots| slots.bytes()).sum::<u64>() + self.pieces.bytes();
-        CacheUsage { bound_bytes: self.bound(), used_bytes: used_bytes.min(cached), fetched_bytes }
+        let peer_bytes = self.from_peers.load(Relaxed);
+        CacheUsage { bound_bytes: self.bound(), used_bytes: used_bytes.min(cached), fetched_bytes, peer_bytes }
     }
 
     /// Fetches those of some chunks that are missing, as far as they fit in half of the cache.

@@ -14,9 +14,9 @@ use hotbed_protocol::{
     function::{CALLS_PATH, Call, Outcome},
     network::Egress,
     node::{
-        Capture, Durability, Fork, Forked, HeldSandbox, HeldSnapshot, PauseCause, Paused, PoolUse, Pools, Report,
-        Resources, Resume, Resumed, Rollback, SetDeadline, SetEgress, SnapshotTaken, Start, Started, State as Doing,
-        Status, TakeSnapshot, egress_digest,
+        Arrive, Capture, Durability, Epoch, Fork, Forked, HeldSandbox, HeldSnapshot, Labels, PauseCause, Paused,
+        PoolUse, Pools, Report, Resources, Resume, Resumed, Rollback, SetDeadline, SetEgress, SnapshotTaken, Start,
+        Started, State as Doing, Status, TakeSnapshot, Wait, egress_digest,
     },
 };
 use jiff::Timestamp;
@@ -31,6 +31,12 @@ pub(crate) struct Runner {
     address: SocketAddr,
     pub(crate) snapshot: SnapshotId,
     pub(crate) vms: Mutex<BTreeMap<SandboxId, Status>>,
+    /// Of those that have come from another node.
+    epochs: Mutex<BTreeMap<SandboxId, Epoch>>,
+    /// Whether a pause is committed for one who waits for that.
+    pub(crate) commits: Mutex<bool>,
+    pub(crate) labels: Mutex<Labels>,
+    pub(crate) platform: Mutex<Option<String>>,
     pub(crate) taken: Mutex<Vec<SnapshotId>>,
     pub(crate) rules: Mutex<BTreeMap<SandboxId, Egress>>,
     /// How many children of each fork start.
@@ -58,13 +64,17 @@ pub(crate) struct Runner {
 }
 
 impl Runner {
-    pub(super) async fn start() -> Arc<Self> {
+    pub(crate) async fn start() -> Arc<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let runner = Arc::new(Self {
             id: NodeId::random(),
             address: listener.local_addr().unwrap(),
             snapshot: SnapshotId::random(),
             vms: Mutex::default(),
+            epochs: Mutex::default(),
+            commits: Mutex::default(),
+            labels: Mutex::default(),
+            platform: Mutex::default(),
             taken: Mutex::default(),
             rules: Mutex::default(),
             room_for_children: Mutex::new(1),
@@ -85,7 +95,9 @@ impl Runner {
             .route("/v1/sandboxes/{id}/deadline", put(set_deadline))
             .route("/v1/sandboxes/{id}/egress", put(set_egress))
             .route("/v1/sandboxes/{id}/pause", post(pause))
-            .route("/v1/sandboxes/{id}/wait", post(status))
+            .route("/v1/sandboxes/{id}/wait", post(wait))
+            .route("/v1/sandboxes/{id}/arrival", post(arrive))
+            .route("/v1/remains", post(async || ()))
             .route("/v1/sandboxes/{id}/resume", post(resume))
             .route("/v1/sandboxes/{id}/rollback", post(rollback))
             .route("/v1/sandboxes/{id}/fork", post(fork))
@@ -125,7 +137,7 @@ impl Runner {
         };
         let sandbox = |(id, status): (&SandboxId, &Status)| HeldSandbox {
             id: id.clone(),
-            epoch: 1,
+            epoch: self.epochs.lock().get(id).copied().unwrap_or(1),
             status: status.clone(),
             stored_bytes: running_until(&status.state).map_or(*self.bytes_of_each.lock(), |_| 0),
             egress_digest: self.rules.lock().get(id).map_or(0, egress_digest),
@@ -150,6 +162,9 @@ impl Runner {
             ended: Vec::new(),
             pools: Pools { budget_mib: 4096, lanes: 1, used },
             services: Vec::new(),
+            platform: self.platform.lock().clone(),
+            labels: self.labels.lock().clone(),
+            peers: None,
         }
     }
 
@@ -216,6 +231,25 @@ async fn status(State(runner): Shared, Path(id): Path<SandboxId>) -> Reply<Json<
     runner.vms.lock().get(&id).cloned().map(Json).ok_or_else(|| failure(ErrorKind::NotFound))
 }
 
+async fn wait(State(runner): Shared, Path(id): Path<SandboxId>, Json(wait): Json<Wait>) -> Reply<Json<Status>> {
+    if let Some(Status { revision, state: Doing::Paused(pause) }) = runner.vms.lock().get_mut(&id)
+        && *runner.commits.lock()
+    {
+        (*revision, pause.durability) = (*revision + 1, pause.durability.max(wait.durability));
+    }
+    status(State(runner), Path(id)).await
+}
+
+async fn arrive(State(runner): Shared, Path(id): Path<SandboxId>, Json(arrive): Json<Arrive>) -> Reply<Json<Status>> {
+    runner.admit()?;
+    let (at, cause, durability, left) =
+        (arrive.paused_at, PauseCause::Requested, Durability::Committed, Default::default());
+    let pause = Paused { at, cause, memory: true, unresponsive: false, left, durability, failure: None };
+    runner.epochs.lock().insert(id.clone(), arrive.epoch);
+    runner.vms.lock().insert(id.clone(), Status { revision: 1, state: Doing::Paused(pause) });
+    status(State(runner), Path(id)).await
+}
+
 async fn set_deadline(
     State(runner): Shared,
     Path(id): Path<SandboxId>,
@@ -253,6 +287,9 @@ async fn rollback(State(runner): Shared, Path(id): Path<SandboxId>, Json(to): Js
 async fn fork(State(runner): Shared, Path(id): Path<SandboxId>, Json(fork): Json<Fork>) -> Reply<Json<Forked>> {
     runner.require_running(&id)?;
     let (started, refused) = fork.children.split_at(fork.children.len().min(*runner.room_for_children.lock()));
+    if fork.whole && !refused.is_empty() {
+        return Err(failure(ErrorKind::Full));
+    }
     runner.vms.lock().extend(started.iter().map(|child| (child.id.clone(), running(Timestamp::MAX))));
     drop(runner.gate.read().await);
     let rules = runner.rules.lock()[&id].clone();
