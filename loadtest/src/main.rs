@@ -15,6 +15,7 @@ mod pools;
 mod process;
 mod proxy;
 mod runner;
+mod scale;
 mod stats;
 
 use std::{
@@ -70,6 +71,8 @@ enum Benchmark {
     Functions(functions::Options),
     /// Simulate the sizing of a pool on steady, bursty and daily demand, beside fixed pools. It needs no node
     Pools(pools::Options),
+    /// Time placement by a real pool manager and PostgreSQL, on simulated runners. It needs no node
+    Scale(scale::Options),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -101,6 +104,7 @@ impl Cli {
             }
             Benchmark::Lazy(options) => self.print(&lazy::run(options, &stop_on_signal()?).await?),
             Benchmark::Functions(options) => self.report(async |bench| functions::run(bench, options).await).await,
+            Benchmark::Scale(options) => self.print(&scale::run(options, &stop_on_signal()?).await?),
             Benchmark::Pools(options) => self.print(&pools::run(options)),
         }
     }

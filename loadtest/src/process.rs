@@ -79,6 +79,10 @@ impl Process {
         Ok(Self { name, child: command.spawn().with_context(|| format!("cannot start {name}"))? })
     }
 
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub(crate) fn check(&mut self) -> anyhow::Result<()> {
         match self.child.try_wait()? {
             Some(status) => bail!("{} has ended, with {status}", self.name),

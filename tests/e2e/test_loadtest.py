@@ -147,3 +147,11 @@ def test_on_steady_demand_a_pool_hits_99_in_100_with_at_most_twice_the_best_fixe
     assert [aim["met"] for aim in report["aims"]] == [True] * 6
     daily = report["demands"][-1]
     assert daily["following"]["idle_mib"] < daily["best_fixed"]["idle_mib"]
+
+
+def test_the_scale_report_has_every_sandbox_that_the_simulated_runners_were_given(tmp_path):
+    sizes = ["--nodes", "2,60", "--per-node", "10", "--timed", "100", "--idle-s", "1"]
+    report = report_of([LOADTEST], "scale", *sizes, "--scratch", tmp_path)
+    rows = [(row["nodes"], row["sandboxes"], row["times"]["count"]) for row in report["rows"]]
+    assert rows == [(2, 10, 10), (2, 20, 10), (60, 100, 100), (60, 600, 100)]
+    assert list(tmp_path.iterdir()) == []
