@@ -2,7 +2,7 @@
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help run build test lint unit e2e lab bench guest
+.PHONY: help run build test lint unit e2e lab cluster bench guest
 
 export PATH := $(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH):/usr/sbin:/sbin
 export CARGO_TARGET_DIR := $(or $(realpath target),$(CURDIR)/target)
@@ -31,12 +31,16 @@ lint: install-test ## Check formats, lints and types
 unit: install-test ## Run the Rust tests
 	cargo test $(CARGO_FLAGS) --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/isolated"]'
 
-e2e: guest ## Run the end-to-end tests, with the newest and the oldest Python SDK
+e2e: guest ## Run the end-to-end tests, with the newest and the oldest Python SDK, and on a cluster
 	scripts/e2e --durations 10
 	E2E_SDK=oldest scripts/e2e -m sdk
+	E2E_CLUSTER=1 scripts/e2e
 
 lab: guest ## Run the core tests on Firecracker and ublk, in an emulated host. ARGS picks others
 	scripts/lab $(ARGS)
+
+cluster: guest ## Start a cluster in network namespaces, with a shell in it. ARGS is a command to run instead
+	@scripts/cluster $(ARGS)
 
 bench: install-bench build ## Run the benchmarks on new nodes. ARGS picks one, as docs/loadtest.md lists them
 	scripts/bench $(ARGS)

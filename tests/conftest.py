@@ -10,9 +10,11 @@ import pytest
 from e2b import Sandbox
 
 from harness import SLOWDOWN, Cluster, Node, Server
+from harness.fleet import Fleet
 from harness.host import Footprint
 
 LOG_LINES = 80
+ON_CLUSTER = bool(os.environ.get("E2E_CLUSTER"))
 
 
 def pytest_configure() -> None:
@@ -49,10 +51,22 @@ def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.Tes
 @pytest.fixture(scope="session")
 def node() -> Iterator[Node]:
     """A healthy node that all tests share. The E2B_* variables point at it."""
-    with contextlib.closing(Node()) as shared:
+    with contextlib.closing(Fleet() if ON_CLUSTER else Node()) as shared:
         shared.start()
         os.environ.update(shared.env)
         yield shared
+
+
+@pytest.fixture(scope="session")
+def fleet(node: Node) -> Fleet:
+    """The shared node, which with E2E_CLUSTER=1 is a cluster."""
+    assert isinstance(node, Fleet), "this test needs E2E_CLUSTER=1"
+    return node
+
+
+@pytest.fixture(autouse=ON_CLUSTER)
+def _other_edge(fleet: Fleet) -> None:
+    fleet.balancer.switch()
 
 
 @pytest.fixture

@@ -56,11 +56,11 @@ class Envd(httpx.Client):
         headers = {"Content-Type": STREAM_TYPE, **(headers or {})}
         with self.stream("POST", _path(method), content=content, headers=headers) as response:
             assert (response.status_code, response.headers["Content-Type"]) == (200, STREAM_TYPE)
-            yield _messages(response)
+            yield messages(response)
 
     def read_all(self, method: str, request: Message | bytes, headers: dict[str, str] | None = None) -> list[Message]:
-        with self.open(method, request, headers) as messages:
-            return list(messages)
+        with self.open(method, request, headers) as stream:
+            return list(stream)
 
 
 def _path(method: str) -> str:
@@ -68,7 +68,7 @@ def _path(method: str) -> str:
     return f"/{method.split('/')[0].lower()}.{method}"
 
 
-def _messages(response: httpx.Response) -> Iterator[Message]:
+def messages(response: httpx.Response) -> Iterator[Message]:
     pending, flag = b"", 0
     for piece in response.iter_raw():
         pending += piece

@@ -9,7 +9,6 @@ reserved for documentation, and the run gets a route to each mock host and to no
 
 import contextlib
 import json
-import os
 import re
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
+from .lan import namespace, require_isolation, run
 from .setup import wait_for
 
 # The nodes' own host.
@@ -55,15 +55,15 @@ _LINK = "internet0"
 
 class Internet:
     def __enter__(self) -> Self:
-        assert not json.loads(_run("ip", "-json", "route")), "this needs scripts/isolated, where there is no route out"
+        require_isolation()
         with contextlib.ExitStack() as self._stack:
             self._home = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="internet")))
             self._connect()
             self._serve()
             resolvers = self._home / "resolv.conf"
             resolvers.write_text(f"nameserver {DNS}\n")
-            _run("mount", "--bind", resolvers, "/etc/resolv.conf")
-            self._stack.callback(_run, "umount", "/etc/resolv.conf")
+            run("mount", "--bind", resolvers, "/etc/resolv.conf")
+            self._stack.callback(run, "umount", "/etc/resolv.conf")
             self._stack = self._stack.pop_all()
         return self
 
@@ -91,7 +91,7 @@ class Internet:
             (tree / path).write_bytes(content.encode() if isinstance(content, str) else content)
         git = ["git", "-C", str(tree), "-c", "user.name=Test", "-c", "user.email=test@git.test"]
         for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Begin"]):
-            _run(*git, *step)
+            run(*git, *step)
         return f"http://git.test/git/{name}"
 
     def add_package(self, name: str, source: str) -> str:
@@ -122,18 +122,15 @@ class Internet:
         return "http://pypi.test/simple"
 
     def _connect(self) -> None:
-        holder = self._start("unshare", "--net", "sleep", "infinity")
-        namespace = f"/proc/{holder.pid}/ns/net"
-        wait_for(lambda: os.readlink(namespace) != os.readlink("/proc/self/ns/net"))
-        self._inside = ["nsenter", f"--net={namespace}"]
-        _run("ip", "link", "add", _LINK, "type", "veth", "peer", "name", "eth0", "netns", str(holder.pid))
-        self._stack.callback(_run, "ip", "link", "delete", _LINK)
+        holder, self._inside = namespace(self._stack)
+        run("ip", "link", "add", _LINK, "type", "veth", "peer", "name", "eth0", "netns", str(holder))
+        self._stack.callback(run, "ip", "link", "delete", _LINK)
         here = [f"link set {_LINK} addrgenmode none", f"address add {HOST} dev {_LINK}", f"link set {_LINK} up"]
         here += [f"route add {address} dev {_LINK}" for address in ADDRESSES]
-        _run("ip", "-batch", "-", input="\n".join(here))
+        run("ip", "-batch", "-", input="\n".join(here))
         there = [f"address add {address} dev eth0" for address in ADDRESSES]
         there += ["link set lo up", "link set eth0 up", f"route add {HOST} dev eth0"]
-        _run(*self._inside, "ip", "-batch", "-", input="\n".join(there))
+        run(*self._inside, "ip", "-batch", "-", input="\n".join(there))
 
     def _serve(self) -> None:
         home = self._home
@@ -141,7 +138,7 @@ class Internet:
             (home / folder).mkdir()
         (home / "visits").touch()
         names = ",".join(f"DNS:{name},DNS:*.{name}" for name in NAMES)
-        _run(
+        run(
             *("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"),
             *("-subj", "/CN=internet", "-addext", f"subjectAltName={names}"),
             *("-keyout", home / "key.pem", "-out", home / "certificate.pem"),
@@ -157,15 +154,9 @@ class Internet:
         self._start(*self._inside, "git", "daemon", "--export-all", "--listen=0.0.0.0", f"--base-path={home}/git")
         self._start(*self._inside, sys.executable, Path(__file__).with_name("internet_hosts.py"), home, *ADDRESSES)
         last = [f"{DNS}:53 ", f"{SECOND_DNS}:53 ", ":9418 ", ":443 "]
-        wait_for(lambda: all(port in _run(*self._inside, "ss", "-Hltn") for port in last))
+        wait_for(lambda: all(port in run(*self._inside, "ss", "-Hltn") for port in last))
 
     def _start(self, *command: str | Path) -> subprocess.Popen[bytes]:
         process = self._stack.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL))
         self._stack.callback(process.terminate)
         return process
-
-
-def _run(*command: str | Path, input: str = "") -> str:
-    done = subprocess.run(command, input=input, capture_output=True, text=True)
-    assert done.returncode == 0, f"{command} exited with {done.returncode}: {done.stderr}"
-    return done.stdout

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import tempfile
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -25,13 +25,15 @@ class Server:
     # Those whose log a failing test shows.
     recent: ClassVar[list["Server"]] = []
 
-    def __init__(self, args: list[str], variables: Mapping[str, str], log_path: Path) -> None:
+    def __init__(
+        self, args: list[str], variables: Mapping[str, str], log_path: Path, within: Sequence[str] = ()
+    ) -> None:
         self.name = f"hotbed {' '.join(args)}"
-        self._log_path = log_path
+        self.log_path = log_path
         with log_path.open("wb") as log:
             # In a session of its own, Ctrl-C leaves the order of stopping to the fixtures.
             self.process = subprocess.Popen(
-                [HOTBED, *args],
+                [*within, HOTBED, *args],
                 env={**os.environ, **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -43,7 +45,7 @@ class Server:
     @property
     def log(self) -> str:
         """All that it has written to stdout and stderr."""
-        return self._log_path.read_text(errors="replace")
+        return self.log_path.read_text(errors="replace")
 
     @property
     def running(self) -> bool:
@@ -90,6 +92,8 @@ class Node:
         self.url = ""
         self.api_key = ""
         self.http = httpx.Client(timeout=60 * SLOWDOWN, trust_env=False)
+        # What the servers are started through, such as `nsenter`.
+        self.within: list[str] = []
         self._servers: list[Server] = []
 
     def spawn(self, *args: str, env: Mapping[str, str] | None = None) -> Server:
@@ -98,6 +102,7 @@ class Node:
             [*args, "--data-dir", str(self.data_dir), "--config", str(self.config_path)],
             {**self.variables, **(env or {})},
             Path(tempfile.mkstemp(prefix="log", dir=self.home.parent)[1]),
+            self.within,
         )
         self._servers.append(server)
         return server

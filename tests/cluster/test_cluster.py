@@ -1,0 +1,170 @@
+"""What a cluster does that one node cannot."""
+
+import contextlib
+import json
+import random
+import signal
+
+import httpx
+import pytest
+from e2b import Sandbox
+
+from harness import Witness, functions, wait_for
+from harness.fleet import LOST_AFTER_S, Member
+from harness.functions import Function
+
+pytestmark = pytest.mark.cluster
+
+
+def commit(fleet, sandbox):
+    fleet.http.post(f"/sandboxes/{sandbox.sandbox_id}/pause", json={"durability": "committed"}).raise_for_status()
+
+
+def through(edge, sandbox):
+    return Sandbox.connect(sandbox.sandbox_id, **edge.sdk)
+
+
+def test_each_edge_reaches_a_sandbox_and_a_function_on_each_runner(fleet):
+    with Function(fleet, "far") as function:
+        function.deploy(functions.server(), *functions.SERVE)
+        for runner in fleet.runners:
+            with fleet.only(runner), Sandbox.create() as sandbox:
+                assert fleet.runner_of(sandbox.sandbox_id) is runner
+                for edge in fleet.edges:
+                    assert through(edge, sandbox).commands.run("echo hi").stdout == "hi\n"
+                    assert Function(edge, "far").call().is_success
+    assert len(fleet.balancer.carried) == 2
+
+
+def test_another_host_needs_tls_and_the_token(fleet):
+    for member in (*fleet.managers, fleet.runners[0]):
+        with pytest.raises(httpx.TransportError):
+            headers = {"Authorization": f"Bearer {fleet.token}"}
+            httpx.get(f"http://{member.address}/health", headers=headers, trust_env=False)
+    stranger = Member("edge", fleet.runners[0].host, fleet.config.replace(fleet.token, "x" * 64))
+    with contextlib.closing(stranger):
+        stranger.start()
+        wait_for(lambda: "listens on" in stranger.log)
+        reply = httpx.get(f"http://{stranger.address}/sandboxes", headers=fleet.http.headers, trust_env=False)
+        assert reply.status_code == 503
+        assert "has another cluster_token" in stranger.log
+
+
+def test_a_drain_moves_sandboxes_with_their_processes_ids_and_tokens(fleet):
+    old, rng = fleet.runners[0], random.Random(1)
+    with fleet.only(old):
+        running, paused = Sandbox.create(timeout=900), Sandbox.create()
+    with running, paused:
+        witnesses = [Witness.plant(sandbox, rng) for sandbox in (running, paused)]
+        paused.pause()
+        # Each edge has the old route, and each of these the old token.
+        handles = [through(edge, running) for edge in fleet.edges]
+        for handle in handles:
+            witnesses[0].check(handle)
+        ends = running.get_info().end_at
+        try:
+            assert json.loads(fleet.cli("node", "drain", old.id).stdout)["status"] == "drained"
+            assert fleet.ask(old, "/v1/report")["sandboxes"] == []
+        finally:
+            fleet.cli("node", "uncordon", old.id)
+        assert [fleet.state(it.sandbox_id) for it in (running, paused)] == ["running", "paused"]
+        assert running.get_info().end_at == ends
+        for handle in handles:
+            witnesses[0].check(handle)
+        witnesses[1].check(paused.connect())
+        assert old not in [fleet.runner_of(it.sandbox_id) for it in (running, paused)]
+
+
+def test_a_fork_that_does_not_fit_spills_to_other_nodes(fleet):
+    fleet.restart_runners(HOTBED_RUNNER_MAX_SANDBOXES="2")
+    try:
+        with Sandbox.create() as parent, contextlib.ExitStack() as stack:
+            witness = Witness.plant(parent, random.Random(2))
+            children = [stack.enter_context(child) for child in parent.fork(count=4)]
+            assert {fleet.runner_of(it.sandbox_id) for it in (parent, *children)} == set(fleet.runners)
+            for child in children:
+                witness.check(child)
+    finally:
+        fleet.restart_runners(HOTBED_RUNNER_MAX_SANDBOXES="")
+
+
+@pytest.mark.parametrize("down", ["pool managers", "postgres"])
+def test_running_sandboxes_are_served_while_the_api_is_down(fleet, sandbox, down):
+    # The second edge has never served it.
+    handles = [through(edge, sandbox) for edge in fleet.edges]
+    handles[0].commands.run("sleep 3; echo before >>log")
+    with contextlib.ExitStack() as stack:
+        if down == "postgres":
+            stack.enter_context(fleet.postgres.crashed())
+        else:
+            for manager in fleet.managers:
+                manager.stop(signal.SIGKILL)
+                stack.callback(manager.start)
+        wait_for(lambda: fleet.http.get("/v2/sandboxes").status_code == 503)
+        # For longer than an edge trusts a route without asking.
+        for handle in handles * 4:
+            handle.commands.run("sleep 1; echo during >>log")
+    fleet.wait_until_whole()
+    assert sandbox.files.read("log").split() == ["before"] + ["during"] * 8
+
+
+def test_a_lost_node_gives_up_what_is_committed_and_is_fenced_when_it_returns(fleet):
+    old, rng = fleet.runners[1], random.Random(3)
+    with fleet.only(old):
+        running, paused = Sandbox.create(timeout=900), Sandbox.create()
+    early, kept = Witness.plant(running, rng), Witness.plant(paused, rng)
+    commit(fleet, paused)
+    fleet.cli("checkpoints", running.sandbox_id, "--every", "1h")
+    wait_for(lambda: json.loads(fleet.cli("checkpoints", running.sandbox_id).stdout)["takenAt"])
+    early.change(running, rng)
+
+    with old.host.cut_off():
+        kept = kept.change(paused.connect(timeout=900), rng)
+        assert fleet.runner_of(paused.sandbox_id) is not old
+        wait_for(lambda: fleet.state(running.sandbox_id) == "gone", 3 * LOST_AFTER_S)
+        assert "stopped reporting while it ran" in fleet.http.get(f"/sandboxes/{running.sandbox_id}").json()["message"]
+        assert fleet.statuses()[old.address] == "lost"
+        heir = Sandbox.connect(fleet.cli("recover", running.sandbox_id, "-q").stdout.decode().strip())
+        assert heir.sandbox_id != running.sandbox_id
+        early.check(heir)
+        commit(fleet, paused)
+        assert len(fleet.ask(old, "/v1/report")["sandboxes"]) == 2
+
+    fleet.wait_until_whole()
+    wait_for(lambda: fleet.ask(old, "/v1/report")["sandboxes"] == [])
+    assert fleet.state(running.sandbox_id) == "gone"
+    # What the old node has removed was its own, so a third can still take the pause from the repository.
+    with fleet.only(old):
+        kept.check(paused.connect())
+    assert fleet.runner_of(paused.sandbox_id) is old
+    fleet.cli("checkpoints", running.sandbox_id, "--off")
+    assert heir.kill() and paused.kill()
+
+
+@pytest.mark.parametrize(
+    ("verb", "before", "after", "words"),
+    [
+        ("up", "", "", "this host is one of a cluster"),
+        ("edge", "cluster_token =", "# cluster_token =", "give every host the same one"),
+        ("pool-manager", 'cluster_token = "', 'cluster_token = "short" # ', "at least 32 characters"),
+        ("pool-manager", "sesame@", "wrong@", "password authentication failed"),
+        ("runner", "[repository]", '[runner]\nlisten = "0.0.0.0:1"\n[repository]', "other hosts reach this one"),
+    ],
+)
+def test_a_host_that_is_set_up_wrongly_says_how(fleet, new_node, verb, before, after, words):
+    output = new_node(fleet.config.replace(before, after), start=False).spawn(verb).failure()
+    assert words in output and "wrong@" not in output
+
+
+def test_a_node_goes_on_with_its_sandboxes_once_its_catalog_is_in_postgres(fleet, new_node):
+    node = new_node()
+    sandbox = Sandbox.create(timeout=900, **node.sdk)
+    witness = Witness.plant(sandbox, random.Random(4))
+    fleet.postgres.ask("CREATE DATABASE moved")
+    node.variables["HOTBED_POOL_MANAGER_DATABASE_URL"] = fleet.postgres.url.removesuffix("postgres") + "moved"
+    assert "is in use" in node.spawn("move-catalog").failure()
+    node.stop()
+    move = node.spawn("move-catalog")
+    assert move.process.wait(60) == 0 and "Moved" in move.log
+    node.start()
+    witness.check(sandbox.connect())
