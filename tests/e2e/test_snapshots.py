@@ -55,7 +55,9 @@ def by_build(snapshot):
 
 
 def snapshot_folders(node):
-    return set((node.data_dir / "snapshots").iterdir())
+    return {
+        folder for runner in getattr(node, "runners", [node]) for folder in (runner.data_dir / "snapshots").iterdir()
+    }
 
 
 def stacks(folder):

@@ -19,6 +19,7 @@ import websockets
 from e2b import Sandbox
 
 from . import host
+from .fleet import Fleet
 from .node import Node, Server
 from .setup import HOTBED, ROOT, SLOWDOWN, wait_for
 
@@ -82,8 +83,12 @@ class Edge:
 
     def spawn(self, *flags: str, **settings: object) -> Server:
         variables = {f"HOTBED_EDGE_{name.upper()}": _text(value) for name, value in settings.items()}
-        variables["HOTBED_EDGE_POOL_MANAGER"] = pool_manager(self.node)
-        variables["HOTBED_CLUSTER_TOKEN"] = (self.node.data_dir / "cluster-token").read_text().strip()
+        if isinstance(self.node, Fleet):
+            variables["HOTBED_POOL_MANAGERS"] = ",".join(manager.address for manager in self.node.managers)
+            variables["HOTBED_CLUSTER_TOKEN"] = self.node.token
+        else:
+            variables["HOTBED_EDGE_POOL_MANAGER"] = pool_manager(self.node)
+            variables["HOTBED_CLUSTER_TOKEN"] = (self.node.data_dir / "cluster-token").read_text().strip()
         args = ["edge", "--listen", f"127.0.0.1:{self.port}", "--data-dir", str(self.folder / "data"), *flags]
         self.started.append(Server(args, variables, self.folder / f"log-{len(self.started)}"))
         return self.server

@@ -1,12 +1,18 @@
 //! Answering the other members.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use iroh::endpoint::{Connection, RecvStream, SendStream};
 use tokio::{sync::Semaphore, time::timeout};
 
 use super::{Request, Swarm};
 
+/// A runner that has just joined may hear of this one before this one hears of it.
+const NEWCOMERS_GRACE: Duration = Duration::from_secs(2);
 const MAX_REQUEST_LEN: usize = 1024;
 /// How many answers with chunks are made at a time. Each takes up to 8 MiB.
 const SUPPLIES: usize = 64;
@@ -27,6 +33,10 @@ impl Swarm {
     /// One who has left the cluster is cut off at its next request.
     async fn attend(self: Arc<Self>, connection: Connection, turns: Arc<Semaphore>) {
         let member = || self.members.read().address_of(&connection.remote_id());
+        let began = Instant::now();
+        while member().is_none() && began.elapsed() < NEWCOMERS_GRACE {
+            tokio::time::sleep(NEWCOMERS_GRACE / 50).await;
+        }
         while member().is_some()
             && let Ok(stream) = connection.accept_bi().await
             && let Some(member) = member()
@@ -39,7 +49,7 @@ impl Swarm {
 
     async fn answer(
         self: Arc<Self>,
-        member: std::net::SocketAddr,
+        member: SocketAddr,
         (mut to, mut from): (SendStream, RecvStream),
         turns: Arc<Semaphore>,
     ) -> Option<()> {
