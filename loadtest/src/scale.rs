@@ -15,7 +15,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use futures_util::future::try_join_all;
+use futures_util::{FutureExt, future::try_join_all};
 use hotbed_client::Client;
 use hotbed_protocol::{
     api::{BASE_TEMPLATE, NewSandbox},
@@ -121,7 +121,7 @@ async fn measure(options: &Options, nodes: u32, url: &str) -> anyhow::Result<Vec
         say(format_args!("{nodes} nodes, up to {sandboxes} sandboxes"));
         create(&client, options, sandboxes.saturating_sub(timed + held())).await?;
         let idle = async || {
-            let rest = async { Ok(tokio::time::sleep(Duration::from_secs(options.idle_s.get())).await) };
+            let rest = tokio::time::sleep(Duration::from_secs(options.idle_s.get())).map(Ok);
             spend(pid, rest).await.map(|(cpu_s, wall_s, ())| cpu_s / wall_s)
         };
         let before = idle().await?;

@@ -4,6 +4,7 @@ import contextlib
 import json
 import random
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -24,16 +25,35 @@ def through(edge, sandbox):
     return Sandbox.connect(sandbox.sandbox_id, **edge.sdk)
 
 
-def test_each_edge_reaches_a_sandbox_and_a_function_on_each_runner(fleet):
-    with Function(fleet, "far") as function:
-        function.deploy(functions.server(), *functions.SERVE)
-        for runner in fleet.runners:
-            with fleet.only(runner), Sandbox.create() as sandbox:
-                assert fleet.runner_of(sandbox.sandbox_id) is runner
-                for edge in fleet.edges:
-                    assert through(edge, sandbox).commands.run("echo hi").stdout == "hi\n"
-                    assert Function(edge, "far").call().is_success
+@pytest.fixture
+def function(fleet):
+    with Function(fleet, "far") as own:
+        own.deploy(functions.server(), *functions.SERVE)
+        yield own
+
+
+def test_each_edge_reaches_a_sandbox_and_a_function_on_each_runner(fleet, function):
+    for runner in fleet.runners:
+        with fleet.only(runner), Sandbox.create() as sandbox:
+            assert fleet.runner_of(sandbox.sandbox_id) is runner
+            for edge in fleet.edges:
+                assert through(edge, sandbox).commands.run("echo hi").stdout == "hi\n"
+                assert Function(edge, function.name).call().is_success
     assert len(fleet.balancer.carried) == 2
+
+
+def test_a_drain_lets_a_function_finish_its_request_and_sends_the_next_elsewhere(fleet, function):
+    old = fleet.runners[0]
+    with ThreadPoolExecutor() as pool:
+        with fleet.only(old):
+            slow = pool.submit(function.call, "/slow?sleep=10&say=begun")
+            wait_for(lambda: "begun" in function.log())
+        try:
+            fleet.cli("node", "drain", old.id)
+            assert slow.result().is_success and function.call().is_success
+            assert fleet.http.get(f"/nodes/{old.id}").json()["instances"] == 0
+        finally:
+            fleet.cli("node", "uncordon", old.id)
 
 
 def test_another_host_needs_tls_and_the_token(fleet):

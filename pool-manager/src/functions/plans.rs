@@ -104,16 +104,16 @@ impl Manager {
                 seats.insert(function.tenant.clone(), self.spare_seats(&function.tenant).await?);
             }
             let hosts = self.hosts(&function, &function.versions[&number], &build, seats[&function.tenant]);
-            let plan = match hosts.iter().find(|(node, ..)| *node == report.node) {
-                Some((.., plan)) => Some(plan.clone()),
-                // It finishes the requests that it has.
-                None if self.fleet.takes_more(&report.node) => {
-                    hosts.into_iter().next().map(|(.., plan)| Plan { min: 0, max: 1, ..plan })
+            let plan = match hosts.into_iter().find(|(node, ..)| *node == report.node) {
+                Some((.., plan)) => plan,
+                // It finishes the requests that it has. With no plan, it would drop them.
+                None => {
+                    let whole = plan(&function, &function.versions[&number], &snapshot, seats[&function.tenant]);
+                    let drop_after_s = if self.fleet.takes_more(&report.node) { whole.drop_after_s } else { 1 };
+                    Plan { max: 1, drop_after_s, ..whole }
                 }
-                // With no plan, its instances end as they fall idle.
-                None => None,
             };
-            plans.extend(plan.filter(|plan| plan.min > 0 || reported.contains(&snapshot)));
+            plans.extend((plan.min > 0 || reported.contains(&snapshot)).then_some(plan));
         }
         Ok(plans)
     }
@@ -168,7 +168,7 @@ impl Manager {
         build: &Found,
         seats: Option<u32>,
     ) -> Vec<(NodeId, SocketAddr, Plan)> {
-        let (settings, program, snapshot) = (&function.settings, &version.program, &build.build.snapshot);
+        let (settings, snapshot) = (&function.settings, &build.build.snapshot);
         let mut nodes = self.fleet.able(build.wanted(), self.fleet.attainable(build.needs()));
         let seats = seats.map(|seats| seats.div_ceil(nodes.len().max(1) as u32));
         nodes.sort_by_cached_key(|(node, _)| *blake3::hash(format!("{snapshot} {node}").as_bytes()).as_bytes());
@@ -177,23 +177,29 @@ impl Manager {
         let (count, min) = (nodes.len() as u32, function.part(version.number, settings.min_instances).max(heating));
         let host = |(rank, (node, address)): (u32, _)| {
             let share = |whole: u32| whole / count + u32::from(rank < whole % count);
-            let plan = Plan {
-                tenant: function.tenant.clone(),
-                version: version.number,
-                snapshot: snapshot.clone(),
-                concurrency: program.concurrency.unwrap_or(1),
-                isolate: program.isolate == Some(Isolate::Request),
-                timeout_s: program.timeout.unwrap_or(1),
-                min: share(min),
-                max: share(settings.max_instances),
-                seats,
-                queue: settings.queue.div_ceil(count),
-                queue_timeout_s: settings.queue_timeout,
-                pause_after_s: settings.pause_after,
-                drop_after_s: settings.drop_after,
-            };
-            (node, address, plan)
+            let (max, queue) = (share(settings.max_instances), settings.queue.div_ceil(count));
+            (node, address, Plan { min: share(min), max, queue, ..plan(function, version, snapshot, seats) })
         };
         (0..).zip(nodes).map(host).collect()
+    }
+}
+
+/// A version's plan with all of its limits, and no minimum.
+fn plan(function: &Function, version: &Version, snapshot: &SnapshotId, seats: Option<u32>) -> Plan {
+    let (settings, program) = (&function.settings, &version.program);
+    Plan {
+        tenant: function.tenant.clone(),
+        version: version.number,
+        snapshot: snapshot.clone(),
+        concurrency: program.concurrency.unwrap_or(1),
+        isolate: program.isolate == Some(Isolate::Request),
+        timeout_s: program.timeout.unwrap_or(1),
+        min: 0,
+        max: settings.max_instances,
+        seats,
+        queue: settings.queue,
+        queue_timeout_s: settings.queue_timeout,
+        pause_after_s: settings.pause_after,
+        drop_after_s: settings.drop_after,
     }
 }
