@@ -2,7 +2,7 @@
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help run build test lint unit e2e lab cluster bench guest
+.PHONY: help run build test test-all lint unit e2e lab cluster bench guest
 
 export PATH := $(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH):/usr/sbin:/sbin
 export CARGO_TARGET_DIR := $(or $(realpath target),$(CURDIR)/target)
@@ -11,7 +11,7 @@ export CARGO_TARGET_DIR := $(or $(realpath target),$(CURDIR)/target)
 CARGO_FLAGS := --release --locked --workspace
 
 help:
-	@sed -n 's/^\([a-z0-9]*\):.*## \(.*\)/make \1\t\2/p' Makefile
+	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/make \1\t\2/p' Makefile
 
 run: install-run build ## Build, serve, and print how to connect. Takes DATA_DIR, LISTEN and CONFIG
 	@exec scripts/run $(if $(DATA_DIR),--data-dir "$(DATA_DIR)") $(if $(LISTEN),--listen "$(LISTEN)") $(if $(CONFIG),--config "$(CONFIG)")
@@ -19,8 +19,11 @@ run: install-run build ## Build, serve, and print how to connect. Takes DATA_DIR
 build: install-build ## Build target/release/hotbed
 	cargo build $(CARGO_FLAGS)
 
-test: lint unit guest ## Run the four below, the last two side by side
+test: lint unit guest ## Run the four below, without the longest tests and most of the lab's
 	scripts/suites
+
+test-all: lint unit guest ## Run the four below whole, the last two side by side
+	scripts/suites all
 
 lint: install-test ## Check formats, lints and types
 	cargo fmt --all --check

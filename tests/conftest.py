@@ -25,7 +25,7 @@ def pytest_configure() -> None:
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
     # The oldest SDK's environment lacks what other files import, and the lab is slow to import it.
     marker = config.getoption("markexpr")
-    if marker in ("sdk", "core") and collection_path.match("test_*.py"):
+    if marker in ("sdk", "core", "smoke") and collection_path.match("test_*.py"):
         return f"mark.{marker}" not in collection_path.read_text() or None
     return None
 

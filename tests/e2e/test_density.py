@@ -220,6 +220,7 @@ def test_a_guest_that_ignores_its_balloon_and_lies_about_it_harms_only_itself(ea
     assert liar.kill()
 
 
+@pytest.mark.long
 def test_the_density_report_adds_up_beside_the_bare_vmm(eager_node):
     node, sizes = eager_node, ["--idle", "1", "--workers", "1", "--files", "5", "--rest", "1"]
     done = node.run(TARGET / "release/hotbed-loadtest", "--data-dir", node.data_dir, "density", *sizes, "--json")

@@ -47,7 +47,7 @@ def killed_after(server, steps):
 
 
 @pytest.mark.timeout(600 * SLOWDOWN)
-@pytest.mark.parametrize("route", ["snapshots", "pause"])
+@pytest.mark.parametrize("route", [pytest.param("snapshots", marks=pytest.mark.long), "pause"])
 def test_a_kill_at_any_step_of_a_capture_loses_nothing(cluster, route):
     cluster.fill_pool(0)
     rng, files = random.Random(4), host.files(cluster.data_dir).keys()

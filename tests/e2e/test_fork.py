@@ -63,6 +63,7 @@ def children_of(node, parent):
 
 @pytest.mark.core
 @pytest.mark.sdk
+@pytest.mark.smoke
 def test_children_have_their_parents_memory_disk_and_processes_and_keep_their_writes_to_themselves(sandbox, fork):
     rng = random.Random(1)
     inherited = Witness.plant(sandbox, rng)

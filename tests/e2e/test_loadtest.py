@@ -108,6 +108,7 @@ def test_the_disk_report_has_every_load_beside_the_baseline(tmp_path):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_the_lazy_report_counts_what_each_kind_of_start_fetched():
     # Short, because the paths of sockets are.
     with tempfile.TemporaryDirectory() as scratch:
@@ -125,6 +126,7 @@ def test_the_lazy_report_counts_what_each_kind_of_start_fetched():
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_the_functions_report_has_each_kind_of_start_and_a_burst_of_50_and_a_deploy_fail_nothing(
     node, benchmark, tmp_path
 ):

@@ -52,6 +52,7 @@ def envd(node, sandbox, path, **headers):
 
 @pytest.mark.core
 @pytest.mark.sdk
+@pytest.mark.smoke
 def test_processes_memory_files_and_tokens_survive_a_pause_at_each_level(node, sandbox):
     keeper = sandbox.commands.run(KEEPER, background=True, stdin=True, timeout=0)
     keeper.disconnect()

@@ -30,6 +30,7 @@ BYTES = random.Random(1).randbytes(300_000)
 
 
 @pytest.mark.core
+@pytest.mark.smoke
 def test_the_python_example_runs_in_a_guest(node):
     done = node.run(sys.executable, ROOT / "examples/hello.py")
     assert done.returncode == 0, done.stderr.decode()
