@@ -100,7 +100,7 @@ def test_a_fork_that_does_not_fit_spills_to_other_nodes(fleet):
     try:
         with Sandbox.create() as parent, contextlib.ExitStack() as stack:
             witness = Witness.plant(parent, random.Random(2))
-            children = [stack.enter_context(child) for child in parent.fork(count=4)]
+            children = [stack.enter_context(child) for child in parent.fork(count=4, timeout=900)]
             assert {fleet.runner_of(it.sandbox_id) for it in (parent, *children)} == set(fleet.runners)
             for child in children:
                 witness.check(child)

@@ -9,6 +9,7 @@ WIDEST = 100
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_a_fork_into_a_hundred_gives_a_hundred_working_sandboxes(node, sandbox):
     sandbox.files.write("inherited", "from the parent")
     reply = node.http.post(f"/sandboxes/{sandbox.sandbox_id}/fork", json={"count": WIDEST, "timeout": 900}, timeout=900)

@@ -10,6 +10,7 @@ from harness import Witness, wait_for
 
 
 @pytest.mark.core
+@pytest.mark.long
 def test_a_guest_above_3_gib_is_captured_whole_or_refused_by_version(new_node):
     node = new_node("[guest]\nmemory_mib = 4096\n[pool_manager]\npool_size = 0\n", start=False)
     first = node.spawn("up", "--listen", "127.0.0.1:0")

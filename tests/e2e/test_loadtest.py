@@ -53,6 +53,7 @@ def test_the_report_counts_every_create_beside_the_baseline(node, benchmark):
             assert line["p50_ratio"] == pytest.approx(line["p50_ms"] / figures["baseline"]["p50_ms"])
 
 
+@pytest.mark.long
 def test_the_pause_report_has_every_stage_beside_the_baseline(benchmark):
     report = report_of(benchmark, "pause", "--dirty", "4", "--rounds", "1")
     [size] = report["sizes"]
@@ -66,6 +67,7 @@ def test_the_pause_report_has_every_stage_beside_the_baseline(benchmark):
     assert [aim["measured"] for aim in report["aims"]] == pytest.approx(expected)
 
 
+@pytest.mark.long
 def test_the_fork_report_has_every_case_and_can_be_compared_with(benchmark, tmp_path):
     sizes = ["fork", "--dirty", "4", "--rounds", "1"]
     first = report_of(benchmark, *sizes, "--disk", "4", "--children", "2", "--save", tmp_path / "first.json")
@@ -81,6 +83,7 @@ def test_the_fork_report_has_every_case_and_can_be_compared_with(benchmark, tmp_
 
 
 @pytest.mark.parametrize("args", [["create", "--baselines", "1000"], ["pause", "--dirty", "0", "--rounds", "1000"]])
+@pytest.mark.long
 def test_an_interrupted_run_leaves_the_node_as_it_was(node, benchmark, args):
     with subprocess.Popen([*benchmark, *args], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
         try:
@@ -93,6 +96,7 @@ def test_an_interrupted_run_leaves_the_node_as_it_was(node, benchmark, args):
     assert b"interrupted" in stderr
 
 
+@pytest.mark.long
 def test_the_disk_report_has_every_load_beside_the_baseline(tmp_path):
     sizes = ["--size", "8", "--run-ms", "20", "--rounds", "1", "--jobs", "2", "--scratch", tmp_path]
     report = report_of([LOADTEST], "disk", *sizes)
