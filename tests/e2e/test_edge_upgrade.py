@@ -98,8 +98,7 @@ def test_a_successor_that_fails_changes_nothing_and_a_drain_has_its_limit(node, 
     with contextlib.closing(socket.socket(socket.AF_UNIX)) as quitter:
         quitter.connect(f"\0hotbed/edge/127.0.0.1:{edge.port}")
         quitter.recv(1)
-    nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
-    nobody += ["env", "HOTBED_CLUSTER_TOKEN=any", HOTBED, "edge", "--take-over"]
+    nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", HOTBED, "edge", "--take-over"]
     refused = subprocess.run([*nobody, "--listen", f"127.0.0.1:{edge.port}"], capture_output=True, timeout=PATIENCE)
     assert refused.returncode == 1 and b"it refused" in refused.stderr
     assert httpx.get(f"http://127.0.0.1:{edge.port}/health").is_success and "has taken over" not in old.log

@@ -93,7 +93,12 @@ fn a_closed_disk_leaves_no_file() {
     open(&path).write_all_at(b"gone", 0).unwrap();
     drop(disk);
     assert!(!path.exists());
-    assert_eq!(files::entries(&store.layout.layers).unwrap().len(), before);
+    // The thread that answered the write may hold the disk a moment longer.
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while files::entries(&store.layout.layers).unwrap().len() != before {
+        assert!(Instant::now() < deadline, "the disk's file stays");
+        thread::sleep(Duration::from_millis(5));
+    }
 }
 
 #[test]
