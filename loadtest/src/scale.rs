@@ -1,11 +1,12 @@
 //! The cost of a placement as a cluster grows. The pool manager and PostgreSQL are real, and the runners simulated.
 
+mod meter;
 mod runner;
 
 use std::{
     cell::Cell,
     fmt, fs,
-    io::{BufRead, BufReader},
+    io::{BufRead, BufReader, Write},
     net::{SocketAddr, TcpListener},
     num::NonZero,
     path::PathBuf,
@@ -26,7 +27,10 @@ use serde::Serialize;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use self::runner::Runner;
+use self::{
+    meter::{Meter, Spent},
+    runner::Runner,
+};
 use crate::{
     aim::Aim,
     process::{PATIENCE, Process, Scratch, command},
@@ -75,8 +79,11 @@ struct Row {
     sandboxes: u32,
     placements_per_s: f64,
     times: Summary,
-    /// The pool manager's, less what the reports take in the same time.
+    /// The pool manager's, less what as many reports take as came in the same time.
     cpu_us_per_placement: f64,
+    postgres_us_per_placement: f64,
+    /// Those that are answered while nothing is created. Each runner sends one a second, unless it has to wait.
+    reports_per_s: f64,
     /// Its share of a core while nothing is created.
     cpu_for_reports: f64,
     rss_mib: u64,
@@ -90,30 +97,42 @@ pub(crate) async fn run(options: &Options, stop: &CancellationToken) -> anyhow::
         let mut postgres = Command::new(&options.postgres);
         let postgres = postgres.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut postgres = postgres.with_context(|| format!("cannot run {}", options.postgres.display()))?;
-        let url = postgres.stdout.take().and_then(|out| BufReader::new(out).lines().next()?.ok());
-        let measure = async { measure(options, nodes.get(), &url.context("PostgreSQL did not start")?).await };
+        let mut greet = || {
+            postgres.stdin.as_ref()?.write_all(b"pid\n").ok()?;
+            let mut lines = BufReader::new(postgres.stdout.take()?).lines().map_while(Result::ok);
+            Some((lines.next()?, lines.next()?.parse().ok()?))
+        };
+        let database = greet().context("PostgreSQL did not start");
+        let measure = async { measure(options, nodes.get(), database?).await };
         let measured = stop.run_until_cancelled(measure).await;
         postgres.wait()?;
         rows.extend(measured.context("stopped")??);
     }
-    let cost = |row: Option<&Row>| row.map_or(f64::NAN, |row| row.cpu_us_per_placement);
-    let growth = cost(rows.last()) / cost(rows.first());
-    let aims = vec![Aim::at_most_times("CPU for a placement in the last row", growth, FLAT, "that in the first")];
+    let stays_flat = |whose: &str, cost: fn(&Row) -> f64| {
+        // A cost that is lost in that of the reports shows nothing.
+        let [first, last] = [rows.first(), rows.last()].map(|row| row.map(cost).filter(|cost| *cost > 0.0));
+        let growth = first.zip(last).map_or(f64::MAX, |(first, last)| last / first);
+        Aim::at_most_times(&format!("{whose} CPU for a placement in the last row"), growth, FLAT, "that in the first")
+    };
+    let aims = vec![
+        stays_flat("the pool manager's", |row| row.cpu_us_per_placement),
+        stays_flat("PostgreSQL's", |row| row.postgres_us_per_placement),
+    ];
     Ok(Report { rows, aims })
 }
 
-async fn measure(options: &Options, nodes: u32, url: &str) -> anyhow::Result<Vec<Row>> {
+async fn measure(options: &Options, nodes: u32, (url, postgres): (String, u32)) -> anyhow::Result<Vec<Row>> {
     let (folder, address) = (options.scratch.folder()?, TcpListener::bind("127.0.0.1:0")?.local_addr()?);
     let mut serve = command(options.scratch.hotbed()?);
     serve.args(["pool-manager", "--listen", &address.to_string(), "--data-dir"]).arg(folder.path());
-    serve.envs([("HOTBED_POOL_MANAGER_DATABASE_URL", url), ("HOTBED_CLUSTER_TOKEN", TOKEN), ("HOTBED_LOG", "warn")]);
+    serve.envs([("HOTBED_POOL_MANAGER_DATABASE_URL", &*url), ("HOTBED_CLUSTER_TOKEN", TOKEN), ("HOTBED_LOG", "warn")]);
     let mut manager = Process::spawn("the pool manager", &mut serve)?;
     let key = manager.wait_for(|| fs::read_to_string(folder.path().join("api-key")).ok())?;
     let (_tasks, runners) = start_runners(nodes, 2 * options.per_node.get(), address).await?;
     manager.until(PATIENCE, async || runners.iter().all(|runner| runner.is_heard()).then_some(())).await?;
 
     let client = Client::new(&format!("http://{address}"), key.trim())?;
-    let (total, pid) = (nodes * options.per_node.get(), manager.id());
+    let (total, meter) = (nodes * options.per_node.get(), Meter { manager: manager.id(), postgres, runners: &runners });
     let (timed, held) =
         (options.timed.get().min(total / 2).max(1), || runners.iter().map(|it| it.count()).sum::<u32>());
     let mut rows = Vec::new();
@@ -122,20 +141,28 @@ async fn measure(options: &Options, nodes: u32, url: &str) -> anyhow::Result<Vec
         create(&client, options, sandboxes.saturating_sub(timed + held())).await?;
         let idle = async || {
             let rest = tokio::time::sleep(Duration::from_secs(options.idle_s.get())).map(Ok);
-            spend(pid, rest).await.map(|(cpu_s, wall_s, ())| cpu_s / wall_s)
+            meter.during(rest).await.map(|(spent, ())| spent)
         };
         let before = idle().await?;
-        let (cpu_s, wall_s, times) = spend(pid, create(&client, options, timed)).await?;
-        let cpu_for_reports = (before + idle().await?) / 2.0;
+        let (busy, times) = meter.during(create(&client, options, timed)).await?;
+        let after = idle().await?;
+        let at_rest = |part: &dyn Fn(&Spent) -> f64| part(&before) + part(&after);
+        let (reports, rest_s) = (at_rest(&|it| it.reports), at_rest(&|it| it.wall_s));
+        let [cpu_us_per_placement, postgres_us_per_placement] = [0, 1].map(|whose| {
+            let for_reports = at_rest(&|it| it.cpu_s[whose]) / reports.max(1.0) * busy.reports;
+            (busy.cpu_s[whose] - for_reports) * 1e6 / f64::from(timed)
+        });
         ensure!(runners.iter().all(|runner| runner.is_heard()), "the pool manager has refused a report");
         rows.push(Row {
             nodes,
             sandboxes: held(),
-            placements_per_s: f64::from(timed) / wall_s,
+            placements_per_s: f64::from(timed) / busy.wall_s,
             times: Summary::of(times).context("nothing was timed")?,
-            cpu_us_per_placement: (cpu_s - cpu_for_reports * wall_s) * 1e6 / f64::from(timed),
-            cpu_for_reports,
-            rss_mib: (proc_field(pid, "statm", 1)? * rustix::param::page_size() as u64) >> 20,
+            cpu_us_per_placement,
+            postgres_us_per_placement,
+            reports_per_s: reports / rest_s,
+            cpu_for_reports: at_rest(&|it| it.cpu_s[0]) / rest_s,
+            rss_mib: meter.rss_mib()?,
         });
     }
     Ok(rows)
@@ -172,29 +199,16 @@ async fn create(client: &Client, options: &Options, count: u32) -> anyhow::Resul
     Ok(try_join_all((0..options.clients.get()).map(work)).await?.concat())
 }
 
-/// The seconds of a process's CPU and of the clock that pass during `work`, and its outcome.
-async fn spend<T>(pid: u32, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<(f64, f64, T)> {
-    let ticks = || anyhow::Ok(proc_field(pid, "stat", 13)? + proc_field(pid, "stat", 14)?);
-    let (before, began) = (ticks()?, Instant::now());
-    let outcome = work.await?;
-    let cpu_s = (ticks()? - before) as f64 / rustix::param::clock_ticks_per_second() as f64;
-    Ok((cpu_s, began.elapsed().as_secs_f64(), outcome))
-}
-
-fn proc_field(pid: u32, file: &str, place: usize) -> anyhow::Result<u64> {
-    let text = fs::read_to_string(format!("/proc/{pid}/{file}"))?;
-    Ok(text.split_whitespace().nth(place).with_context(|| format!("/proc/{pid}/{file} is too short"))?.parse()?)
-}
-
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "A real pool manager and PostgreSQL. The runners are simulated, and start no VM.\n")?;
-        writeln!(f, " nodes  sandboxes  placements/s   p50 ms   p99 ms  CPU µs each  cores for reports  RSS MiB")?;
-        for Row { nodes, sandboxes, placements_per_s, times, cpu_us_per_placement, cpu_for_reports, rss_mib } in
-            &self.rows
-        {
-            write!(f, "{nodes:>6}{sandboxes:>11}{placements_per_s:>14.0}{:>9.1}{:>9.1}", times.p50_ms, times.p99_ms)?;
-            writeln!(f, "{cpu_us_per_placement:>13.0}{cpu_for_reports:>19.2}{rss_mib:>9}")?;
+        write!(f, " nodes  sandboxes  placements/s   p50 ms   p99 ms  CPU µs each  PostgreSQL µs")?;
+        writeln!(f, "  reports/s  cores for reports  RSS MiB")?;
+        for row in &self.rows {
+            write!(f, "{:>6}{:>11}{:>14.0}", row.nodes, row.sandboxes, row.placements_per_s)?;
+            write!(f, "{:>9.1}{:>9.1}", row.times.p50_ms, row.times.p99_ms)?;
+            write!(f, "{:>13.0}{:>15.0}", row.cpu_us_per_placement, row.postgres_us_per_placement)?;
+            writeln!(f, "{:>11.0}{:>19.2}{:>9}", row.reports_per_s, row.cpu_for_reports, row.rss_mib)?;
         }
         self.aims.iter().try_for_each(|aim| write!(f, "\n{aim}"))
     }

@@ -160,4 +160,5 @@ def test_the_scale_report_has_every_sandbox_that_the_simulated_runners_were_give
     report = report_of([LOADTEST], "scale", *sizes, "--scratch", tmp_path)
     rows = [(row["nodes"], row["sandboxes"], row["times"]["count"]) for row in report["rows"]]
     assert rows == [(2, 10, 10), (2, 20, 10), (60, 100, 100), (60, 600, 100)]
+    assert all(row["reports_per_s"] > 0 for row in report["rows"]) and len(report["aims"]) == 2
     assert list(tmp_path.iterdir()) == []

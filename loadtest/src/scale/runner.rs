@@ -36,6 +36,7 @@ struct Held {
     count: u32,
     untold_starts: u32,
     is_heard: bool,
+    answers: u32,
 }
 
 impl Runner {
@@ -68,6 +69,10 @@ impl Runner {
         self.held.lock().is_heard
     }
 
+    pub(super) fn answers(&self) -> u32 {
+        self.held.lock().answers
+    }
+
     pub(super) async fn keep_reporting(self: Arc<Self>, client: reqwest::Client, to: SocketAddr, delay: Duration) {
         tokio::time::sleep(delay).await;
         loop {
@@ -84,6 +89,7 @@ impl Runner {
             };
             let is_heard = answer.await.is_ok();
             self.held.lock().is_heard = is_heard;
+            self.held.lock().answers += u32::from(is_heard);
             tokio::time::sleep(REPORT_INTERVAL).await;
         }
     }
