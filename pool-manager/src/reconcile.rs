@@ -77,14 +77,16 @@ impl Manager {
     }
 
     /// A new snapshot becomes the default build. A known one does only if no runner has the default, or two runners
-    /// would take the tag from each other at every report.
+    /// would take the tag from each other at every report. It never waits for that: a runner that waited would soon
+    /// count as silent, and then every other would queue to replace it in turn.
     async fn adopt_builtins(&self, report: &Report) -> sqlx::Result<()> {
         let shelf = self.templates.shelf();
         for held in &report.snapshots {
             let Some(template) = held.builtin.as_deref().and_then(|name| shelf.builtin(name)) else { continue };
             let default = template.build(DEFAULT_TAG).map(|build| &build.snapshot);
             let in_service = |default| default == &held.id || self.fleet.can_start(Wanted::Held(default));
-            if template.build_of(&held.id).is_none() || !default.is_some_and(in_service) {
+            let may_replace = || !default.is_some_and(in_service) && !self.templates.is_changing();
+            if template.build_of(&held.id).is_none() || may_replace() {
                 self.templates.promote_builtin(&template.id, report, held).await?;
             }
         }

@@ -45,6 +45,15 @@ impl Templates {
         &self.shelf
     }
 
+    pub(crate) fn is_changing(&self) -> bool {
+        self.writing.try_lock().is_err()
+    }
+
+    #[cfg(test)]
+    pub(crate) async fn begin_change(&self) -> impl Sized {
+        self.writing.lock().await
+    }
+
     pub(crate) async fn promote_builtin(&self, id: &str, maker: &Report, held: &HeldSnapshot) -> sqlx::Result<()> {
         self.change(id, self.catalog.promote_builtin(id, maker, held)).await
     }

@@ -256,3 +256,19 @@ async fn an_edge_is_told_all_routes_then_their_changes_and_all_again_by_the_next
     rig.hear(&runner.report()).await;
     assert_eq!(told(&ask(&rig, &changes["cursor"]).await), json!([true, [second], []]));
 }
+
+#[tokio::test]
+async fn a_report_does_not_queue_to_replace_the_default_build_of_base() {
+    let rig = Rig::new().await;
+    let (known, newest) = (rig.runner().await, rig.runner().await);
+    let default_build = async || rig.get("/templates/base/tags").await.1[0]["buildID"].clone();
+    let before = default_build().await;
+    rig.manager.fleet.silence(&newest.id);
+
+    let change = rig.manager.templates.begin_change().await;
+    tokio::time::timeout(std::time::Duration::from_secs(60), rig.hear(&known.report())).await.expect("it queued");
+    drop(change);
+    assert_eq!(default_build().await, before);
+    rig.hear(&known.report()).await;
+    assert_ne!(default_build().await, before);
+}
