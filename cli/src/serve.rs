@@ -72,10 +72,9 @@ pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<Exit
 /// Runs the edge alone.
 pub(crate) fn edge(mut settings: Settings, take_over: bool) -> anyhow::Result<ExitCode> {
     until_signal(&settings.log.clone(), async |stop| {
-        // First, so that an edge whose settings are wrong does not take the port.
+        let door = door::open_alone(&settings, take_over)?;
         let (token, link) = (cluster_token(&settings)?, cluster::link(&settings)?);
         settings.edge.pool_manager = cluster::pool_manager(&settings, &link, settings.edge.pool_manager).await?;
-        let door = door::open_alone(&settings, take_over)?;
         if settings.data_dir.is_dir() {
             door::publish(&door, &settings)?;
         }

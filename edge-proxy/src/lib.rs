@@ -5,7 +5,6 @@
 //! opens.
 
 mod access;
-mod carrier;
 mod client;
 mod connection;
 mod descriptors;

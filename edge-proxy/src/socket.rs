@@ -9,6 +9,7 @@ use std::{
 };
 
 use bytes::{Buf, Bytes};
+use hotbed_link::Opened;
 use parking_lot::Mutex;
 use rustix::net::RecvFlags;
 use socket2::SockRef;
@@ -17,8 +18,6 @@ use tokio::{
     net::{TcpStream, UnixStream},
     task::AbortHandle,
 };
-
-use crate::carrier::Carrier;
 
 /// The most that is kept at a cut. It is more than a runner lets a socket to envd hold.
 const MAX_UNREAD: u64 = 768 << 10;
@@ -33,7 +32,7 @@ pub(crate) struct Socket(Arc<Mutex<State>>);
 
 struct State {
     /// `None` once it is cut.
-    stream: Option<Carrier>,
+    stream: Option<Opened>,
     /// What is read ahead of the stream.
     unread: Bytes,
     /// The thread whose runtime watches the stream.
@@ -56,7 +55,7 @@ impl Drop for Lease {
 }
 
 impl Socket {
-    pub(crate) fn new(stream: impl Into<Carrier>, unread: Bytes) -> Self {
+    pub(crate) fn new(stream: impl Into<Opened>, unread: Bytes) -> Self {
         let (home, wakers) = (this_thread(), [Waker::noop().clone(), Waker::noop().clone()]);
         Self(Arc::new(Mutex::new(State { stream: Some(stream.into()), unread, home, lease: None, wakers })))
     }
@@ -77,21 +76,21 @@ impl Socket {
     /// Whether it is open and has nothing to read, as far as its runtime has heard. Otherwise it must be dropped.
     pub(crate) fn is_quiet(&self) -> bool {
         let mut state = self.0.lock();
-        state.unread.is_empty() && state.stream.as_mut().is_some_and(Carrier::is_empty)
+        state.unread.is_empty() && state.stream.as_mut().is_some_and(Opened::is_empty)
     }
 
     /// Like [`Self::is_quiet`], and makes this thread its home.
     pub(crate) fn claim(&self) -> bool {
         let mut state = self.0.lock();
         // TLS keeps its stream, and so its first home.
-        if state.home == this_thread() || matches!(state.stream, Some(Carrier::Tls(_))) {
+        if state.home == this_thread() || matches!(state.stream, Some(Opened::Encrypted(_))) {
             drop(state);
             return self.is_quiet();
         }
         state.home = this_thread();
         state.stream = match state.stream.take() {
-            Some(Carrier::Tcp(stream)) if has_nothing(&stream) => {
-                stream.into_std().and_then(TcpStream::from_std).ok().map(Carrier::Tcp)
+            Some(Opened::Plain(stream)) if has_nothing(&stream) => {
+                stream.into_std().and_then(TcpStream::from_std).ok().map(Opened::Plain)
             }
             _ => None,
         };
@@ -101,7 +100,7 @@ impl Socket {
     fn poll_writing<T>(
         &self,
         cx: &mut Context<'_>,
-        write: impl FnOnce(Pin<&mut Carrier>, &mut Context<'_>) -> Poll<io::Result<T>>,
+        write: impl FnOnce(Pin<&mut Opened>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
         let mut state = self.0.lock();
         let written = write(Pin::new(state.stream.as_mut().ok_or_else(was_cut)?), cx);
@@ -122,7 +121,7 @@ async fn watch(channel: Arc<UnixStream>, socket: Weak<Mutex<State>>) {
     while channel.readable().await.is_ok() && channel.try_read(&mut [0]).is_err_and(|error| would_block(&error)) {}
     let Some(socket) = socket.upgrade() else { return };
     let mut state = socket.lock();
-    if let Some(Carrier::Tcp(stream)) = state.stream.take() {
+    if let Some(Opened::Plain(stream)) = state.stream.take() {
         let mut unread = Vec::new();
         // It ends in an error, and keeps what came before.
         let _ = (&*SockRef::from(&stream)).take(MAX_UNREAD).read_to_end(&mut unread);

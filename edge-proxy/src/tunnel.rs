@@ -3,7 +3,7 @@
 use std::{io, net::SocketAddr, time::Duration};
 
 use bytes::Bytes;
-use hotbed_link::Link;
+use hotbed_link::{Link, Opened};
 use hotbed_protocol::{
     Error, ErrorKind, Secret,
     function::{GATE_PATH, PLAN_HEADER, Plan},
@@ -20,7 +20,7 @@ use tokio::{
     net::{TcpStream, UnixStream},
 };
 
-use crate::{carrier::Carrier, descriptors, socket::Socket};
+use crate::{descriptors, socket::Socket};
 
 /// The runner waits for the guest to accept, and an emulated guest under load is slow to.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -91,7 +91,7 @@ impl Tunnels {
         runner: SocketAddr,
         request: http::request::Builder,
     ) -> Result<Result<Socket, Error>, BoxError> {
-        let socket = Carrier::from(self.link.open(runner).await?);
+        let socket = self.link.open(runner).await?;
         let request = request
             .header(HOST, runner.to_string())
             .header(AUTHORIZATION, format!("Bearer {}", self.cluster_token.expose()))
@@ -107,7 +107,7 @@ impl Tunnels {
         }
         let upgraded = hyper::upgrade::on(response).await?;
         let parts =
-            upgraded.downcast::<TokioIo<Carrier>>().map_err(|_| "the tunnel is not the socket that opened it")?;
+            upgraded.downcast::<TokioIo<Opened>>().map_err(|_| "the tunnel is not the socket that opened it")?;
         Ok(Ok(Socket::new(parts.io.into_inner(), parts.read_buf)))
     }
 }

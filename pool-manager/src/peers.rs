@@ -26,10 +26,7 @@ impl Peers {
         self.heard_at.insert(report.address, now);
         if self.listed_at.is_none_or(|then| now.saturating_duration_since(then) >= FRESH) {
             self.heard_at.retain(|_, then| now.saturating_duration_since(*then) < SILENCE);
-            let addresses = Vec::from_iter(self.heard_at.keys().copied());
-            let hash = blake3::hash(format!("{addresses:?}").as_bytes());
-            let digest = hash.as_bytes().iter().take(6).fold(1, |sum, &byte| sum << 8 | u64::from(byte));
-            (self.members, self.listed_at) = (Members { digest, addresses }, Some(now));
+            (self.members, self.listed_at) = (Members::at(self.heard_at.keys().copied().collect()), Some(now));
         }
         (known != self.members.digest).then(|| self.members.clone())
     }

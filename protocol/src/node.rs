@@ -143,6 +143,13 @@ pub struct Members {
     pub addresses: Vec<SocketAddr>,
 }
 
+impl Members {
+    /// These runners, with a digest that is never 0.
+    pub fn at(addresses: Vec<SocketAddr>) -> Self {
+        Self { digest: short_digest(&format!("{addresses:?}")).unsigned_abs() + 1, addresses }
+    }
+}
+
 /// What the sizes of a runner's pools depend on.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pools {
@@ -201,8 +208,12 @@ pub struct HeldSandbox {
 
 /// The same for equal rules.
 pub fn egress_digest(egress: &Egress) -> i64 {
-    let hash = Sha256::digest(serde_json::json!(egress).to_string());
-    hash.iter().take(6).fold(0, |sum, &byte| sum << 8 | i64::from(byte))
+    short_digest(&serde_json::json!(egress).to_string())
+}
+
+/// 48 bits, which every reader of JSON keeps whole.
+fn short_digest(text: &str) -> i64 {
+    Sha256::digest(text).iter().take(6).fold(0, |sum, &byte| sum << 8 | i64::from(byte))
 }
 
 /// A sandbox on a runner.

@@ -69,10 +69,10 @@ impl Nodes {
     pub(super) async fn run(self, client: &Client) -> anyhow::Result<ExitCode> {
         match self.action {
             Action::Ls(format) => print(&format, &client.nodes().await?)?,
-            Action::Cordon(One { id, format }) => print_one(&format, client.cordon(&id).await?)?,
-            Action::Uncordon(One { id, format }) => print_one(&format, client.uncordon(&id).await?)?,
+            Action::Cordon(One { id, format }) => format.one(client.cordon(&id).await?, print)?,
+            Action::Uncordon(One { id, format }) => format.one(client.uncordon(&id).await?, print)?,
             Action::Drain { node: One { id, format }, timeout } => {
-                print_one(&format, drain(client, &id, timeout).await?)?;
+                format.one(drain(client, &id, timeout).await?, print)?;
             }
             Action::Rm { ids, json } => {
                 return remove_each(&ids, "nodeID", json, async |id| client.remove_node(id).await).await;
@@ -99,10 +99,6 @@ async fn drain(client: &Client, id: &NodeId, timeout_s: u32) -> anyhow::Result<N
         tokio::time::sleep(POLL).await;
         node = client.node(id).await?;
     }
-}
-
-fn print_one(format: &Format, node: Node) -> io::Result<()> {
-    if format.wants_json() && !format.quiet { output::print_json(&node) } else { print(format, &[node]) }
 }
 
 fn print(format: &Format, nodes: &[Node]) -> io::Result<()> {

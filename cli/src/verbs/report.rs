@@ -12,6 +12,7 @@ use hotbed_protocol::{
     node::Durability,
 };
 use jiff::Timestamp;
+use serde::Serialize;
 use serde_json::json;
 
 use super::args::span;
@@ -53,6 +54,11 @@ impl Format {
             let header = ["ID", "TEMPLATE", "STATE", "CPUS", "MEMORY", "AGE", "ENDS IN", "METADATA"];
             output::print_table(header, details.iter().map(row))
         }
+    }
+
+    /// Prints one thing as `list` prints many, but not as an array.
+    pub(super) fn one<T: Serialize>(&self, thing: T, list: fn(&Self, &[T]) -> io::Result<()>) -> io::Result<()> {
+        if self.wants_json() && !self.quiet { output::print_json(&thing) } else { list(self, &[thing]) }
     }
 
     pub(super) fn wants_json(&self) -> bool {

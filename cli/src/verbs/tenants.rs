@@ -105,14 +105,14 @@ impl Tenants {
     pub(super) async fn run(self, client: &Client) -> anyhow::Result<ExitCode> {
         match self.action {
             Action::Create { name, limits, format } => {
-                print_one(&format, client.create_tenant(&NewTenant { name, quotas: limits.into() }).await?)?;
+                format.one(client.create_tenant(&NewTenant { name, quotas: limits.into() }).await?, print)?;
             }
             Action::Ls { format } => print(&format, &client.tenants().await?)?,
-            Action::Show { name, format } => print_one(&format, client.tenant(name.as_deref()).await?)?,
+            Action::Show { name, format } => format.one(client.tenant(name.as_deref()).await?, print)?,
             Action::Set { name, limits, format } => {
                 let changes = QuotaChanges::from(limits);
                 ensure!(changes != QuotaChanges::default(), "give one of --sandboxes, --builds, --stored and --rate");
-                print_one(&format, client.change_tenant(&name, changes).await?)?;
+                format.one(client.change_tenant(&name, changes).await?, print)?;
             }
             Action::Rm { names, force, json } => {
                 return remove_each(&names, "name", json, async |name| client.delete_tenant(name, force).await).await;
@@ -120,10 +120,6 @@ impl Tenants {
         }
         Ok(ExitCode::SUCCESS)
     }
-}
-
-fn print_one(format: &Format, tenant: Tenant) -> io::Result<()> {
-    if format.wants_json() && !format.quiet { output::print_json(&tenant) } else { print(format, &[tenant]) }
 }
 
 fn print(format: &Format, tenants: &[Tenant]) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 mod identity;
 mod listener;
+mod opened;
 mod relay;
 #[cfg(test)]
 mod tests;
@@ -16,11 +17,12 @@ use tokio::{
     net::TcpStream,
     time::timeout,
 };
-use tokio_rustls::{TlsConnector, client::TlsStream};
+use tokio_rustls::TlsConnector;
 
 use self::identity::Identity;
 pub use self::{
     listener::{Listener, Queue},
+    opened::Opened,
     relay::{Relay, splice, turn_away},
 };
 
@@ -41,15 +43,6 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 /// Either kind of connection.
 pub type Stream = Box<dyn Io>;
-
-/// A connection that this end has opened.
-#[derive(Debug)]
-pub enum Opened {
-    /// Of a link that does not encrypt.
-    Plain(TcpStream),
-    /// Of one that does.
-    Encrypted(Box<TlsStream<TcpStream>>),
-}
 
 /// How this process talks to other roles. The default does not encrypt, and suits roles that share a host.
 #[derive(Debug, Clone, Default)]
