@@ -25,6 +25,13 @@ const OUTER_VARIABLES: [&str; 6] = [
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {
+    list_templates()?;
+    if env::var_os("CARGO_FEATURE_SERVER").is_none() {
+        return Ok(());
+    }
+    if env::var("CARGO_CFG_TARGET_OS")? != "linux" || env::var("CARGO_CFG_TARGET_ARCH")? != "x86_64" {
+        return Err("a node needs Linux on x86-64; for the client alone, add --no-default-features".into());
+    }
     println!("cargo::rerun-if-env-changed=ENVD_BINARY");
     let envd = match env::var_os("ENVD_BINARY") {
         Some(path) => {
@@ -38,7 +45,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         None => build()?,
     };
     println!("cargo::rustc-env=ENVD_PATH={}", envd.display());
-    list_templates()
+    Ok(())
 }
 
 fn list_templates() -> Result<(), Box<dyn Error>> {

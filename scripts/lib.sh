@@ -89,6 +89,18 @@ fill_nginx() {
     rm "$1"/*.deb
 }
 
+# unpack_programs DIR PACKAGE...: puts what the distribution's packages have in /usr/bin into DIR, and installs nothing.
+unpack_programs() {
+    local dir=$1 file
+    shift
+    say "Unpacking $* for the tests"
+    (cd "$dir" && apt-get -qq -o APT::Sandbox::User=root download "$@")
+    for file in "$dir"/*.deb; do
+        dpkg-deb --fsys-tarfile "$file" | tar --extract --directory "$dir" --strip-components 3 ./usr/bin
+        rm "$file"
+    done
+}
+
 # Puts Node 20 and 22 at target/node-MAJOR/bin/node, and the packages of tests/js in target/js.
 ensure_js() {
     local major

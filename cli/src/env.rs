@@ -9,6 +9,8 @@ use hotbed_pool_manager::API_KEY_FILE;
 use reqwest::Url;
 use serde::{Deserialize, Serialize};
 
+use crate::output::quote;
+
 /// The file of a data directory that holds the URL at which its node last listened.
 pub(crate) const ENDPOINT_FILE: &str = "endpoint";
 /// The file that holds a [`Secured`]. It counts only if that URL is `https`.
@@ -85,19 +87,8 @@ fn addresses(endpoint: &str) -> Option<(String, String)> {
     Some((format!("{}://{host}:{port}", url.scheme()), format!("{domain}:{port}")))
 }
 
-/// One word of a shell command that stands for exactly `text`.
-pub(crate) fn quote(text: &str) -> String {
-    if !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-./:".contains(&byte)) {
-        text.to_owned()
-    } else {
-        format!("'{}'", text.replace('\'', r"'\''"))
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use std::process::Command;
-
     use super::*;
 
     #[test]
@@ -111,13 +102,5 @@ mod tests {
             assert_eq!(addresses(endpoint), Some((url.to_owned(), domain.to_owned())));
         }
         assert_eq!(addresses("127.0.0.1:8080"), None);
-    }
-
-    #[test]
-    fn a_shell_reads_back_exactly_what_was_quoted() {
-        for text in ["", "plain", "it's", "$HOME `id` \"x\" \\", "a b\nc", "[::1]", "~", "*"] {
-            let output = Command::new("sh").args(["-c", &format!("printf '<%s>' {}", quote(text))]).output().unwrap();
-            assert_eq!(String::from_utf8(output.stdout).unwrap(), format!("<{text}>"));
-        }
     }
 }

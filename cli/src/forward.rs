@@ -62,7 +62,7 @@ impl FromStr for Pair {
 impl PortForward {
     /// Runs until a signal ends the process, or a connection finds that the sandbox is gone.
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
-        let client = Client::from_env()?;
+        let client = crate::auth::client()?;
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(self.serve(client))
     }
 

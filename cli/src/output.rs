@@ -64,6 +64,15 @@ pub(crate) fn harmless(text: &str) -> String {
     text.chars().map(|c| if steers_a_terminal(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
+/// One word of a shell command that stands for exactly `text`.
+pub(crate) fn quote(text: &str) -> String {
+    if !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-./:".contains(&byte)) {
+        text.to_owned()
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
+    }
+}
+
 /// Control characters, line separators, and the marks that reorder text.
 fn steers_a_terminal(c: char) -> bool {
     c.is_control()
@@ -120,5 +129,16 @@ mod tests {
         let text = json(&HOSTILE).unwrap();
         assert!(!text.trim_end().contains(steers_a_terminal), "{text:?}");
         assert_eq!(serde_json::from_str::<String>(&text).unwrap(), HOSTILE);
+    }
+
+    #[test]
+    fn a_shell_reads_back_exactly_what_was_quoted() {
+        for text in ["", "plain", "it's", "$HOME `id` \"x\" \\", "a b\nc", "[::1]", "~", "*"] {
+            let output = std::process::Command::new("sh")
+                .args(["-c", &format!("printf '<%s>' {}", quote(text))])
+                .output()
+                .unwrap();
+            assert_eq!(String::from_utf8(output.stdout).unwrap(), format!("<{text}>"));
+        }
     }
 }

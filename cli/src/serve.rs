@@ -15,6 +15,7 @@ use std::{
 };
 
 use hotbed_images::{files, store::Layout};
+use hotbed_observe::Role;
 use hotbed_pool_manager::PoolManager;
 use hotbed_runner::{OnStop, Runner, Setup};
 use tokio_util::sync::CancellationToken;
@@ -22,11 +23,12 @@ use tokio_util::sync::CancellationToken;
 use self::{
     cluster::{cluster_token, secret_key},
     display::Display,
-    process::until_signal,
+    process::{serve_metrics, until_signal},
 };
 use crate::{env, output, settings::Settings};
 
 const ENVD: &[u8] = include_bytes!(env!("ENVD_PATH"));
+const ALL_ROLES: &[Role] = &[Role::Edge, Role::PoolManager, Role::Runner];
 /// Where benchmarks find the runner of `hotbed up`.
 const RUNNER_ADDRESS_FILE: &str = "runner-address";
 
@@ -39,8 +41,9 @@ pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<Exit
     cluster::check_runner(&settings)?;
     hotbed_runner::host::require_root()?;
     let door = door::open(&settings)?;
-    until_signal(&settings.log.clone(), async move |stop| {
-        let display = Display::new(stop.clone());
+    until_signal(&settings.clone(), ALL_ROLES, async move |stop| {
+        serve_metrics(&settings, ALL_ROLES, false)?;
+        let display = Display::new(stop.clone(), settings.log_format);
         let Some(runner) = open_runner(&settings, OnStop::Pause, &display, &stop).await? else { return Ok(()) };
         let (data_dir, token) = (&settings.data_dir, cluster_token(&settings)?);
         let manager = open_pool_manager(&settings).await?;
@@ -51,6 +54,7 @@ pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<Exit
         settings.edge.pool_manager = manager_address;
         files::write_durably(data_dir, RUNNER_ADDRESS_FILE, format!("{}\n", runner_listener.local_addr()?).as_bytes())?;
         door::publish(&door, &settings)?;
+        let console = door::console_url(&door, &settings)?;
 
         // The runner stops first, while the pool manager can still hear that the sandboxes are paused and the edge can still
         // tell their clients. A role that fails stops the others in the same order.
@@ -61,6 +65,7 @@ pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<Exit
             then_cancel(hotbed_edge_proxy::serve(settings.edge.clone(), door, token, runner_stopped.clone()), &stop),
             async {
                 if runner_stopped.run_until_cancelled(wait_until_healthy(manager_address)).await.is_some() {
+                    console.iter().for_each(|url| display.say(&format!("console: {url}")));
                     announce(&display, &url, data_dir, print_env);
                 }
             },
@@ -71,7 +76,8 @@ pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<Exit
 
 /// Runs the edge alone.
 pub(crate) fn edge(mut settings: Settings, take_over: bool) -> anyhow::Result<ExitCode> {
-    until_signal(&settings.log.clone(), async |stop| {
+    until_signal(&settings.clone(), &[Role::Edge], async |stop| {
+        serve_metrics(&settings, &[Role::Edge], take_over)?;
         let door = door::open_alone(&settings, take_over)?;
         let (token, link) = (cluster_token(&settings)?, cluster::link(&settings)?);
         settings.edge.pool_manager = cluster::pool_manager(&settings, &link, settings.edge.pool_manager).await?;
@@ -85,7 +91,8 @@ pub(crate) fn edge(mut settings: Settings, take_over: bool) -> anyhow::Result<Ex
 
 /// Runs the pool manager alone.
 pub(crate) fn pool_manager(settings: Settings) -> anyhow::Result<ExitCode> {
-    until_signal(&settings.log.clone(), async |stop| {
+    until_signal(&settings, &[Role::PoolManager], async |stop| {
+        serve_metrics(&settings, &[Role::PoolManager], false)?;
         let (listener, manager) = (bind_async(settings.pool_manager.listen)?, open_pool_manager(&settings).await?);
         tracing::info!("the pool manager listens on {}", listener.local_addr()?);
         Ok(manager.serve(listener, stop).await?)
@@ -93,24 +100,28 @@ pub(crate) fn pool_manager(settings: Settings) -> anyhow::Result<ExitCode> {
 }
 
 /// Runs the runner alone.
-pub(crate) fn runner(settings: Settings) -> anyhow::Result<ExitCode> {
-    until_signal(&settings.log, async |stop| {
+pub(crate) fn runner(settings: Settings, drain_s: Option<u32>) -> anyhow::Result<ExitCode> {
+    until_signal(&settings, &[Role::Runner], async |stop| {
+        serve_metrics(&settings, &[Role::Runner], false)?;
         cluster::check_runner(&settings)?;
         let (listener, link) = (bind_async(settings.runner.listen)?, cluster::link(&settings)?);
-        let Some(runner) = open_runner(&settings, OnStop::Leave, &Display::plain(stop.clone()), &stop).await? else {
+        let Some(runner) =
+            open_runner(&settings, OnStop::Leave, &Display::plain(stop.clone(), settings.log_format), &stop).await?
+        else {
             return Ok(());
         };
         tracing::info!("the runner listens on {}", listener.local_addr()?);
         let manager = cluster::pool_manager(&settings, &link, settings.runner.pool_manager).await?;
         let runner = runner.with_link(link).with_peers(settings.peers.clone());
+        let runner = drain_s.into_iter().fold(runner, |runner, it| runner.leaving(Duration::from_secs(it.into())));
         Ok(runner.serve(listener, manager, cluster_token(&settings)?, stop).await?)
     })
 }
 
 /// Builds the guest's assets.
 pub(crate) fn prepare(settings: Settings) -> anyhow::Result<ExitCode> {
-    until_signal(&settings.log.clone(), async |stop| {
-        let display = Display::new(stop);
+    until_signal(&settings.clone(), &[], async |stop| {
+        let display = Display::new(stop, settings.log_format);
         let build = move || hotbed_runner::prepare_assets(&settings.guest, &settings.data_dir, &*display);
         Ok(tokio::task::spawn_blocking(build).await??)
     })
@@ -118,7 +129,7 @@ pub(crate) fn prepare(settings: Settings) -> anyhow::Result<ExitCode> {
 
 /// Runs the store, until the runner tells it to stop.
 pub(crate) fn store(data_dir: PathBuf) -> anyhow::Result<ExitCode> {
-    process::set_up("warn")?;
+    let _traces = process::set_up(&Settings { log: "warn".into(), ..Settings::default() }, &[])?;
     hotbed_images::store::serve(&Layout::new(&data_dir))?;
     Ok(ExitCode::SUCCESS)
 }
@@ -206,7 +217,7 @@ async fn wait_until_healthy(pool_manager: SocketAddr) {
 
 fn announce(display: &Display, url: &str, data_dir: &Path, print_env: bool) {
     if !print_env {
-        let dir = env::quote(&data_dir.to_string_lossy());
+        let dir = output::quote(&data_dir.to_string_lossy());
         return display.say(&format!(
             "Hotbed is ready at {url}. To connect:\n\n  eval \"$(sudo hotbed env --data-dir {dir})\"\n"
         ));

@@ -18,7 +18,6 @@ use hotbed_protocol::Secret;
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
-pub(crate) use self::file::read_toml;
 use self::keys::Key;
 
 /// Read when no file is named, if it exists.
@@ -33,6 +32,7 @@ pub(crate) struct Settings {
     pub(crate) data_dir: PathBuf,
     /// A level, then any number of `target=level`, with commas between them.
     pub(crate) log: String,
+    pub(crate) log_format: hotbed_observe::LogFormat,
     /// What the roles show each other. Unset, it is kept in the data directory.
     pub(crate) cluster_token: Option<Secret>,
     /// What encrypts secrets. Unset, it is kept in the data directory.
@@ -51,6 +51,7 @@ pub(crate) struct Settings {
     pub(crate) repository: hotbed_images::repository::RepositorySettings,
     pub(crate) cache: hotbed_images::repository::CacheSettings,
     pub(crate) peers: hotbed_images::peers::PeerSettings,
+    pub(crate) telemetry: hotbed_observe::Settings,
 }
 
 impl Default for Settings {
@@ -58,6 +59,7 @@ impl Default for Settings {
         Self {
             data_dir: "/var/lib/hotbed".into(),
             log: "info".into(),
+            log_format: Default::default(),
             cluster_token: None,
             secret_key: None,
             pool_managers: Vec::new(),
@@ -73,6 +75,7 @@ impl Default for Settings {
             repository: Default::default(),
             cache: Default::default(),
             peers: Default::default(),
+            telemetry: Default::default(),
         }
     }
 }
@@ -182,7 +185,7 @@ impl Assignment {
         let sections = sections.and(settings.builds.check()).and(settings.registries.check());
         let sections =
             sections.and(settings.repository.check()).and(settings.cache.check()).and(settings.peers.check());
-        sections.map_err(|problem| Error::invalid(origin, problem))?;
+        sections.and(settings.telemetry.check()).map_err(|problem| Error::invalid(origin, problem))?;
         Ok(assignment)
     }
 
@@ -217,6 +220,7 @@ fn explain(error: &toml::de::Error) -> String {
         "u16" => "a whole number from 0 to 65535",
         "u32" => "a whole number from 0 to 4294967295",
         "u64" | "usize" => "a whole number from 0 up",
+        "f64" => "a number",
         "a sequence" => "a list, such as [\"a\", \"b\"]",
         "a map" => "a table, such as { name = 1 }",
         "socket address" => "an IP address and a port, such as \"127.0.0.1:8080\"",

@@ -11,7 +11,9 @@ mod checkpoints;
 mod command;
 mod connect;
 mod download;
+mod events;
 mod exec;
+mod following;
 mod functions;
 mod install;
 mod keys;
@@ -29,6 +31,7 @@ mod templates;
 mod tenants;
 mod transfer;
 mod upload;
+mod webhooks;
 
 use std::process::ExitCode;
 
@@ -82,6 +85,10 @@ pub(crate) enum Verb {
     Reserve(reserve::Reserve),
     /// Deploy, invoke and manage functions
     Fn(Box<functions::Functions>),
+    /// Show what has happened to sandboxes and builds, or follow it
+    Events(events::Events),
+    /// Have events posted to a URL
+    Webhook(webhooks::Webhooks),
     /// List, cordon, drain and remove the nodes of a cluster
     Node(nodes::Nodes),
     /// Manage tenants and their quotas
@@ -100,7 +107,7 @@ impl Verb {
         match self {
             Self::Build(verb) if verb.dry_run => verb.plan()?.print(),
             Self::Fn(verb) if verb.is_dry_run() => verb.print_plan(),
-            verb => verb.run_on(&Client::from_env()?),
+            verb => verb.run_on(&crate::auth::client()?),
         }
     }
 
@@ -121,6 +128,8 @@ impl Verb {
                 Self::Rollback(verb) => verb.run(client).await,
                 Self::Checkpoints(verb) => verb.run(client).await,
                 Self::Recover(verb) => verb.run(client).await,
+                Self::Events(verb) => verb.run(client).await,
+                Self::Webhook(verb) => verb.run(client).await,
                 Self::Node(verb) => verb.run(client).await,
                 Self::Timeout(verb) => verb.run(client).await,
                 Self::Network(verb) => verb.run(client).await,

@@ -1,6 +1,11 @@
 //! One request of a client and the way back to it, in either version of HTTP.
 
-use std::{future::pending, io, sync::Arc, time::Duration};
+use std::{
+    future::pending,
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytes::{Bytes, BytesMut};
 use http::{
@@ -13,6 +18,7 @@ use tokio::time::timeout;
 
 use crate::{
     failure::Failure,
+    measure::{self, Kind},
     outlet::{Framing, Outlet},
     wire::Wire,
 };
@@ -45,6 +51,8 @@ pub(crate) struct Client {
     pub(crate) peer: Arc<Peer>,
     /// Whether a final head has been written.
     pub(crate) replied: bool,
+    pub(crate) kind: Kind,
+    pub(crate) asked_at: Instant,
 }
 
 impl Session {
@@ -90,11 +98,15 @@ impl Client {
         // client that waits for leave to send its body may never send it.
         let may_withhold = session.req_header().headers.contains_key(EXPECT);
         session.set_close_on_response_before_downstream_finish(may_withhold);
-        Self { session: Session::H1(session), outlet: Outlet::H1(wire, Framing::Length), peer, replied: false }
+        Self::new(Session::H1(session), Outlet::H1(wire, Framing::Length), peer)
     }
 
     pub(crate) fn h2(session: Box<v2::server::HttpSession>, peer: Arc<Peer>) -> Self {
-        Self { session: Session::H2(session), outlet: Outlet::Shut, peer, replied: false }
+        Self::new(Session::H2(session), Outlet::Shut, peer)
+    }
+
+    fn new(session: Session, outlet: Outlet, peer: Arc<Peer>) -> Self {
+        Self { session, outlet, peer, replied: false, kind: Kind::Edge, asked_at: Instant::now() }
     }
 
     pub(crate) fn close_after_reply(&mut self) {
@@ -108,7 +120,10 @@ impl Client {
         let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS;
         let version = self.session.request().version;
         self.replied = is_upgrade || !head.status.is_informational();
-        if !self.replied && version != Version::HTTP_11 {
+        if self.replied {
+            measure::replied(self.kind, head.status.as_u16(), self.asked_at);
+            hotbed_observe::finish(&tracing::Span::current(), head.status);
+        } else if version != Version::HTTP_11 {
             return Ok(());
         }
         match &mut self.session {

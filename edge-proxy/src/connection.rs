@@ -27,6 +27,7 @@ use crate::{
     client::{self, Client, DRAIN_TIMEOUT, Peer},
     express::{self, Outcome},
     failure::Failure,
+    measure::Kind,
     proxy::Edge,
     wire::{Direct, MAX_HEAD, Transport, Wire},
 };
@@ -136,7 +137,7 @@ async fn serve_h1(mut wire: Wire, mut pending: BytesMut, peer: Arc<Peer>, shared
                 wire.close();
                 return timeout(DRAIN_TIMEOUT, wire.send()).await?;
             }
-            Outcome::Sent(sent) => Some(sent),
+            Outcome::Sent(sent, at) => Some((sent, at)),
             Outcome::Declined => None,
         };
         let usual = Box::pin(async {
@@ -148,7 +149,10 @@ async fn serve_h1(mut wire: Wire, mut pending: BytesMut, peer: Arc<Peer>, shared
             }
             let mut client = Client::h1(session, wire.clone(), peer.clone());
             match sent {
-                Some(sent) => shared.edge.answer_sent(&mut client, *sent).await?,
+                Some((sent, at)) => {
+                    (client.kind, client.asked_at) = (Kind::Port, at);
+                    shared.edge.answer_sent(&mut client, *sent).await?;
+                }
                 None => shared.edge.answer(&mut client).await?,
             }
             client.finish().await

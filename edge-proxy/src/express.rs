@@ -20,6 +20,7 @@ use crate::{
     access::HOTBEDS_HEADERS,
     client::Peer,
     headers::HOP_BY_HOP,
+    measure::{self, Kind},
     proxy::{Edge, Sent},
     socket::Socket,
     target,
@@ -41,8 +42,8 @@ thread_local! {
 pub(crate) enum Outcome {
     /// Nothing was done.
     Declined,
-    /// The request has been sent, and is still in the client's buffer. Its reply is still to be read.
-    Sent(Box<Sent>),
+    /// The request was sent at that time, and is still in the client's buffer. Its reply is still to be read.
+    Sent(Box<Sent>, std::time::Instant),
     /// With whether the client's connection takes another request.
     Answered(bool),
 }
@@ -55,6 +56,7 @@ struct Request {
 }
 
 struct Reply {
+    status: u16,
     len: usize,
     body_len: usize,
     keeps_alive: bool,
@@ -73,7 +75,8 @@ pub(crate) async fn answer(
     let [input, output] = &mut buffers.0;
     let Some(request) = rewrite_request(pending, peer, output) else { return Ok(Outcome::Declined) };
     let Some(mut sent) = edge.idle_public_port(&request.sandbox, request.port) else { return Ok(Outcome::Declined) };
-    timer.as_mut().reset(Instant::now() + PATIENCE);
+    let asked_at = Instant::now();
+    timer.as_mut().reset(asked_at + PATIENCE);
     // A failure shows again when the usual way reads, and is explained there.
     if sent.socket.write_all(output).await.is_ok() && sent.socket.flush().await.is_ok() {
         tokio::select! {
@@ -85,9 +88,10 @@ pub(crate) async fn answer(
     let keeps_alive = request.keeps_alive && !is_last;
     let Some(reply) = rewrite_reply(input, keeps_alive, output) else {
         sent.socket.unread(input);
-        return Ok(Outcome::Sent(Box::new(sent)));
+        return Ok(Outcome::Sent(Box::new(sent), asked_at.into_std()));
     };
     pending.advance(request.len);
+    measure::replied(Kind::Port, reply.status, asked_at.into_std());
 
     let arrived = &input[reply.len..];
     let (is_exact, mut left) = (arrived.len() <= reply.body_len, reply.body_len.saturating_sub(arrived.len()));
@@ -181,7 +185,7 @@ fn rewrite_reply(text: &[u8], keeps_client: bool, output: &mut Vec<u8>) -> Optio
     let ending: &[u8] = if keeps_client { b"keep-alive\r\n\r\n" } else { b"close\r\n\r\n" };
     put(output, &[b"Date: ", get_cached_date().as_bytes(), b"\r\nConnection: ", ending]);
     let body_len = if matches!(status.as_u16(), 204 | 304) { 0 } else { body_len? };
-    Some(Reply { len, body_len, keeps_alive: connection.unwrap_or(true) })
+    Some(Reply { status: status.as_u16(), len, body_len, keeps_alive: connection.unwrap_or(true) })
 }
 
 fn is(field: &Header<'_>, names: &[&str]) -> bool {

@@ -109,6 +109,13 @@ pub(crate) fn tell_scheme(head: &mut RequestHeader, peer: &Peer) -> Result<()> {
     Ok(())
 }
 
+/// Puts the edge's trace in the place of the client's.
+pub(crate) fn tell_trace(head: &mut RequestHeader) -> Result<()> {
+    head.remove_header("traceparent");
+    head.remove_header("tracestate");
+    hotbed_observe::carried().iter().try_for_each(|(name, value)| head.insert_header(name, value))
+}
+
 /// Readies a reply for the client, or says why it cannot be passed on.
 pub(crate) fn for_client(head: &mut ResponseHeader, way: &Way) -> Result<(), &'static str> {
     let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS;

@@ -7,6 +7,7 @@
 mod access;
 mod client;
 mod connection;
+mod console;
 mod descriptors;
 mod directory;
 mod exchange;
@@ -15,6 +16,7 @@ mod failure;
 mod frames;
 mod handover;
 mod headers;
+mod measure;
 mod outlet;
 mod pool;
 mod proxy;

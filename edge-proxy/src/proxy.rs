@@ -13,6 +13,7 @@ use std::{
 
 use bytes::Bytes;
 use hotbed_link::Link;
+use hotbed_observe::Role;
 use hotbed_protocol::{
     Error, ErrorKind, SandboxId, Secret,
     api::API_KEY_HEADER,
@@ -24,16 +25,19 @@ use http::Method;
 use jiff::Timestamp;
 use pingora_http::RequestHeader;
 use tokio::{net::TcpStream, time::timeout};
+use tracing::{Instrument, Span};
 
 use crate::{
     Settings,
     access::{self, Pass},
     client::Client,
     connection::IDLE,
+    console::{self, Asset},
     directory::Directory,
     exchange::{Exchange, Fault},
     failure::{self, Failure, STREAM_NOT_FOUND, STREAM_PAUSED, is_gone},
     headers::{self, Way},
+    measure::Kind,
     pool::Pool,
     routes::Routes,
     socket::Socket,
@@ -61,6 +65,7 @@ pub(crate) struct Edge {
     tunnels: Tunnels,
     guest_tls: GuestTls,
     reply_timeout: Duration,
+    has_console: bool,
     pool: Pool,
     /// Keyed, so that nobody can work out two ports that would share their connections.
     pool_keys: RandomState,
@@ -86,6 +91,7 @@ pub(crate) struct Sent {
 enum Admitted {
     Api,
     Preflight,
+    Asset(&'static Asset),
     Guest(Guest),
     /// Plain TCP, for the sandbox's owner.
     Forward(Guest),
@@ -102,6 +108,7 @@ impl Edge {
             tunnels: Tunnels { cluster_token, link, borrow_sockets: settings.borrow_sockets },
             guest_tls: GuestTls::new().map_err(io::Error::other)?,
             reply_timeout: Duration::from_secs(settings.reply_timeout_s.get().into()),
+            has_console: settings.console,
             pool: Pool::new(),
             pool_keys: RandomState::new(),
         })
@@ -124,7 +131,24 @@ impl Edge {
 
     /// Sends a whole reply, or fails. The client's connection or stream must then be dropped.
     pub(crate) async fn answer(&self, client: &mut Client) -> io::Result<()> {
-        let outcome = match self.admit(client.session.request_mut()).await {
+        let admitted = self.admit(client.session.request_mut(), &mut client.kind).await;
+        let request = client.session.request();
+        let enter = |route| hotbed_observe::enter(Role::Edge, &request.method, route, &request.headers);
+        let span = match &admitted {
+            Ok(Admitted::Api) if request.uri.path() != "/health" => enter("api"),
+            Ok(Admitted::Guest(guest)) if guest.port == ENVD_PORT => {
+                let span = enter("envd");
+                span.record("sandbox", guest.route.sandbox.as_str());
+                span
+            }
+            _ => Span::none(),
+        };
+        self.serve(client, admitted).instrument(span).await
+    }
+
+    async fn serve(&self, client: &mut Client, admitted: Result<Admitted, Failure>) -> io::Result<()> {
+        let outcome = match admitted {
+            Ok(Admitted::Asset(asset)) => return client.send(asset.reply()).await,
             Ok(Admitted::Api) => self.pass_on(client, None, true).await,
             Ok(Admitted::Guest(guest)) => self.pass_on(client, Some(guest), true).await,
             Ok(Admitted::Forward(guest)) => Box::pin(self.forward(client, guest)).await,
@@ -175,14 +199,20 @@ impl Edge {
         }
     }
 
-    async fn admit(&self, request: &mut RequestHeader) -> Result<Admitted, Failure> {
+    async fn admit(&self, request: &mut RequestHeader, kind: &mut Kind) -> Result<Admitted, Failure> {
         if request.method == Method::CONNECT {
             return Err(Failure::new(405, "CONNECT is not served; for plain TCP, use `hotbed port-forward`"));
         }
         if headers::has_foreign_coding(&request.headers) {
             return Err(Failure::new(501, "the only Transfer-Encoding that is served is chunked"));
         }
-        let (route, port, address) = match target::target(request)? {
+        let target = match self.has_console && console::is_asked(request) {
+            true => console::target(request)?,
+            false => target::target(request)?,
+        };
+        *kind = target.kind();
+        let (route, port, address) = match target {
+            Target::Asset(asset) => return Ok(Admitted::Asset(asset)),
             Target::Api => return Ok(Admitted::Api),
             Target::Function(called) => return Ok(Admitted::Function(called)),
             Target::SomeEnvd | Target::Guest(_, ENVD_PORT, _) if target::is_preflight(request) => {
@@ -276,7 +306,7 @@ impl Edge {
         let mut head = headers::for_upstream(request, has_body, way.may_upgrade)?;
         match &guest {
             Some(guest) => access::strip(&mut head, guest.pass.as_ref())?,
-            None => headers::tell_scheme(&mut head, &client.peer)?,
+            None => headers::tell_scheme(&mut head, &client.peer).and_then(|()| headers::tell_trace(&mut head))?,
         }
         let dialect = match user {
             Some(Guest { route, port, .. }) => {

@@ -142,6 +142,7 @@ impl Routes {
             tracing::debug!("route lookup: {}", Error::from_cause(ErrorKind::Unavailable, &error));
             Error::new(ErrorKind::Unavailable, "the pool manager did not answer")
         };
+        let request = request.headers(hotbed_observe::carried());
         let response = request.bearer_auth(self.cluster_token.expose()).send().await.map_err(no_answer)?;
         if !response.status().is_success() {
             return Err(response.json().await.map_err(no_answer)?);

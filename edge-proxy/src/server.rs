@@ -13,6 +13,7 @@ use std::{
 
 use futures_util::future::{BoxFuture, join_all};
 use hotbed_link::Link;
+use hotbed_observe::{Role, Scrapes, names};
 use hotbed_protocol::Secret;
 use rustix::net::SocketFlags;
 use socket2::{SockRef, TcpKeepalive};
@@ -111,6 +112,14 @@ async fn run(
     if let Some(tls) = door.tls {
         first.spawn(tls.keep_fresh());
     }
+    let (mut scrapes, counted) = (Scrapes::of(Role::Edge), workers.clone());
+    first.spawn(shared.draining.clone().run_until_cancelled_owned(async move {
+        loop {
+            scrapes.next().await;
+            let open: usize = counted.iter().map(|worker| worker.connections.len()).sum();
+            metrics::gauge!(names::EDGE_CONNECTIONS).set(open as f64);
+        }
+    }));
     let limit = settings.max_connections.get() as usize;
     first.spawn(attend(door.listener, door.handover, shared.clone(), workers.clone(), limit)).await??;
 

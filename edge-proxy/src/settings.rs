@@ -32,6 +32,8 @@ pub struct Settings {
     pub drain_s: u32,
     /// Whether a runner on this host is asked for its sockets to guests, so that it need not relay their bytes.
     pub borrow_sockets: bool,
+    /// Whether the web console is served, on host names whose first label is `console`.
+    pub console: bool,
 }
 
 impl Default for Settings {
@@ -47,6 +49,7 @@ impl Default for Settings {
             reply_timeout_s: const { NonZero::new(3600).unwrap() },
             drain_s: 900,
             borrow_sockets: true,
+            console: true,
         }
     }
 }

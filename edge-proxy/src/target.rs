@@ -13,7 +13,7 @@ use http::{
 use percent_encoding::percent_decode_str;
 use pingora_http::RequestHeader;
 
-use crate::{access::FILES_PATH, failure::Failure};
+use crate::{access::FILES_PATH, console::Asset, failure::Failure, measure::Kind};
 
 /// E2B's name, and AgentENV's.
 pub(crate) const SANDBOX_HEADERS: [&str; 2] = ["e2b-sandbox-id", "x-agentenv-sandbox-id"];
@@ -34,6 +34,24 @@ pub(crate) enum Target {
     /// Plain TCP to a port.
     Forward(SandboxId, u16),
     Function(Called),
+    /// A file of the console.
+    Asset(&'static Asset),
+}
+
+impl Target {
+    pub(crate) fn kind(&self) -> Kind {
+        match self {
+            Self::Api => Kind::Api,
+            Self::Guest(_, ENVD_PORT, _) | Self::SomeEnvd => Kind::Envd,
+            Self::Guest(..) | Self::Forward(..) => Kind::Port,
+            Self::Function(_) => Kind::Function,
+            Self::Asset(_) => Kind::Edge,
+        }
+    }
+}
+
+pub(crate) fn host(request: &RequestHeader) -> &str {
+    request.uri.host().or_else(|| request.headers.get(HOST)?.to_str().ok()).unwrap_or_default()
 }
 
 /// What in a request names its function.
@@ -58,7 +76,7 @@ pub(crate) enum Address {
 /// A host of the form `{port}-{id}` or `fn-{name}-{tenant}` decides. On any other host the routing headers do, and AgentENV's prefix is taken
 /// off the path.
 pub(crate) fn target(request: &mut RequestHeader) -> Result<Target, Failure> {
-    let host = request.uri.host().or_else(|| request.headers.get(HOST)?.to_str().ok()).unwrap_or_default();
+    let host = host(request);
     if let Some((port, id)) = split_host(host) {
         return Ok(Target::Guest(id, parse_port(port)?, Address::Host));
     }

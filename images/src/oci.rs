@@ -7,7 +7,6 @@ mod client;
 mod download;
 mod ecr;
 mod files;
-mod guard;
 mod manifest;
 #[cfg(test)]
 pub(crate) mod mock;

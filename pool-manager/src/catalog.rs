@@ -4,6 +4,7 @@ mod access_keys;
 mod activity;
 mod builds;
 mod checkpoints;
+mod events;
 mod functions;
 mod invocations;
 mod journal;
@@ -22,6 +23,7 @@ mod tenants;
 #[cfg(test)]
 mod tests;
 mod transfer;
+mod webhooks;
 
 use std::{str::FromStr, sync::Arc};
 
@@ -37,6 +39,7 @@ pub use self::transfer::move_catalog;
 pub(crate) use self::{
     builds::{Derivation, LogBatch},
     checkpoints::Checkpoint,
+    events::EventFilter,
     functions::{Function, Rollout, Version},
     invocations::{Claimed, Conclusion, NewInvocation, Stored},
     keys::Key,
@@ -49,16 +52,18 @@ pub(crate) use self::{
     template::{Build, DEFAULT_TAG, Draft, Kind, Size, Tag, Template, Traits, Wish},
     templates::Spawns,
     tenants::Tenant,
+    webhooks::{Attempted, Receiver},
 };
 
 /// The tenant of whoever runs Hotbed. It owns the nodes, the built-in templates and the first key, and its
 /// keys manage the other tenants.
 pub(crate) const OPERATOR: &str = "default";
-const MIGRATIONS: [(&str, &str); 4] = [
+const MIGRATIONS: [(&str, &str); 5] = [
     ("catalog", include_str!("../migrations/0001_catalog.sql")),
     ("builds", include_str!("../migrations/0002_builds.sql")),
     ("functions", include_str!("../migrations/0003_functions.sql")),
     ("cluster", include_str!("../migrations/0004_cluster.sql")),
+    ("events", include_str!("../migrations/0005_events.sql")),
 ];
 
 #[derive(Clone)]
@@ -71,6 +76,7 @@ pub(crate) struct Catalog {
     readers: AnyPool,
     /// Only one in PostgreSQL has it.
     journal: Option<Arc<journal::Journal>>,
+    outbox: Arc<events::Outbox>,
 }
 
 impl Catalog {

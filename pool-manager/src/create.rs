@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use axum::http::StatusCode;
+use hotbed_observe::phase;
 use hotbed_protocol::{
     Error, ErrorKind, SandboxId, Secret, SnapshotId,
     api::NewSandbox,
@@ -89,7 +90,7 @@ impl Manager {
     }
 
     async fn launch(self: &Arc<Self>, create: &Create, key: Option<&IdempotencyKey>) -> Result<Created> {
-        let launch = self.prepare(create).await?;
+        let launch = phase("find_template", self.prepare(create)).await?;
         match self.place(create, key, &launch).await {
             // No client can delete or rebuild a derived snapshot that has been lost.
             Err(error) if error.status == StatusCode::NOT_FOUND && launch.found.template.kind == Kind::Derived => {
@@ -170,6 +171,7 @@ impl Manager {
             status: Status { revision: 0, state: State::Running { deadline } },
             end_reason: None,
         };
+        hotbed_observe::about_sandbox(&sandbox.id);
         let env = create.request.env_vars.clone().unwrap_or_default();
         Ok(match self.begin(&sandbox, &build.snapshot, env, key, choice.address).await? {
             Ok(started) => {
@@ -178,6 +180,7 @@ impl Manager {
                     self.templates.count_spawn(template_id, &create.tenant, now);
                 }
                 self.pool_book.lock().use_up(&launch.found, &create.tenant, 1);
+                self.pool_book.lock().count_start(&launch.found, &create.tenant, started.warm);
                 Ok(Created { sandbox, warm: Some(started.warm) })
             }
             Err(error) => Err(refusal(error, template)),
@@ -213,7 +216,8 @@ impl Manager {
         let _changing = self.changing.lock(&sandbox.id).await;
         let _starting = self.starting.lock(&sandbox.id).await;
         let runner = self.runners.at(address, &sandbox.id, sandbox.epoch);
-        let (started, stored) = tokio::join!(runner.start(&start), self.catalog.add_sandbox(sandbox, key));
+        let (started, stored) = (runner.start(&start), self.catalog.add_sandbox(sandbox, key));
+        let (started, stored) = tokio::join!(phase("runner_start", started), phase("store_record", stored));
         if let Err(error) = stored {
             // If this fails too, the next report finds the stray.
             let _ = runner.kill().await;

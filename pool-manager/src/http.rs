@@ -4,11 +4,13 @@ mod builds;
 mod caller;
 mod capture;
 mod cluster;
+mod events;
 mod extract;
 mod functions;
 mod internal;
 mod invocations;
 mod list;
+mod openapi;
 mod page;
 pub(crate) mod routes;
 mod sandboxes;
@@ -25,6 +27,8 @@ use axum::{
     http::{Method, StatusCode, Uri},
     middleware,
 };
+use hotbed_observe::Role;
+use tracing::Instrument;
 
 use crate::{
     Manager,
@@ -36,11 +40,12 @@ type App = State<Arc<Manager>>;
 pub(crate) fn router(manager: Arc<Manager>) -> Router {
     routes::all()
         .into_iter()
-        .fold(Router::new(), |router, (_, path, handler)| router.route(path, handler))
+        .fold(Router::new(), |router, route| router.route(route.path, route.handler))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn(extract::read_body))
         .merge(internal::router(manager.clone()))
+        .layer(middleware::from_fn_with_state(Role::PoolManager, hotbed_observe::observed))
         .with_state(manager)
 }
 
@@ -59,5 +64,5 @@ where
     F: Future<Output = Result<T>> + Send + 'static,
 {
     let failed = |error| Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, format!("the call failed: {error}")));
-    manager.tasks.spawn(change(manager.clone())).await.unwrap_or_else(failed)
+    manager.tasks.spawn(change(manager.clone()).in_current_span()).await.unwrap_or_else(failed)
 }

@@ -13,6 +13,7 @@ mod create;
 mod doze;
 mod error;
 mod evacuation;
+mod events;
 mod fleet;
 mod functions;
 mod http;
@@ -20,6 +21,7 @@ mod kept;
 mod keys;
 mod lifecycle;
 mod locks;
+mod measure;
 mod member;
 mod moves;
 mod network;
@@ -39,6 +41,7 @@ mod templates;
 mod tenants;
 #[cfg(test)]
 mod tests;
+mod webhooks;
 
 use std::{
     io,
@@ -61,8 +64,9 @@ pub use crate::{
     settings::Settings,
 };
 use crate::{
-    builds::Builds, catalog::Catalog, fleet::Fleet, functions::Functions, keys::Keys, locks::Locks, member::Member,
-    quota::StoredBytes, roster::Roster, runners::Runners, templates::Templates, tenants::Tenants,
+    builds::Builds, catalog::Catalog, events::Events, fleet::Fleet, functions::Functions, keys::Keys, locks::Locks,
+    member::Member, quota::StoredBytes, roster::Roster, runners::Runners, templates::Templates, tenants::Tenants,
+    webhooks::Webhooks,
 };
 
 /// The file in the data directory that holds the owner's copy of the API key.
@@ -107,6 +111,8 @@ struct Manager {
     templates: Templates,
     builds: Builds,
     functions: Functions,
+    events: Events,
+    webhooks: Webhooks,
     pool_book: Mutex<pools::Book>,
     peers: Mutex<peers::Peers>,
     pace: Mutex<reconcile::Pace>,
@@ -183,7 +189,9 @@ impl Manager {
             stored: StoredBytes::default(),
             templates: Templates::open(catalog.clone()).await?,
             builds: Builds::open(builds, &data_dir, &cluster_token)?,
+            webhooks: Webhooks::new(secret_key.clone()),
             functions: Functions::open(catalog.clone(), secret_key).await?,
+            events: Events::default(),
             pool_book: Mutex::default(),
             peers: Mutex::default(),
             pace: Mutex::default(),
@@ -231,7 +239,10 @@ impl Manager {
                     self.keep_invoking(),
                     self.keep_clearing(),
                     self.keep_settling(),
-                    self.keep_checkpointing()
+                    self.keep_checkpointing(),
+                    self.keep_publishing(),
+                    self.keep_delivering(),
+                    self.keep_measuring()
                 )
             };
             stop.run_until_cancelled(Box::pin(chores)).await;

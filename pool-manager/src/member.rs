@@ -14,6 +14,7 @@ use std::{
 
 use axum::middleware;
 use hotbed_link::{Link, Listener, Queue, Stream, splice, turn_away};
+use hotbed_observe::{Role, Scrapes, names};
 use hotbed_protocol::{Error, ErrorKind, Secret};
 use tokio::{
     net::TcpListener,
@@ -87,7 +88,14 @@ impl Member {
             }
             Ok(())
         };
-        tokio::join!(take_turns, accept).0
+        let measure = ended.run_until_cancelled(async {
+            let mut scrapes = Scrapes::of(Role::PoolManager);
+            loop {
+                scrapes.next().await;
+                metrics::gauge!(names::LEADING).set(u8::from(matches!(*self.holder.borrow(), Holder::This(_))));
+            }
+        });
+        tokio::join!(take_turns, accept, measure).0
     }
 
     /// Takes the lease once it is free, or has been seen to stand still for its whole length. So when the database comes

@@ -13,7 +13,7 @@ use std::{
 use axum::http::StatusCode;
 use hotbed_protocol::{
     SnapshotId,
-    api::{Pool, Reserve},
+    api::{BASE_TEMPLATE, Pool, PoolEntry, Reserve},
     node::Report,
 };
 use hotbed_sizing::Want;
@@ -119,6 +119,26 @@ impl Manager {
             warm: self.fleet.warm(pool.wanted()),
             reserved: reservations.iter().find(|(holder, _)| holder == tenant).map(|(_, left)| *left),
         }
+    }
+
+    /// That of `base`, and those of a tenant's templates that have warm VMs or have had a create lately.
+    pub(crate) fn list_pools(&self, tenant: &str) -> Vec<PoolEntry> {
+        let mut in_use = self.pool_book.lock().started(tenant);
+        in_use.extend(self.pool_book.lock().snapshots(None));
+        let is_own = |pool: &Found| pool.template.tenant == tenant && pool.template.kind != Kind::Function;
+        let base = self.templates.shelf().builtin(BASE_TEMPLATE).and_then(|base| Found::of(&base, DEFAULT_TAG));
+        let entry = |found: Found| {
+            let (hits, misses) = self.pool_book.lock().hits_and_misses(&found, tenant);
+            PoolEntry {
+                template_id: found.template.id.clone(),
+                name: found.template.names.first().cloned(),
+                tag: found.tag.as_ref().map(|tag| tag.tag.clone()),
+                pool: self.show_pool(&found, tenant),
+                hits,
+                misses,
+            }
+        };
+        base.into_iter().chain(self.pools_among(&in_use).into_iter().filter(is_own)).map(entry).collect()
     }
 
     /// Replaces a tenant's reservation in a pool.

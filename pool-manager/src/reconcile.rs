@@ -27,7 +27,7 @@ use crate::{
     templates::Found,
 };
 
-/// How long an ended sandbox, the idempotency key that made it, and a deleted snapshot stay in the catalog.
+/// How long an ended sandbox, the idempotency key that made it, a deleted snapshot and an event stay in the catalog.
 const RETENTION: SignedDuration = SignedDuration::from_hours(24);
 /// How long a sandbox that reads as gone waits for a silent node, which may know better.
 const OVERDUE: SignedDuration = SignedDuration::from_hours(30 * 24);
@@ -230,6 +230,7 @@ impl Manager {
         self.tidy_builds(now).await?;
         self.tidy_functions(now).await?;
         self.tidy_checkpoints(now).await?;
+        self.catalog.prune_events(now - RETENTION).await?;
         // A silent node has yet to learn what was deleted, so its rows stay.
         for node in self.fleet.reporting().into_iter().chain(self.roster.removed()) {
             self.catalog.prune(&node, now - RETENTION).await?;

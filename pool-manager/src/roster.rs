@@ -8,7 +8,7 @@ use std::{
 use hotbed_protocol::{
     NodeId,
     api::{self, NodeStatus},
-    node::{Durability, REPORT_INTERVAL, Report, State},
+    node::{Durability, MemoryUse, REPORT_INTERVAL, Report, State},
 };
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -54,6 +54,7 @@ struct Counts {
     warm: u32,
     instances: u32,
     uncommitted: u32,
+    memory: Option<MemoryUse>,
 }
 
 impl Roster {
@@ -101,6 +102,7 @@ impl Roster {
             warm: report.snapshots.iter().map(|held| held.warm).sum(),
             instances: report.services.iter().map(|held| held.instances.total()).sum(),
             uncommitted: own.filter(|held| held.durability < Durability::Committed).count() as u32,
+            memory: report.memory,
         });
         let mut book = self.book.lock();
         if now.saturating_duration_since(std::mem::replace(&mut book.heard_at, now)) > DEAF {
@@ -157,7 +159,8 @@ impl Roster {
             |limit: &Duration| since(book.heard_at) <= DEAF && since(book.hearing_since) >= SECOND_CHANCE.min(*limit);
         let lost_after = lost_after.filter(is_sure);
         let show = |Entry { record, standing, heard_at, counts, problem }: &Entry| {
-            let Counts { max_sandboxes, running, paused, warm, instances, uncommitted } = counts.unwrap_or_default();
+            let Counts { max_sandboxes, running, paused, warm, instances, uncommitted, memory } =
+                counts.unwrap_or_default();
             let status = match standing {
                 Standing::Removed => return None,
                 _ if lost_after.is_some_and(|limit| since(*heard_at) >= limit) => NodeStatus::Lost,
@@ -182,6 +185,7 @@ impl Roster {
                 warm,
                 instances,
                 uncommitted,
+                memory,
                 silent_seconds: since(*heard_at).as_secs(),
                 problem: problem.clone().filter(|_| matches!(status, NodeStatus::Draining | NodeStatus::Lost)),
             })

@@ -87,7 +87,8 @@ impl Runners {
     }
 
     fn request(&self, method: Method, address: SocketAddr, path: &str) -> RequestBuilder {
-        self.client.request(method, self.link.origin(address) + path).bearer_auth(self.cluster_token.expose())
+        let request = self.client.request(method, self.link.origin(address) + path);
+        request.headers(hotbed_observe::carried()).bearer_auth(self.cluster_token.expose())
     }
 }
 

@@ -40,6 +40,8 @@ pub struct Settings {
     pub auto_pause: bool,
     /// How long such a pause is kept, in seconds.
     pub auto_pause_retention_s: u32,
+    /// Whether tenants' webhooks may be on private addresses, as the operator's may.
+    pub private_webhooks: bool,
 }
 
 impl Default for Settings {
@@ -56,6 +58,7 @@ impl Default for Settings {
             max_timeout_s: 7 * 24 * 3600,
             auto_pause: true,
             auto_pause_retention_s: 24 * 3600,
+            private_webhooks: false,
         }
     }
 }

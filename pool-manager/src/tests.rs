@@ -6,6 +6,7 @@ mod cluster;
 mod cold;
 pub(crate) mod database;
 mod doze;
+mod events;
 mod functions;
 mod isolation;
 mod network;

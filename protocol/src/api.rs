@@ -7,6 +7,7 @@
 mod build;
 mod capture;
 mod cluster;
+mod event;
 mod function;
 mod network;
 mod sandbox;
@@ -22,6 +23,7 @@ pub use self::{
     },
     capture::{Fork, ForkResult, NewSnapshot, Pause, Resume, Rollback, SetRetention, Snapshot},
     cluster::{Checkpoints, Node, NodeLabels, NodeStatus, Recover, SetCheckpoints},
+    event::{Event, EventData, EventType, NewWebhook, Webhook},
     function::{
         AccessKey, Attempt, ChangeFunction, Deploy, Figures, Function, FunctionLogLine, FunctionLogs, FunctionMetrics,
         FunctionSettings, Invocation, InvocationStatus, Isolate, NewAccessKey, ProgramSpec, RollBackFunction, Schedule,
@@ -33,8 +35,8 @@ pub use self::{
         Refresh, Sandbox, SandboxDetail, SandboxState, SetTimeout,
     },
     template::{
-        Alias, AssignTags, AssignedTags, Build, BuildStatus, ChangeTemplate, ChangedTemplate, Pool, RemoveTags,
-        Reserve, SetPool, Tag, Template, TemplateSummary, TemplateV2,
+        Alias, AssignTags, AssignedTags, Build, BuildStatus, ChangeTemplate, ChangedTemplate, Pool, PoolEntry,
+        RemoveTags, Reserve, SetPool, Tag, Template, TemplateSummary, TemplateV2, TemplateWithBuilds,
     },
     tenant::{ChangeTenant, Key, NewKey, NewTenant, QuotaChanges, Quotas, Tenant, Usage},
 };
@@ -62,6 +64,7 @@ pub const BASE_TEMPLATE: &str = "base";
 
 /// The body of every failed call.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct ErrorBody {
     /// The HTTP status.
     pub code: u16,

@@ -125,7 +125,8 @@ impl From<Reference> for String {
 
 /// What opens a private registry, in the forms that E2B's clients send.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase", deny_unknown_fields)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
+#[serde(tag = "type", rename_all = "lowercase", deny_unknown_fields)]
 pub enum Credentials {
     /// Any registry.
     Registry {
@@ -135,6 +136,7 @@ pub enum Credentials {
         password: Secret,
     },
     /// Amazon ECR.
+    #[serde(rename_all = "camelCase")]
     Aws {
         /// The key's id.
         aws_access_key_id: String,
@@ -144,6 +146,7 @@ pub enum Credentials {
         aws_region: String,
     },
     /// Google Artifact Registry.
+    #[serde(rename_all = "camelCase")]
     Gcp {
         /// The text of a service account's key file.
         service_account_json: Secret,

@@ -7,6 +7,8 @@
 //! |---|---|---|---|
 //! | pool manager | `POST /internal/v1/reports` | [`Report`] | [`Orders`] |
 //! | pool manager | `GET /internal/v1/uploads/{tenant}/{hash}` | | The bytes that a client uploaded |
+//! | pool manager | `GET /internal/v1/nodes/{id}` | | [`Node`](crate::api::Node) |
+//! | pool manager | `PUT /internal/v1/nodes/{id}` | Whether it is to be drained | The same |
 //! | runner | `POST /v1/builds` | [`BuildOrder`] | A [`BuildEvent`] on each line |
 //! | runner | `GET /v1/report` | | [`Report`] |
 //! | runner | `PUT /v1/sandboxes/{id}` | [`Start`] | [`Started`] |
@@ -49,7 +51,7 @@ pub use capture::{
     TakeSnapshot, Wait,
 };
 use jiff::Timestamp;
-pub use memory::{BareVms, MAX_BARE_VMS, NodeMemory, Pressure};
+pub use memory::{BareVms, MAX_BARE_VMS, MemoryUse, NodeMemory, Pressure};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 pub use status::{Durability, OnDeadline, PauseCause, Paused, State, Status};
@@ -65,6 +67,8 @@ use crate::{
 pub const REPORTS_PATH: &str = "/internal/v1/reports";
 /// A runner reports at least this often, and at once when something changes without its being told to.
 pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+/// Where a runner asks how its node stands, and has it drained.
+pub const NODES_PATH: &str = "/internal/v1/nodes";
 
 /// Counts a sandbox's placements, from 1. Anything that carries an older epoch is refused.
 pub type Epoch = u32;
@@ -132,6 +136,9 @@ pub struct Report {
     /// If it shares chunks with peers: the [`Members::digest`] of those that it knows, or 0.
     #[serde(default)]
     pub peers: Option<u64>,
+    /// How much memory it has left.
+    #[serde(default)]
+    pub memory: Option<MemoryUse>,
 }
 
 /// The runners that share chunks with each other.

@@ -9,6 +9,7 @@ use crate::random_bytes;
 
 /// A key or token. It stays out of logs, and is compared in constant time.
 #[derive(Clone, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(transparent)]
 pub struct Secret(String);
 

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 /// One sample of a guest's use of its resources.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Metric {
     /// When it was taken.
@@ -31,6 +32,7 @@ pub struct Metric {
 
 /// How much a log entry matters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum LogLevel {
     /// Detail.
@@ -45,6 +47,7 @@ pub enum LogLevel {
 
 /// One event in a sandbox's life.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct LogEntry {
     /// When it happened.
     pub timestamp: Timestamp,

@@ -10,6 +10,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{delete, get, post, put},
 };
+use hotbed_observe::Role;
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, Metric, SandboxId, Secret, SnapshotId, guest,
     node::{
@@ -18,6 +19,7 @@ use hotbed_protocol::{
     },
 };
 use serde::Deserialize;
+use tracing::Instrument;
 
 use crate::{baseline, error::blocking, node::Node, process, sandbox::Guest, tunnel, working_set};
 
@@ -46,6 +48,7 @@ pub(crate) fn router(node: Arc<Node>, token: Secret) -> Router {
         .merge(crate::function::routes())
         .merge(crate::pressure::routes())
         .layer(middleware::from_fn_with_state(token, authenticate))
+        .layer(middleware::from_fn_with_state(Role::Runner, hotbed_observe::observed))
         .with_state(node)
 }
 
@@ -145,7 +148,7 @@ async fn roll_back(State(node): Shared, Path(id): Id, Json(request): Json<Rollba
 
 async fn arrive(State(node): Shared, Path(id): Id, Json(arrive): Json<Arrive>) -> Answer<Status> {
     // It goes on if the caller gives up, or its entry would be left with no task.
-    let arrived = tokio::spawn(node.arrive(id, arrive)).await;
+    let arrived = tokio::spawn(node.arrive(id, arrive).in_current_span()).await;
     Ok(Json(arrived.map_err(|error| Error::from_cause(ErrorKind::Internal, &error))??))
 }
 

@@ -27,6 +27,17 @@ pub(crate) fn adoption(identity: &Identity, rehearsal: bool) -> Request {
     Request::Adopt { identity: identity.clone(), now: jiff::Timestamp::now(), seed: random_bytes(), rehearsal }
 }
 
+fn span_name(request: &Request) -> &'static str {
+    match request {
+        Request::Adopt { .. } => "envd adopt",
+        Request::Freeze => "envd freeze",
+        Request::Thaw { .. } => "envd thaw",
+        Request::Sync => "envd sync",
+        Request::Mount { .. } => "envd mount",
+        _ => "envd ask",
+    }
+}
+
 /// The way into one guest.
 pub(crate) struct Envd {
     slot: NetSlot,
@@ -64,7 +75,8 @@ impl Envd {
     }
 
     pub(crate) async fn call_within(&self, limit: Duration, request: &Request) -> Result<Reply, Error> {
-        let reply = match within(limit, "the answer of envd", self.exchange(request)).await {
+        let exchange = hotbed_observe::call(span_name(request), self.exchange(request));
+        let reply = match within(limit, "the answer of envd", exchange).await {
             Ok(Reply::Failed(reason)) => Err(Error::Envd(reason)),
             other => other,
         };

@@ -61,6 +61,9 @@ pub enum Error {
         /// For how long.
         limit: Duration,
     },
+    /// A drain has not ended, for this reason.
+    #[error("the node is not drained, so what is left is paused here: {0}")]
+    Undrained(String),
     /// A VM ended or stalled in the middle of a step.
     #[error("{reason}; its console ends with:\n{console}")]
     Vm {

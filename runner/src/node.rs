@@ -30,7 +30,7 @@ use crate::{
     library::{Key, Library, Stored},
     peers::Peers,
     pool::Pool,
-    sandbox::{self, Beginning, Facts, Handle, Source, not_found},
+    sandbox::{self, Askers, Beginning, Facts, Handle, Source, not_found},
     vm::{Launcher, needs},
     working_set,
 };
@@ -74,9 +74,13 @@ impl Node {
     /// A snapshot of this node, or else of the repository.
     pub(crate) async fn snapshot(&self, id: &SnapshotId) -> Result<Arc<Stored>, Error> {
         let key = Key::Snapshot(id.clone());
-        self.library.find(&key).await?.ok_or_else(|| match self.library.damage(&key) {
-            Some(damage) => Error::new(ErrorKind::Internal, damage),
-            None => Error::new(ErrorKind::NotFound, format!("neither this node nor the repository has snapshot {id}")),
+        hotbed_observe::phase("find_snapshot", self.library.find(&key)).await?.ok_or_else(|| {
+            match self.library.damage(&key) {
+                Some(damage) => Error::new(ErrorKind::Internal, damage),
+                None => {
+                    Error::new(ErrorKind::NotFound, format!("neither this node nor the repository has snapshot {id}"))
+                }
+            }
         })
     }
 
@@ -127,8 +131,9 @@ impl Node {
         if self.stopping.is_cancelled() {
             return Err(crate::Error::Stopping.into());
         }
-        let (reply, outcome) = oneshot::channel();
-        let handle = sandbox::spawn(self, Beginning::New { facts, seat, source, deadline, reply })?;
+        let ((reply, outcome), askers) = (oneshot::channel(), Askers::default());
+        let _asking = askers.join();
+        let handle = sandbox::spawn(self, Beginning::New { facts, seat, source, deadline, reply, askers })?;
         let killed = |_| Error::new(ErrorKind::Unavailable, "the sandbox was killed as it started");
         Ok((handle, outcome.await.map_err(killed)??))
     }
@@ -188,7 +193,8 @@ impl Node {
             stored_bytes: self.library.stored_bytes(&Key::Snapshot(stored.id.clone())),
         };
         let snapshots = self.library.snapshots().iter().map(held).collect();
-        let (pools, services) = (self.pool.usage(self), self.functions.held());
+        let (pools, services, memory) =
+            (self.pool.usage(self), self.functions.held(), self.admission.memory.last_use());
         let sandboxes = self.sandboxes.lock();
         let held = |(id, handle): (&SandboxId, &Handle)| HeldSandbox {
             id: id.clone(),
@@ -211,6 +217,7 @@ impl Node {
             platform: Some(needs(&self.launcher.platform(&[]))),
             labels: self.labels.clone(),
             peers: self.peers.digest(&self.launcher.store),
+            memory,
         }
     }
 

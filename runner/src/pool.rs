@@ -11,6 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use hotbed_observe::{names, phase};
 use hotbed_protocol::{
     SnapshotId,
     node::{PoolUse, Pools, Resources},
@@ -119,9 +120,11 @@ impl Pool {
             times.extend((times.len() < MAX_UNTOLD).then(Instant::now));
         }
         drop(starts);
-        let mut shelves = self.shelves.lock();
-        let ready = &mut shelves.get_mut(&snapshot.id)?.ready;
-        std::iter::from_fn(|| ready.pop_front()).find(|vm| vm.vm.process.is_alive())
+        let first =
+            |shelf: &mut Shelf| std::iter::from_fn(|| shelf.ready.pop_front()).find(|vm| vm.vm.process.is_alive());
+        let taken = self.shelves.lock().get_mut(&snapshot.id).and_then(first);
+        metrics::counter!(names::POOL_CLAIMS, "result" => if taken.is_some() { "hit" } else { "miss" }).increment(1);
+        taken
     }
 
     pub(crate) fn refill(&self) {
@@ -211,9 +214,9 @@ impl Pool {
                 && let Some(snapshot) = self.order_one()
             {
                 let node = node.clone();
-                warming.spawn(
-                    async move { (snapshot.id.clone(), Instant::now(), WarmVm::prepare(&node, &snapshot).await) },
-                );
+                warming.spawn(async move {
+                    (snapshot.id.clone(), Instant::now(), phase("refill", WarmVm::prepare(&node, &snapshot)).await)
+                });
             }
             tokio::select! {
                 () = self.changed.notified() => {}

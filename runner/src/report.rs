@@ -3,10 +3,12 @@
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use hotbed_protocol::{
-    Secret,
+    NodeId, Secret, api,
     function::INTERNAL_PATH,
-    node::{Orders, REPORT_INTERVAL, REPORTS_PATH, Report},
+    node::{NODES_PATH, Orders, REPORT_INTERVAL, REPORTS_PATH, Report},
 };
+use reqwest::{Method, Response};
+use serde::Serialize;
 
 use crate::{
     error::{Doing, Error, describe},
@@ -75,8 +77,19 @@ impl Reporter {
         logbook.put_back(untold);
     }
 
-    async fn post(&self, path: &str, body: &(impl serde::Serialize + ?Sized)) -> io::Result<reqwest::Response> {
-        let request = self.client.post(format!("{}{path}", self.origin)).bearer_auth(self.token.expose());
+    /// How a node stands, after its drain has been begun or ended if `draining` says so.
+    pub(crate) async fn standing(&self, node: &NodeId, draining: Option<bool>) -> io::Result<api::Node> {
+        let (method, path) =
+            (if draining.is_some() { Method::PUT } else { Method::GET }, format!("{NODES_PATH}/{node}"));
+        self.call(method, &path, &draining).await?.json().await.map_err(io::Error::other)
+    }
+
+    async fn post(&self, path: &str, body: &(impl Serialize + ?Sized)) -> io::Result<Response> {
+        self.call(Method::POST, path, body).await
+    }
+
+    async fn call(&self, method: Method, path: &str, body: &(impl Serialize + ?Sized)) -> io::Result<Response> {
+        let request = self.client.request(method, format!("{}{path}", self.origin)).bearer_auth(self.token.expose());
         let response = request.json(body).send().await.map_err(io::Error::other)?;
         if response.status().is_success() {
             return Ok(response);

@@ -30,9 +30,11 @@ use crate::{
     base::{self, BootSource},
     build::Works,
     confine::Confinement,
+    departure::Departure,
     error::{Doing, Error, blocking},
     host::{self, Host},
     library::{Library, Plan},
+    measure,
     net::Uplink,
     node::Node,
     peers::Peers,
@@ -96,6 +98,7 @@ pub struct Runner {
     confinement: Confined,
     link: Link,
     peers: PeerSettings,
+    leaves_within: Option<Duration>,
     _lock: File,
 }
 
@@ -121,7 +124,15 @@ impl Runner {
         let lock = lock(&setup.data_dir)?;
         let host = Host::probe(&setup.settings, &setup.guest.assets_dir(&setup.data_dir), &*setup.progress).await?;
         let confinement = Confined(Arc::new(Confinement::open(&setup.limits, &setup.settings, &setup.data_dir)?));
-        Ok(Self { setup, host, confinement, link: Link::default(), peers: PeerSettings::default(), _lock: lock })
+        Ok(Self {
+            setup,
+            host,
+            confinement,
+            link: Link::default(),
+            peers: PeerSettings::default(),
+            leaves_within: None,
+            _lock: lock,
+        })
     }
 
     /// The same, serving only those whom `link` admits.
@@ -132,6 +143,11 @@ impl Runner {
     /// The same, with these settings for sharing chunks with other runners.
     pub fn with_peers(self, peers: PeerSettings) -> Self {
         Self { peers, ..self }
+    }
+
+    /// The same, which only drains its node and stops. It fails if anything is left after `limit`, which is then paused.
+    pub fn leaving(self, limit: Duration) -> Self {
+        Self { leaves_within: Some(limit), ..self }
     }
 
     /// The VMM, the disk export and the cgroups, with the reasons for them, as lines for the operator.
@@ -147,7 +163,14 @@ impl Runner {
         cluster_token: Secret,
         stop: CancellationToken,
     ) -> Result<(), Error> {
-        let Self { _lock, setup, host, confinement, link, peers } = self;
+        let Self { _lock, mut setup, host, confinement, link, peers, leaves_within } = self;
+        let drain_s = match (setup.on_stop, leaves_within) {
+            (OnStop::Leave, None) => setup.settings.drain_on_stop_s,
+            _ => 0,
+        };
+        // While the node drains, it works as if it had not been told to stop.
+        let (told, stop) = (stop.clone(), if drain_s > 0 { CancellationToken::new() } else { stop });
+        setup.on_stop = if drain_s > 0 || leaves_within.is_some() { OnStop::Pause } else { setup.on_stop };
         let (setup, address) = (Arc::new(setup), listener.local_addr().doing("read the listening address")?);
         let (own_setup, reporter) = (setup.clone(), Reporter::new(pool_manager, cluster_token.clone())?);
         let own_confinement = confinement.0.clone();
@@ -173,15 +196,35 @@ impl Runner {
             let node = Arc::new(assemble(&setup, host, launcher, library, works, place, stop.child_token())?);
             let interrupted = recovery::recover(&node).await?;
             let serve = async {
-                let _base = base::prepare(&node, &setup.guest, &*setup.progress).await?;
+                let Some(base) = told.run_until_cancelled(base::prepare(&node, &setup.guest, &*setup.progress)).await
+                else {
+                    return Ok(());
+                };
+                let _base = base?;
+                let departure = Departure { node: &node.id, data_dir: &setup.data_dir, reporter: &reporter };
+                let depart = async {
+                    if let Some(limit) = leaves_within {
+                        return departure.drain(limit).await;
+                    }
+                    told.run_until_cancelled(departure.come_back()).await;
+                    told.cancelled().await;
+                    if drain_s > 0
+                        && let Err(error) = departure.drain(Duration::from_secs(drain_s.into())).await
+                    {
+                        tracing::warn!("{error}");
+                    }
+                    Ok(())
+                };
                 recovery::resume(interrupted).await;
                 tunnel::lend::start(node.clone(), cluster_token.clone());
                 let listener = Listener::new(listener, link);
                 tokio::select! {
                     served = axum::serve(listener, api::router(node.clone(), cluster_token)) => served.doing("serve")?,
+                    departed = depart => departed?,
                     () = node.pool.keep_full(&node) => {}
                     () = node.library.keep_house() => {}
                     () = pressure::keep_watch(&node) => {}
+                    () = measure::keep_measuring(&node) => {}
                     () = reporter.keep_reporting(&node) => {}
                     () = reporter.keep_telling(&node.functions.logbook) => {}
                 }

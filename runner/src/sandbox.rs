@@ -9,6 +9,7 @@
 //!
 //! The task takes its commands in order. A kill goes past them, and works in every state.
 
+mod askers;
 mod note;
 mod paused;
 mod pressed;
@@ -32,6 +33,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::{
+    askers::Askers,
     note::{Doing, Facts, Note},
     task::{Beginning, Source, spawn},
 };
@@ -87,6 +89,7 @@ pub(crate) struct Handle {
     pub(crate) resources: Resources,
     egress_digest: Arc<AtomicI64>,
     commands: mpsc::Sender<Command>,
+    askers: Askers,
     status: watch::Receiver<Status>,
     kill: CancellationToken,
     /// Cancelled once the task has ended.
@@ -164,7 +167,7 @@ impl Handle {
     }
 
     async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Result<T, Error> {
-        let (reply, answer) = oneshot::channel();
+        let ((reply, answer), _asking) = (oneshot::channel(), self.askers.join());
         if self.commands.send(command(reply)).await.is_ok()
             && let Ok(answer) = answer.await
         {

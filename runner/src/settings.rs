@@ -66,6 +66,8 @@ pub struct Settings {
     pub freeze_timeout_ms: u32,
     /// How long a pause waits before its capture, in milliseconds. A resume in that time only continues the VM.
     pub pause_linger_ms: u32,
+    /// For how many seconds `hotbed runner` drains its node when it is told to stop. With 0 its VMs run on.
+    pub drain_on_stop_s: u32,
     /// How much memory forks and snapshots may use together to keep their sources' stops short, in MiB.
     pub staging_mib: u32,
     /// A stack of more layers than this is compacted, from 4 to 256.
@@ -98,6 +100,7 @@ impl Default for Settings {
             boot_timeout_s: 300,
             freeze_timeout_ms: 5000,
             pause_linger_ms: 2000,
+            drain_on_stop_s: 0,
             staging_mib: 512,
             max_layers: 8,
             firecracker: None,

@@ -12,6 +12,7 @@ use std::{
 };
 
 use hotbed_images::store::{Export, Transport};
+use hotbed_observe::{call, phase};
 use hotbed_protocol::{
     guest::{Identity, Request},
     node::Resources,
@@ -76,8 +77,9 @@ impl Vm {
     pub(crate) async fn claim(&mut self, identity: &Identity) -> Result<(), Error> {
         let asked = Instant::now();
         // The message waits in the tap for the guest, and so need not wait for the VMM's reply.
-        let claim = async { tokio::try_join!(self.machine.resume(), self.envd.adopt(identity, false)) };
-        match step(&self.process, self.launcher.patience, "giving the VM its identity", claim).await {
+        let claim =
+            async { tokio::try_join!(call("vmm resume", self.machine.resume()), self.envd.adopt(identity, false)) };
+        match phase("claim", step(&self.process, self.launcher.patience, "giving the VM its identity", claim)).await {
             Ok(_) => {
                 tracing::debug!(sandbox = %identity.sandbox_id, took = ?asked.elapsed(), "claimed");
                 Ok(())
@@ -108,7 +110,7 @@ impl Vm {
             self.owed = None;
             self.envd.call(&Request::Freeze).await
         };
-        let mut outcome = within(self.launcher.freeze_limit, "freezing its processes", freeze).await;
+        let mut outcome = phase("freeze", within(self.launcher.freeze_limit, "freezing its processes", freeze)).await;
         if sync && outcome.is_ok() {
             outcome = self.envd.call_within(self.launcher.patience, &Request::Sync).await;
         }
@@ -122,7 +124,7 @@ impl Vm {
     /// Stops the vCPUs without the guest's help.
     pub(crate) async fn stop(&mut self) -> Result<(), Error> {
         self.owed = None;
-        step(&self.process, self.launcher.patience, "stopping the VM", self.machine.pause()).await
+        step(&self.process, self.launcher.patience, "stopping the VM", call("vmm pause", self.machine.pause())).await
     }
 
     /// Waits until the VM ends by itself.
@@ -168,9 +170,10 @@ impl Vm {
 
     async fn continue_with(&mut self, request: impl Fn() -> Request + Send + 'static) -> Result<(), Error> {
         self.owe(request);
-        step(&self.process, self.launcher.patience, "continuing the VM", self.machine.resume()).await?;
+        step(&self.process, self.launcher.patience, "continuing the VM", call("vmm resume", self.machine.resume()))
+            .await?;
         if let Some(owed) = &mut self.owed
-            && tokio::time::timeout(self.launcher.freeze_limit, owed).await.is_ok()
+            && phase("thaw", tokio::time::timeout(self.launcher.freeze_limit, owed)).await.is_ok()
         {
             self.owed = None;
         }

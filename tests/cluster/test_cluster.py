@@ -10,7 +10,7 @@ import httpx
 import pytest
 from e2b import Sandbox
 
-from harness import Witness, functions, wait_for
+from harness import Witness, functions, host, wait_for
 from harness.fleet import LOST_AFTER_S, Member
 from harness.functions import Function
 
@@ -93,6 +93,31 @@ def test_a_drain_moves_sandboxes_with_their_processes_ids_and_tokens(fleet):
             witnesses[0].check(handle)
         witnesses[1].check(paused.connect())
         assert old not in [fleet.runner_of(it.sandbox_id) for it in (running, paused)]
+
+
+def test_a_runner_drains_itself_at_a_stop_and_pauses_what_has_nowhere_to_go(fleet):
+    old, rng = fleet.runners[1], random.Random(3)
+
+    def restart(seconds):
+        assert old.stop() == 0
+        said, left = old.log, [vmm for vmm in host.processes() if str(old.data_dir) in " ".join(vmm.args)]
+        old.variables["HOTBED_RUNNER_DRAIN_ON_STOP_S"] = seconds
+        old.start()
+        wait_for(lambda: fleet.ask(old, "/v1/report") and fleet.statuses().get(old.address) == "ready")
+        return said, left
+
+    restart("3")
+    with fleet.only(old):
+        sandbox = Sandbox.create(timeout=900)
+        witness = Witness.plant(sandbox, rng)
+        said, left = restart("50")
+        assert "what is left is paused here" in said and left == []
+        wait_for(lambda: fleet.state(sandbox.sandbox_id) == "running")
+        assert fleet.runner_of(sandbox.sandbox_id) is old
+    with sandbox:
+        said, left = restart("")
+        assert "what is left" not in said and left == [] and fleet.runner_of(sandbox.sandbox_id) is not old
+        witness.check(sandbox)
 
 
 def test_a_fork_that_does_not_fit_spills_to_other_nodes(fleet):

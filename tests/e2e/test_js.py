@@ -32,6 +32,7 @@ def test_the_js_example_runs_in_a_guest(run_js):
     assert re.fullmatch(r"Linux [a-z0-9]{20} .*cloud.*\n42\n\n", run_js("examples/hello.mjs"))
 
 
+@pytest.mark.cluster_too
 def test_the_js_sdk_passes_its_main_flows(run_js):
     report = run_js("tests/js/sdk.test.mjs", "--test-reporter=tap")
     written = len(re.findall(r"^test\(", (ROOT / "tests/js/sdk.test.mjs").read_text(), re.MULTILINE))

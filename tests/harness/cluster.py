@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections.abc import Mapping
 
 import httpx
 
@@ -15,17 +16,18 @@ ROLES = ("runner", "edge", "pool-manager")
 class Cluster(Node):
     """`hotbed runner`, `hotbed edge` and `hotbed pool-manager` on one data directory."""
 
-    def __init__(self) -> None:
-        self.addresses = {role: f"127.0.0.1:{port}" for role, port in zip(ROLES, host.free_ports(3), strict=True)}
+    def __init__(self, env: Mapping[str, str] | None = None) -> None:
+        free = (f"127.0.0.1:{port}" for port in host.free_ports(6))
+        self.addresses, self.metrics = ({role: next(free) for role in ROLES} for _ in range(2))
         manager = f'pool_manager = "{self.addresses["pool-manager"]}"\n'
-        super().__init__(f"[edge]\n{manager}[runner]\n{manager}")
+        super().__init__(f"[edge]\n{manager}[runner]\n{manager}", env)
         self.roles: dict[str, Server] = {}
 
     def start(self) -> None:
         """Starts each role that does not run, and waits until the runner serves and the node is healthy."""
         for role, address in self.addresses.items():
             if role not in self.roles or not self.roles[role].running:
-                self.roles[role] = self.spawn(role, "--listen", address)
+                self.roles[role] = self.spawn(role, "--listen", address, "--metrics-listen", self.metrics[role])
         self.server = self.roles["runner"]
         # The pool manager stays healthy on a dead runner's last report, so the runner itself is asked.
         wait_for(self._runner_answers, START_TIMEOUT)

@@ -7,6 +7,7 @@ mod capture;
 mod cluster;
 mod envd;
 mod error;
+mod events;
 mod functions;
 mod http;
 mod process;

@@ -7,6 +7,7 @@ use std::{
 };
 
 use hotbed_images::guest::Progress;
+use hotbed_observe::LogFormat;
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio_util::sync::CancellationToken;
 
@@ -18,6 +19,8 @@ const HEARTBEAT: Duration = Duration::from_secs(10);
 pub(super) struct Display {
     stop: CancellationToken,
     animated: bool,
+    /// Whether its lines go through the log, whose readers expect nothing else.
+    logged: bool,
     step: Mutex<Option<Step>>,
 }
 
@@ -37,19 +40,24 @@ impl Drop for Step {
 }
 
 impl Display {
-    pub(super) fn new(stop: CancellationToken) -> Arc<Self> {
-        Arc::new(Self { stop, animated: std::io::stderr().is_terminal(), step: Mutex::default() })
+    pub(super) fn new(stop: CancellationToken, format: LogFormat) -> Arc<Self> {
+        let logged = format == LogFormat::Json;
+        Arc::new(Self { stop, animated: !logged && std::io::stderr().is_terminal(), logged, step: Mutex::default() })
     }
 
     /// For a caller that is not told when the last step is over.
-    pub(super) fn plain(stop: CancellationToken) -> Arc<Self> {
-        Arc::new(Self { stop, animated: false, step: Mutex::default() })
+    pub(super) fn plain(stop: CancellationToken, format: LogFormat) -> Arc<Self> {
+        Arc::new(Self { stop, animated: false, logged: format == LogFormat::Json, step: Mutex::default() })
     }
 
     /// Ends the current step, and prints `text`.
     pub(super) fn say(&self, text: &str) {
         self.current().take();
-        write_line(text);
+        self.write(text);
+    }
+
+    fn write(&self, text: &str) {
+        if self.logged { tracing::info!("{}", text.trim()) } else { write_line(text) }
     }
 
     fn current(&self) -> std::sync::MutexGuard<'_, Option<Step>> {
@@ -67,7 +75,7 @@ impl Progress for Display {
             spinner.enable_steady_tick(Duration::from_millis(100));
             Step::Spinner(spinner)
         } else {
-            write_line(&format!("{what}..."));
+            self.write(&format!("{what}..."));
             Step::Logged { last_line: Instant::now() }
         });
     }
@@ -77,7 +85,7 @@ impl Progress for Display {
             Some(Step::Spinner(spinner)) => spinner.set_message(harmless(line)),
             Some(Step::Logged { last_line }) if last_line.elapsed() >= HEARTBEAT => {
                 *last_line = Instant::now();
-                write_line(&format!("  {}", harmless(line)));
+                self.write(&format!("  {}", harmless(line)));
             }
             _ => {}
         }

@@ -40,6 +40,20 @@ pub(super) fn url(door: &Door) -> anyhow::Result<String> {
     Ok(format!("{}://{}", if door.tls.is_some() { "https" } else { "http" }, door.listener.local_addr()?))
 }
 
+/// Where a browser on this host finds the console, if that is known.
+pub(super) fn console_url(door: &Door, settings: &Settings) -> anyhow::Result<Option<String>> {
+    let address = door.listener.local_addr()?;
+    let url = match (&door.tls, &settings.pool_manager.domain) {
+        (Some(_), Some(domain)) => Some(format!("https://console.{domain}")),
+        (Some(tls), None) => Some(format!("https://console.{}:{}", tls.domain(), address.port())),
+        (None, _) if address.ip().is_loopback() || address.ip().is_unspecified() => {
+            Some(format!("http://console.localhost:{}", address.port()))
+        }
+        (None, _) => None,
+    };
+    Ok(url.filter(|_| settings.edge.console))
+}
+
 /// Leaves in the data directory what `hotbed env` needs.
 pub(super) fn publish(door: &Door, settings: &Settings) -> anyhow::Result<()> {
     if let Some(tls) = &door.tls {

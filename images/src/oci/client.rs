@@ -8,17 +8,13 @@ use std::{
 };
 
 use bytes::Bytes;
+use hotbed_link::reach::{Forbidden, Reach, is_loopback};
 use http::{HeaderMap, StatusCode, header};
 use reqwest::{Certificate, Client, Request, Url, redirect};
 use serde::Deserialize;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{
-    Error, Failure, RegistrySettings,
-    guard::{Forbidden, Reach, is_loopback},
-    quote,
-    retry::asked_pause,
-};
+use super::{Error, Failure, RegistrySettings, quote, retry::asked_pause};
 
 const MAX_REDIRECTS: usize = 10;
 /// A body must grow by this much within each timeout, so one that trickles ends like one that is silent.
@@ -94,14 +90,14 @@ impl Registries {
     /// Sends one request, and waits for the head of its answer.
     pub(super) async fn send(&self, reach: Reach, request: Request) -> Result<Answer, Failure> {
         let (url, patience) = (request.url().clone(), Duration::from_secs(self.settings().timeout_s.into()));
-        reach.check_literal(&url).map_err(Failure::refused)?;
+        let refuse = |it: &Forbidden| Failure::refused(it.unless("`registries.private` has the registry"));
+        reach.check_literal(&url).map_err(|forbidden| refuse(&forbidden))?;
         let host = host_of(&url);
         match timeout(patience, self.client(reach, &url)?.execute(request)).await {
             Ok(Ok(response)) => Ok(Answer { response, patience, deadline: None, progress: 0 }),
             Ok(Err(error)) => {
-                let forbidden = iter::successors(error.source(), |&it| it.source()).find(|it| it.is::<Forbidden>());
-                Err(match (forbidden, root_cause(&error)) {
-                    (Some(forbidden), _) => Failure::refused(forbidden),
+                Err(match (Forbidden::behind(&error), root_cause(&error)) {
+                    (Some(forbidden), _) => refuse(forbidden),
                     // rustls's error comes wrapped in an I/O error that hides its type.
                     (_, cause) if cause.contains("peer certificate") => {
                         Failure::refused(format!("{host} is not trusted: {cause}; see `registries.ca_file`"))

@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, sync::OnceLock};
 
+use hotbed_link::reach::{Reach, is_loopback};
 use hotbed_protocol::image::{Credentials, DEFAULT_REGISTRY, Reference};
 use http::{HeaderMap, HeaderValue, StatusCode, header};
 use reqwest::Url;
@@ -10,7 +11,6 @@ use super::{
     Error, Failure, Registries,
     auth::Challenge,
     client::Answer,
-    guard::{Reach, is_loopback},
     manifest::{MAX_DOCUMENT, digest_of},
     retry::Attempts,
 };

@@ -6,10 +6,10 @@ use std::ops::Range;
 
 use hotbed_protocol::{
     SnapshotId,
-    api::{BuildFailure, BuildLogEntry},
+    api::{BuildFailure, BuildLogEntry, EventData, EventType},
     node::{Built, Durability},
 };
-use sqlx::{AnyConnection, Result, Row, query};
+use sqlx::{AnyConnection, Result, Row, any::AnyRow, query};
 
 use super::{
     Catalog, Columns, DEFAULT_TAG, Draft, Kind, Traits, Wish, now,
@@ -100,6 +100,7 @@ impl Catalog {
             move_tag(&mut tx, row.try_get("template_id")?, tag, &wish.snapshot, row.time("started_at")?).await?;
         }
         add_log(&mut tx, id, log).await?;
+        self.note_build(&mut tx, id, &row, None).await?;
         tx.commit().await.map(|()| true)
     }
 
@@ -108,13 +109,21 @@ impl Catalog {
         let mut tx = self.writer.begin().await?;
         let update = query(
             "UPDATE builds SET status = 'error', finished_at = $2, failure = $3
-             WHERE id = $1 AND status IN ('waiting', 'building')",
+             WHERE id = $1 AND status IN ('waiting', 'building') RETURNING tenant_id, template_id",
         );
         let update = update.bind(id).bind(now().as_microsecond()).bind(to_json(failure)?);
-        if update.execute(&mut *tx).await?.rows_affected() > 0 {
+        if let Some(row) = update.fetch_all(&mut *tx).await?.pop() {
             add_log(&mut tx, id, log).await?;
+            self.note_build(&mut tx, id, &row, Some(failure.message.clone())).await?;
         }
         tx.commit().await
+    }
+
+    async fn note_build(&self, tx: &mut AnyConnection, id: &str, row: &AnyRow, failure: Option<String>) -> Result<()> {
+        let kind = if failure.is_some() { EventType::BuildFailed } else { EventType::BuildReady };
+        let template_id = row.try_get("template_id")?;
+        let data = EventData { template_id, build_id: id.into(), message: failure, ..EventData::default() };
+        self.note(tx, row.try_get("tenant_id")?, kind, data).await
     }
 
     /// Puts a reserved snapshot in service as a derived template, in place of the one before. False if its tenant has

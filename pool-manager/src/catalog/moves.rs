@@ -2,6 +2,7 @@
 
 use hotbed_protocol::{
     NodeId, SandboxId,
+    api::EventType,
     node::{Epoch, Status},
 };
 use sqlx::{Result, query};
@@ -35,7 +36,8 @@ impl Catalog {
         );
         update.bind(now().as_microsecond()).execute(&mut *tx).await?;
         let arrive = |row: &mut Sandbox| (row.status, row.policy.stirred) = (status.clone(), false);
-        let moved = sandboxes::rewrite(&mut tx, &from.id, arrive).await?;
+        let moved = sandboxes::rewrite(self, &mut tx, &from.id, arrive).await?;
+        self.note(&mut tx, &moved.tenant, EventType::Moved, (&moved).into()).await?;
         tx.commit().await?;
         self.note_changed([&from.id]);
         Ok(Some(moved))

@@ -44,7 +44,13 @@ impl Catalog {
                 .connect_lazy(url.expose())
         };
         let journal = Some(Journal::new(term).into());
-        let catalog = Self { writer: pool(1)?, placers: pool(PLACERS)?, readers: pool(READERS)?, journal };
+        let catalog = Self {
+            writer: pool(1)?,
+            placers: pool(PLACERS)?,
+            readers: pool(READERS)?,
+            journal,
+            outbox: Default::default(),
+        };
         Ok(catalog.with_first_tenants().await?)
     }
 }

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeSet;
 
+use hotbed_observe::names::SANDBOXES_ENDED;
 use hotbed_protocol::{
     NodeId, SandboxId, Secret,
+    api::{EventData, EventType},
     node::{Ended, Epoch, Status, egress_digest},
 };
 use jiff::Timestamp;
 use sqlx::{AnyConnection, AssertSqlSafe, Result, Row, any::AnyRow, query};
 
-use super::{Catalog, Columns, to_json};
+use super::{Catalog, Columns, events, to_json};
 use crate::sandbox::Sandbox;
 
 /// Joins each sandbox, as `s`, to its newest placement, as `p`.
@@ -68,6 +70,7 @@ impl Catalog {
     pub(crate) async fn add_sandbox(&self, sandbox: &Sandbox, key: Option<&IdempotencyKey>) -> Result<()> {
         let mut tx = self.placers.begin().await?;
         insert(&mut tx, sandbox).await?;
+        self.note(&mut tx, &sandbox.tenant, EventType::Created, sandbox.into()).await?;
         if let Some(key) = key {
             query(
                 "INSERT INTO idempotency_keys (tenant_id, name, request_hash, sandbox_id, created_at)
@@ -87,16 +90,20 @@ impl Catalog {
     /// Stores the children of a fork in one commit.
     pub(crate) async fn add_sandboxes(&self, sandboxes: &[&Sandbox]) -> Result<()> {
         let mut tx = self.placers.begin().await?;
-        for sandbox in sandboxes {
+        for &sandbox in sandboxes {
             insert(&mut tx, sandbox).await?;
+            self.note(&mut tx, &sandbox.tenant, EventType::Created, sandbox.into()).await?;
         }
         tx.commit().await.map(|()| self.note_changed(sandboxes.iter().map(|sandbox| &sandbox.id)))
     }
 
     /// Undoes [`Catalog::add_sandbox`] for a sandbox that no client was told of.
     pub(crate) async fn forget_sandbox(&self, id: &SandboxId) -> Result<()> {
-        let delete = query("DELETE FROM sandboxes WHERE id = $1").bind(id.as_str());
-        delete.execute(&self.placers).await.map(|_| self.note_changed([id]))
+        let mut tx = self.placers.begin().await?;
+        for sql in ["DELETE FROM sandboxes WHERE id = $1", "DELETE FROM unnumbered_events WHERE sandbox_id = $1"] {
+            query(sql).bind(id.as_str()).execute(&mut *tx).await?;
+        }
+        tx.commit().await.map(|()| self.note_changed([id]))
     }
 
     /// A sandbox of any tenant, ended or not.
@@ -210,7 +217,7 @@ impl Catalog {
             if lock.bind(id.as_str()).bind(i64::from(epoch)).execute(&mut *tx).await?.rows_affected() == 0 {
                 continue;
             }
-            changed.push(rewrite(&mut tx, id, &change).await?);
+            changed.push(rewrite(self, &mut tx, id, &change).await?);
         }
         tx.commit().await?;
         Ok(changed)
@@ -224,20 +231,31 @@ impl Catalog {
         let mut tx = self.placers.begin().await?;
         let mut endings = Vec::from_iter(endings);
         endings.sort_by_key(|ended| &ended.id);
+        let mut counted = Vec::new();
         for Ended { id, epoch, reason } in &endings {
             let bound = |sql| query(sql).bind(id.as_str()).bind(i64::from(*epoch)).bind(now.as_microsecond());
-            bound(
+            let ended = bound(
                 "UPDATE sandboxes SET state = 'ended', ended_at = $3, end_reason = $4
                  WHERE id = $1 AND epoch = $2 AND ended_at IS NULL",
             )
             .bind(to_json(reason)?)
             .execute(&mut *tx)
             .await?;
+            if ended.rows_affected() > 0 {
+                let sandbox = sandbox(&query(BY_ID).bind(id.as_str()).fetch_one(&mut *tx).await?)?;
+                let (reason, message) = events::ending(reason);
+                let data = EventData { reason: Some(reason.into()), message, ..(&sandbox).into() };
+                self.note(&mut tx, &sandbox.tenant, EventType::Ended, data).await?;
+                counted.push(reason);
+            }
             bound("UPDATE placements SET ended_at = $3 WHERE sandbox_id = $1 AND epoch = $2 AND ended_at IS NULL")
                 .execute(&mut *tx)
                 .await?;
         }
-        tx.commit().await.map(|()| self.note_changed(endings.iter().map(|ended| &ended.id)))
+        tx.commit().await?;
+        counted.into_iter().for_each(|reason| metrics::counter!(SANDBOXES_ENDED, "reason" => reason).increment(1));
+        self.note_changed(endings.iter().map(|ended| &ended.id));
+        Ok(())
     }
 
     /// Deletes the sandboxes that ended on a node before `time`, with their placements, labels and idempotency keys,
@@ -264,12 +282,15 @@ impl Catalog {
 
 /// Changes a sandbox whose row is locked.
 pub(super) async fn rewrite(
+    catalog: &Catalog,
     tx: &mut AnyConnection,
     id: &SandboxId,
     change: impl FnOnce(&mut Sandbox),
 ) -> Result<Sandbox> {
-    let mut sandbox = sandbox(&query(BY_ID).bind(id.as_str()).fetch_one(&mut *tx).await?)?;
+    let before = sandbox(&query(BY_ID).bind(id.as_str()).fetch_one(&mut *tx).await?)?;
+    let mut sandbox = before.clone();
     change(&mut sandbox);
+    catalog.note_status(tx, &before, &sandbox).await?;
     query(
         "UPDATE sandboxes SET state = $2, status = $3, policy = $4, gone_at = $5, network = $6, egress_digest = $7,
                               seated_until = $8, unsettled = $9

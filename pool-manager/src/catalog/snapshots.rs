@@ -5,6 +5,7 @@
 
 use hotbed_protocol::{
     NodeId, SandboxId, SnapshotId,
+    api::{EventData, EventType},
     node::{Durability, Resources},
 };
 use sqlx::{AnyConnection, Result, query};
@@ -80,6 +81,8 @@ impl Catalog {
         };
         add_build(&mut tx, &template_id, &build).await?;
         move_tag(&mut tx, &template_id, tag, snapshot, now()).await?;
+        let data = EventData { snapshot_id: Some(format!("{template_id}:{tag}")), ..source.into() };
+        self.note(&mut tx, &source.tenant, EventType::Snapshotted, data).await?;
         tx.commit().await?;
         Ok(template_id)
     }

@@ -44,7 +44,13 @@ impl Catalog {
         let writer = pool(1).await?;
         migrator(&MIGRATIONS).run(&writer).await?;
         // A connection from before a migration would prepare its first statement for the old columns.
-        let catalog = Self { placers: writer.clone(), writer, readers: pool(4).await?, journal: None };
+        let catalog = Self {
+            placers: writer.clone(),
+            writer,
+            readers: pool(4).await?,
+            journal: None,
+            outbox: Default::default(),
+        };
         Ok(catalog.with_first_tenants().await?)
     }
 }

@@ -45,6 +45,7 @@ async fn fixture() -> Fixture {
         platform: None,
         labels: Default::default(),
         peers: None,
+        memory: None,
     };
     catalog.put_node(&NodeRecord::from(&report)).await.unwrap();
     Fixture { catalog, report, dir }

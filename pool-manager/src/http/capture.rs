@@ -1,11 +1,6 @@
 //! The routes that pause, resume, fork, snapshot and roll back.
 
-use axum::{
-    Json,
-    extract::State,
-    http::StatusCode,
-    response::{IntoResponse, Response},
-};
+use axum::{Json, extract::State, http::StatusCode};
 use hotbed_protocol::{
     SandboxId,
     api::{
@@ -19,6 +14,7 @@ use super::{
     caller::Tenant,
     detached,
     extract::{Id, Object, Params},
+    openapi::Reply,
     page::{Page, Paging},
     sandboxes::{SHORT_TIMEOUT_S, detail},
 };
@@ -73,7 +69,7 @@ pub(super) async fn fork(
     Tenant(tenant): Tenant,
     Id(id): Id,
     Object(request): Object<Fork>,
-) -> Result<Response> {
+) -> Result<Reply<Vec<ForkResult>>> {
     let count = request.count.unwrap_or(1);
     if !(1..=MAX_CHILDREN).contains(&(count as usize)) {
         return Err(ApiError::invalid(format!("count is {count}, and must be from 1 to {MAX_CHILDREN}")));
@@ -85,7 +81,7 @@ pub(super) async fn fork(
         Ok(child) => ForkResult { sandbox: Some(detail(&manager, child).sandbox), error: None },
         Err(error) => ForkResult { sandbox: None, error: Some(error.into_body()) },
     });
-    Ok((StatusCode::CREATED, cost(capture), Json(results.collect::<Vec<_>>())).into_response())
+    Ok(Reply::new((StatusCode::CREATED, cost(capture)), results.collect()))
 }
 
 pub(super) async fn snapshot(
@@ -93,10 +89,10 @@ pub(super) async fn snapshot(
     Tenant(tenant): Tenant,
     Id(id): Id,
     Object(request): Object<NewSnapshot>,
-) -> Result<Response> {
+) -> Result<Reply<api::Snapshot>> {
     let (capture, snapshot) =
         detached(&manager, |manager| async move { manager.snapshot(&tenant, &id, &request).await }).await?;
-    Ok((StatusCode::CREATED, cost(capture), Json(snapshot)).into_response())
+    Ok(Reply::new((StatusCode::CREATED, cost(capture)), snapshot))
 }
 
 pub(super) async fn list_snapshots(

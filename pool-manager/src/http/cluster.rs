@@ -1,11 +1,6 @@
 //! The routes for nodes, for what a template asks of them, and for outliving one.
 
-use axum::{
-    Json,
-    extract::State,
-    http::StatusCode,
-    response::{IntoResponse, Response},
-};
+use axum::{Json, extract::State, http::StatusCode};
 use hotbed_protocol::{
     api::{self, CHECKPOINT_HEADER, Checkpoints, NodeLabels, Recover, SetCheckpoints},
     node::check_labels,
@@ -16,6 +11,7 @@ use super::{
     caller::{Operator, Tenant},
     detached,
     extract::{Id, Name, Object, Params},
+    openapi::Reply,
     sandboxes::detail,
 };
 use crate::{
@@ -98,10 +94,10 @@ pub(super) async fn recover(
     Tenant(tenant): Tenant,
     Id(id): Id,
     Object(Recover { timeout }): Object<Recover>,
-) -> Result<Response> {
+) -> Result<Reply<api::Sandbox>> {
     let lifetime_s = timeout.map(|asked| admission::first_timeout_s(Some(asked), 0, &manager.settings)).transpose()?;
     let (heir, taken_at) =
         detached(&manager, |manager| async move { manager.recover(&tenant, &id, lifetime_s).await }).await?;
     let taken_at = [(CHECKPOINT_HEADER, taken_at.to_string())];
-    Ok((StatusCode::CREATED, taken_at, Json(detail(&manager, heir).sandbox)).into_response())
+    Ok(Reply::new((StatusCode::CREATED, taken_at), detail(&manager, heir).sandbox))
 }

@@ -129,7 +129,12 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Object<T> {
 }
 
 /// The query. A handler takes the parameters that it knows, and [`Params::finish`] refuses the rest.
-pub(super) struct Params(HashMap<String, String>);
+pub(super) struct Params {
+    given: HashMap<String, String>,
+    /// What the table of routes lists, and the handler has not asked for yet.
+    #[cfg(test)]
+    unasked: Vec<&'static str>,
+}
 
 impl<S: Send + Sync> FromRequestParts<S> for Params {
     type Rejection = ApiError;
@@ -141,14 +146,27 @@ impl<S: Send + Sync> FromRequestParts<S> for Params {
                 return Err(ApiError::invalid(format!("the parameter {name:?} is repeated; join a list with commas")));
             }
         }
-        Ok(Self(params))
+        #[cfg(test)]
+        let unasked = {
+            let path = parts.extensions.get::<axum::extract::MatchedPath>().unwrap().as_str();
+            let is_this =
+                |it: &super::routes::Route| it.path == path && it.method.eq_ignore_ascii_case(parts.method.as_str());
+            super::routes::all().into_iter().find(is_this).unwrap().query.into()
+        };
+        Ok(Self {
+            given: params,
+            #[cfg(test)]
+            unasked,
+        })
     }
 }
 
 impl Params {
     /// An empty value reads as none.
     pub(super) fn text(&mut self, name: &str) -> Option<String> {
-        self.0.remove(name).filter(|value| !value.is_empty())
+        #[cfg(test)]
+        self.unasked.remove(self.unasked.iter().position(|listed| *listed == name).expect("the table lists it"));
+        self.given.remove(name).filter(|value| !value.is_empty())
     }
 
     pub(super) fn parsed<T: FromStr<Err: Display>>(&mut self, name: &str) -> Result<Option<T>> {
@@ -172,7 +190,9 @@ impl Params {
     }
 
     pub(super) fn finish(self) -> Result<()> {
-        match self.0.keys().min() {
+        #[cfg(test)]
+        assert!(self.unasked.is_empty(), "the table lists {:?}", self.unasked);
+        match self.given.keys().min() {
             Some(name) => Err(ApiError::invalid(format!("this route has no parameter {name:?}"))),
             None => Ok(()),
         }

@@ -15,7 +15,8 @@ use axum::{
 };
 use hotbed_protocol::{
     Error, ErrorKind, SandboxId,
-    node::{Orders, REPORTS_PATH, Report, UPLOADS_PATH},
+    api::Node,
+    node::{NODES_PATH, Orders, REPORTS_PATH, Report, UPLOADS_PATH},
     route::{Cursor, Route, RouteChanges, SignedUrl},
 };
 use tokio_util::io::ReaderStream;
@@ -24,7 +25,7 @@ use super::{App, detached};
 use crate::{
     Manager,
     catalog::{self, Standing},
-    error::catalog_failed,
+    error::{ApiError, catalog_failed},
     sandbox::Sandbox,
 };
 
@@ -52,6 +53,7 @@ pub(super) fn router(manager: Arc<Manager>) -> Router<Arc<Manager>> {
     Router::new()
         .route(REPORTS_PATH, post(report).layer(DefaultBodyLimit::max(MAX_REPORT_BYTES)))
         .route(&format!("{UPLOADS_PATH}/{{tenant}}/{{hash}}"), get(upload))
+        .route(&format!("{NODES_PATH}/{{id}}"), get(node).put(set_draining))
         .route("/internal/v1/routes/by-signature", post(route_by_signature))
         .route("/internal/v1/routes/changes", post(route_changes))
         .route("/internal/v1/routes/{id}", get(route_by_id))
@@ -82,6 +84,25 @@ async fn report(State(manager): App, report: Result<Json<Report>, JsonRejection>
     }
     let orders = detached(&manager, |manager| async move { Ok(manager.hear(&report).await?) }).await;
     Ok(Json(orders.map_err(|error| Error::new(ErrorKind::Internal, error.message))?))
+}
+
+async fn node(State(manager): App, Path(id): Path<String>) -> Result<Json<Node>, Failure> {
+    manager.node(&id).await.map(Json).map_err(about_a_node)
+}
+
+async fn set_draining(
+    State(manager): App,
+    Path(id): Path<String>,
+    Json(is_on): Json<bool>,
+) -> Result<Json<Node>, Failure> {
+    let standing = if is_on { Standing::Draining } else { Standing::Open };
+    let set = detached(&manager, |manager| async move { manager.set_standing(&id, standing).await });
+    set.await.map(Json).map_err(about_a_node)
+}
+
+fn about_a_node(error: ApiError) -> Failure {
+    let kind = if error.status == StatusCode::NOT_FOUND { ErrorKind::NotFound } else { ErrorKind::Unavailable };
+    Failure(Error::new(kind, error.message))
 }
 
 async fn upload(State(manager): App, Path((tenant, hash)): Path<(String, String)>) -> Result<Body, Failure> {

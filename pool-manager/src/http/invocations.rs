@@ -19,6 +19,7 @@ use super::{
     App, detached,
     extract::{Pair, Params},
     functions::Own,
+    openapi::Raw,
     page::{Page, Paging},
 };
 use crate::{
@@ -59,7 +60,7 @@ pub(super) async fn get(State(manager): App, Own(function): Own, Pair(_, id): Pa
 }
 
 /// The body of the program's last reply. It must not run as a page of the API's host.
-pub(super) async fn result(State(manager): App, Own(function): Own, Pair(_, id): Pair) -> Result<impl IntoResponse> {
+pub(super) async fn result(State(manager): App, Own(function): Own, Pair(_, id): Pair) -> Result<Raw> {
     let Some(Outcome::Answered { content_type, body, .. }) = manager.catalog.result(&function.id, &id).await? else {
         manager.invocation(&function, &id).await?;
         return Err(
@@ -67,7 +68,7 @@ pub(super) async fn result(State(manager): App, Own(function): Own, Pair(_, id):
         );
     };
     let kind = [(CONTENT_TYPE, content_type.unwrap_or_else(|| "application/octet-stream".into()))];
-    Ok((kind, [(CONTENT_SECURITY_POLICY, "sandbox"), (X_CONTENT_TYPE_OPTIONS, "nosniff")], body))
+    Ok(Raw((kind, [(CONTENT_SECURITY_POLICY, "sandbox"), (X_CONTENT_TYPE_OPTIONS, "nosniff")], body).into_response()))
 }
 
 pub(super) async fn retry(State(manager): App, Own(function): Own, Pair(_, id): Pair) -> Result<Json<Invocation>> {

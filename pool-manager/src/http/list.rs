@@ -24,7 +24,7 @@ const BATCH: u16 = 1000;
 
 #[derive(PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Order {
+pub(super) enum Order {
     Asc,
     Desc,
 }

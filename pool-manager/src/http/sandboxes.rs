@@ -6,7 +6,6 @@ use axum::{
     Json,
     extract::State,
     http::{HeaderMap, StatusCode},
-    response::{IntoResponse, Response},
 };
 use hotbed_protocol::{
     SandboxId,
@@ -24,6 +23,7 @@ use super::{
     caller::Tenant,
     detached,
     extract::{Id, Object, Params},
+    openapi::Reply,
 };
 use crate::{
     Manager, admission,
@@ -48,7 +48,7 @@ pub(super) async fn create_v1(
     tenant: Tenant,
     headers: HeaderMap,
     Object(request): Object<NewSandbox>,
-) -> Result<Response> {
+) -> Result<Reply<api::Sandbox>> {
     let secure = request.secure == Some(true);
     create(&manager, tenant, &headers, request, None, SHORT_TIMEOUT_S, secure).await
 }
@@ -58,7 +58,7 @@ pub(super) async fn create_v2(
     tenant: Tenant,
     headers: HeaderMap,
     Object(request): Object<NewSandbox>,
-) -> Result<Response> {
+) -> Result<Reply<api::Sandbox>> {
     if request.secure == Some(false) {
         return Err(ApiError::invalid("secure: false is not supported on /v2, where every sandbox has a token"));
     }
@@ -70,7 +70,7 @@ pub(super) async fn create_cold(
     tenant: Tenant,
     headers: HeaderMap,
     Object(request): Object<NewColdSandbox>,
-) -> Result<Response> {
+) -> Result<Reply<api::Sandbox>> {
     let (request, cold) = manager.read_cold(request)?;
     let secure = request.secure == Some(true);
     create(&manager, tenant, &headers, request, Some(cold), SHORT_TIMEOUT_S, secure).await
@@ -84,7 +84,7 @@ async fn create(
     cold: Option<Cold>,
     default_timeout_s: u32,
     secure: bool,
-) -> Result<Response> {
+) -> Result<Reply<api::Sandbox>> {
     admission::check_create(&request)?;
     let create = Create {
         tenant: tenant.to_string(),
@@ -101,7 +101,7 @@ async fn create(
     let created = detached(manager, |manager| async move { manager.create(&create).await }).await?;
     let pool = created.warm.map(|warm| [(POOL_HEADER, if warm { "hit" } else { "miss" })]);
     let id = [(AGENTENV_ID_HEADER, created.sandbox.id.to_string())];
-    Ok((StatusCode::CREATED, pool, id, Json(detail(manager, created.sandbox).sandbox)).into_response())
+    Ok(Reply::new((StatusCode::CREATED, pool, id), detail(manager, created.sandbox).sandbox))
 }
 
 fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>> {

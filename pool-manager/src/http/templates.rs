@@ -4,12 +4,7 @@ mod shown;
 
 use std::sync::Arc;
 
-use axum::{
-    Json,
-    extract::State,
-    http::StatusCode,
-    response::{IntoResponse, Response},
-};
+use axum::{Json, extract::State, http::StatusCode};
 use hotbed_protocol::api::{
     self, Alias, AssignTags, AssignedTags, BuildStatus, ChangeTemplate, ChangedTemplate, Pool, RemoveTags, SetPool,
     Tag, TemplateV2,
@@ -22,6 +17,7 @@ use super::{
     caller::Tenant,
     detached,
     extract::{Name, Object, Params},
+    openapi::Reply,
     page::{Page, Paging},
 };
 use crate::{
@@ -82,7 +78,7 @@ pub(super) async fn get_v1(
     Tenant(tenant): Tenant,
     Name(name): Name,
     mut params: Params,
-) -> Result<Response> {
+) -> Result<Reply<api::TemplateWithBuilds>> {
     let paging = Paging::take(&mut params)?;
     params.finish()?;
     let template = counted(&manager).await?.template(&tenant, &name)?;
@@ -91,7 +87,7 @@ pub(super) async fn get_v1(
     let mut body = shown.entry().map_or_else(|| json!(shown.summary()), |entry| json!(entry));
     body["aliases"] = body["names"].clone();
     body["builds"] = json!(page.entries);
-    Ok((page.next_token(), Json(body)).into_response())
+    Ok(Reply::like((page.next_token(), ()), Json(body)))
 }
 
 pub(super) async fn get_v2(State(manager): App, Tenant(tenant): Tenant, Name(name): Name) -> Result<Json<TemplateV2>> {
@@ -163,6 +159,10 @@ pub(super) async fn builds(
 pub(super) async fn pool(State(manager): App, Tenant(tenant): Tenant, Name(name): Name) -> Result<Json<Pool>> {
     let found = manager.templates.shelf().find(&tenant, &name)?;
     Ok(Json(manager.show_pool(&found, &tenant)))
+}
+
+pub(super) async fn pools(State(manager): App, Tenant(tenant): Tenant) -> Json<Vec<api::PoolEntry>> {
+    Json(manager.list_pools(&tenant))
 }
 
 pub(super) async fn reserve(

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use hotbed_protocol::{
@@ -15,6 +15,9 @@ use crate::{placement::SILENCE, templates::Found};
 
 /// What a warm VM is taken to cost on a node that has not said yet.
 const USUAL_MIB: u32 = 64;
+/// How long after its last create a pool's counts are kept, and for how many pools of a tenant.
+const COUNTED_FOR: Duration = Duration::from_secs(3600);
+const MAX_COUNTED: usize = 256;
 
 pub(crate) struct Book {
     origin: Instant,
@@ -22,6 +25,8 @@ pub(crate) struct Book {
     nodes: HashMap<NodeId, NodeBook>,
     /// By pool, and then by tenant.
     reservations: BTreeMap<(String, String), Reservation>,
+    /// By tenant, and then by pool.
+    starts: HashMap<String, HashMap<String, Starts>>,
 }
 
 struct NodeBook {
@@ -29,6 +34,14 @@ struct NodeBook {
     budget_mib: u32,
     used: HashMap<SnapshotId, (Demand, u32)>,
     granted: BTreeMap<SnapshotId, u32>,
+}
+
+/// A tenant's creates from one pool.
+struct Starts {
+    snapshot: SnapshotId,
+    last_at: Instant,
+    hits: u64,
+    misses: u64,
 }
 
 struct Reservation {
@@ -39,7 +52,8 @@ struct Reservation {
 
 impl Default for Book {
     fn default() -> Self {
-        Self { origin: Instant::now(), swept_at: Instant::now(), nodes: HashMap::new(), reservations: BTreeMap::new() }
+        let (now, (nodes, reservations, starts)) = (Instant::now(), Default::default());
+        Self { origin: now, swept_at: now, nodes, reservations, starts }
     }
 }
 
@@ -52,6 +66,7 @@ impl Book {
     pub(super) fn hear(&mut self, report: &Report, now: Instant) {
         if now - self.swept_at >= REPORT_INTERVAL {
             self.nodes.retain(|_, node| now - node.heard_at < SILENCE);
+            self.starts.values_mut().for_each(|pools| pools.retain(|_, starts| now - starts.last_at < COUNTED_FOR));
             self.swept_at = now;
         }
         self.reservations.retain(|_, reservation| reservation.left > 0 && now < reservation.until);
@@ -126,7 +141,27 @@ impl Book {
         }
     }
 
+    pub(crate) fn count_start(&mut self, pool: &Found, tenant: &str, was_warm: bool) {
+        let (pools, key, last_at) = (self.starts.entry(tenant.into()).or_default(), key(pool), Instant::now());
+        if pools.len() < MAX_COUNTED || pools.contains_key(&key) {
+            let new = Starts { snapshot: pool.build.snapshot.clone(), last_at, hits: 0, misses: 0 };
+            let starts = pools.entry(key).or_insert(new);
+            starts.last_at = last_at;
+            *if was_warm { &mut starts.hits } else { &mut starts.misses } += 1;
+        }
+    }
+
+    /// The snapshots that a tenant has started lately.
+    pub(super) fn started(&self, tenant: &str) -> Vec<SnapshotId> {
+        self.starts.get(tenant).into_iter().flat_map(HashMap::values).map(|starts| starts.snapshot.clone()).collect()
+    }
+
+    pub(super) fn hits_and_misses(&self, pool: &Found, tenant: &str) -> (u64, u64) {
+        self.starts.get(tenant).and_then(|pools| pools.get(&key(pool))).map_or((0, 0), |it| (it.hits, it.misses))
+    }
+
     pub(crate) fn forget_tenant(&mut self, tenant: &str) {
+        self.starts.remove(tenant);
         self.reservations.retain(|(_, holder), _| holder != tenant);
     }
 }

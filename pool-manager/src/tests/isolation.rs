@@ -30,9 +30,17 @@ enum For {
 }
 
 /// Each request is a method, a path and a body, and is made once for every way to name Ann's snapshot. `$box`, `$snap`,
-/// `$build`, `$key`, `$call` and `$access` are Ann's, `$own` is the caller's own sandbox, and `$node` has stopped.
+/// `$build`, `$key`, `$call`, `$access` and `$hook` are Ann's, `$own` is the caller's own sandbox, and `$node` has stopped.
 const PROBES: &[(&str, For, &str)] = &[
     ("get /health", Anyone, "GET /health"),
+    ("get /openapi.json", Anyone, "GET /openapi.json"),
+    ("get /pools", Ann, "GET /pools"),
+    ("get /events", Ann, "GET /events"),
+    ("get /events", Ann, "GET /events?sandboxID=$box"),
+    ("get /webhooks", Ann, "GET /webhooks"),
+    ("post /webhooks", Each, r#"POST /webhooks {"url":"http://localhost:1/","events":["sandbox.moved"]}"#),
+    ("delete /webhooks/{id}", Ann, "DELETE /webhooks/$hook"),
+    ("post /webhooks/{id}/retry", Ann, "POST /webhooks/$hook/retry"),
     ("post /sandboxes", Ann, r#"POST /sandboxes {"templateID":"$snap"}"#),
     ("post /v2/sandboxes", Ann, r#"POST /v2/sandboxes {"templateID":"$snap"}"#),
     ("get /sandboxes", Ann, "GET /sandboxes"),
@@ -153,7 +161,7 @@ const PROBES: &[(&str, For, &str)] = &[
 
 #[tokio::test]
 async fn every_route_has_a_probe() {
-    let routes = http::routes::all().into_iter().map(|(method, path, _)| format!("{method} {path}"));
+    let routes = http::routes::all().into_iter().map(|route| format!("{} {}", route.method, route.path));
     assert_eq!(BTreeSet::from_iter(routes), BTreeSet::from_iter(PROBES.iter().map(|probe| probe.0.to_owned())));
 
     // A route can also be put straight on the router, which shows its paths only in this way.
@@ -211,7 +219,12 @@ async fn no_route_lets_a_tenant_see_or_touch_anothers_things() {
                 Nobody => assert_eq!(answer.0, 501, "{request}"),
                 Anyone => assert_eq!(answer.0, 200, "{request}"),
                 Bearer => assert_eq!(answer.0, 401, "{request}"),
-                _ => assert!(answer.0 < 300 && !with_ann.contains(&answer), "{request}: {answer:?}"),
+                _ => {
+                    let listed =
+                        http::routes::all().into_iter().find(|it| format!("{} {}", it.method, it.path) == route);
+                    let is_success = listed.unwrap().statuses.contains(&answer.0);
+                    assert!(is_success && !with_ann.contains(&answer), "{request}: {answer:?}");
+                }
             }
 
             rig.call(Method::DELETE, "/tenants/ann?force=true", json!({})).await;
@@ -275,6 +288,7 @@ struct World {
     key_id: String,
     invocation_id: String,
     access_key_id: String,
+    webhook_id: String,
 }
 
 impl World {
@@ -293,13 +307,18 @@ impl World {
         let text = |value: &Value| value.as_str().unwrap().to_owned();
         let invocation_id = text(&user.concluded(&user.defer("fun", 400).await).await["invocationID"]);
         let access_key_id = text(&user.post("/access-keys", json!({})).await.1["accessKeyID"]);
-        Self { user, running, paused, snapshot, build_id, key_id, invocation_id, access_key_id }
+        let webhook = json!({ "url": "http://localhost:1/", "events": ["sandbox.moved"] });
+        let webhook_id = text(&user.post("/webhooks", webhook).await.1["webhookID"]);
+        Self { user, running, paused, snapshot, build_id, key_id, invocation_id, access_key_id, webhook_id }
     }
 
     async fn ask(&self, caller: &User, own: &SandboxId, request: &str) -> (u16, Value) {
         let request =
             request.replace("$key", &self.key_id).replace("$build", &self.build_id).replace("$hash", &"0".repeat(64));
-        let request = request.replace("$call", &self.invocation_id).replace("$access", &self.access_key_id);
+        let request = request
+            .replace("$call", &self.invocation_id)
+            .replace("$access", &self.access_key_id)
+            .replace("$hook", &self.webhook_id);
         let ids = [("$box", self.running.as_str()), ("$paused", self.paused.as_str()), ("$own", own.as_str())];
         let request = ids.iter().fold(request, |text, (name, id)| text.replace(name, id));
         let mut words = request.split(' ');
@@ -322,6 +341,7 @@ impl World {
             "/functions/fun/versions",
             "/functions/fun/invocations",
             "/access-keys",
+            "/webhooks",
         ] {
             let (status, body) = self.user.get(path).await;
             assert_eq!(status, 200, "{path}: {body}");

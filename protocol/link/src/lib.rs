@@ -1,8 +1,11 @@
 //! Connections between the roles. In a cluster they are TLS 1.3, and both ends prove that they have the cluster token.
+//!
+//! [`reach`] bounds the connections that a role opens to servers outside.
 
 mod identity;
 mod listener;
 mod opened;
+pub mod reach;
 mod relay;
 #[cfg(test)]
 mod tests;

@@ -11,6 +11,7 @@ use crate::{LogLevel, image::Credentials};
 
 /// The body of `POST /v3/templates`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct NewTemplate {
     /// `[tenant/]name[:tag]`.
@@ -47,6 +48,7 @@ pub struct NewTemplate {
 
 /// The reply of `POST /v3/templates`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct OpenedBuild {
     /// The template, which is new unless it had that name already.
     #[serde(rename = "templateID")]
@@ -66,6 +68,7 @@ pub struct OpenedBuild {
 
 /// The reply of `GET /templates/{id}/files/{hash}`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct UploadLink {
     /// Whether the tenant has uploaded this hash already.
     pub present: bool,
@@ -75,6 +78,7 @@ pub struct UploadLink {
 
 /// The body of `POST /v2/templates/{id}/builds/{build}`. It has exactly one of the three `from` fields.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct StartBuild {
     /// An image in a registry.
@@ -111,6 +115,7 @@ pub struct StartBuild {
 
 /// One step, as clients write it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct BuildStep {
     /// `RUN`, `COPY`, `ENV`, `WORKDIR` or `USER`.
@@ -138,6 +143,7 @@ pub struct BuildStep {
 
 /// The reply of `GET /templates/{id}/builds/{build}/status`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct BuildInfo {
     /// The template.
@@ -162,6 +168,7 @@ pub struct BuildInfo {
 
 /// The reply of `GET /templates/{id}/builds/{build}/logs`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct BuildLogs {
     /// The entries.
     pub logs: Vec<BuildLogEntry>,
@@ -169,6 +176,7 @@ pub struct BuildLogs {
 
 /// A line of a build's log.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct BuildLogEntry {
     /// When it was written.
     pub timestamp: Timestamp,
@@ -183,6 +191,7 @@ pub struct BuildLogEntry {
 
 /// Why a build failed.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct BuildFailure {
     /// The step and the cause.
@@ -197,6 +206,7 @@ pub struct BuildFailure {
 
 /// How far a build is.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct BuildProgress {
     /// `base`, a number from 1, or `finalize`.
@@ -211,6 +221,7 @@ pub struct BuildProgress {
 
 /// The body of `POST /sandboxes-cold`. The fields that it shares with a create mean the same.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct NewColdSandbox {
     /// The image of its root disk.
@@ -264,6 +275,7 @@ pub struct NewColdSandbox {
 
 /// A drive that holds an image's files.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct AttachedDrive {
     /// Tells it from the sandbox's other drives.
@@ -287,6 +299,7 @@ pub struct AttachedDrive {
 
 /// Where a drive's files come from.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 pub struct DriveSource {
     /// The image.

@@ -8,6 +8,7 @@ use crate::{SandboxId, node::Durability};
 
 /// The body of `POST /sandboxes/{id}/pause`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Pause {
     /// Whether to keep the memory. If not, resuming boots the guest from its disk.
@@ -23,6 +24,7 @@ pub struct Pause {
 
 /// The body of `POST /sandboxes/{id}/resume`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Resume {
     /// How long it runs.
@@ -44,15 +46,18 @@ pub struct Resume {
 
 /// The body of `PUT /sandboxes/{id}/paused-retention`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct SetRetention {
     /// How long any pause of it is kept. Null is until it is deleted. The key must be there.
     #[serde(deserialize_with = "Option::deserialize")]
+    #[cfg_attr(feature = "schema", schema(required))]
     pub paused_retention_seconds: Option<u64>,
 }
 
 /// The body of `POST /sandboxes/{id}/fork`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Fork {
     /// How long each child runs.
@@ -65,6 +70,7 @@ pub struct Fork {
 
 /// An entry of a fork's reply. It has one of its two fields.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct ForkResult {
     /// The child.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -76,6 +82,7 @@ pub struct ForkResult {
 
 /// The body of `POST /sandboxes/{id}/snapshots`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 pub struct NewSnapshot {
     /// `name` or `name:tag`. One that is in use moves to the new snapshot.
@@ -91,6 +98,7 @@ pub struct NewSnapshot {
 
 /// The reply of `POST /sandboxes/{id}/snapshots`, and an entry of `GET /snapshots`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Snapshot {
     /// What to give as a `templateID`: `{tenant}/{name}:{tag}`, or `{templateID}:default` if it has no name.
@@ -112,6 +120,7 @@ pub struct Snapshot {
 
 /// The body of `POST /sandboxes/{id}/rollback`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Rollback {
     /// A snapshot that was taken of this sandbox.

@@ -14,6 +14,7 @@ use crate::{
 
 /// The body of `POST /functions/{name}/versions`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct Deploy {
     /// An image in a registry. With none of the four `from` fields, the version starts from `base`.
@@ -56,6 +57,7 @@ pub struct Deploy {
     pub env: BTreeMap<String, Option<String>>,
     /// The same for variables whose values are never shown.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[cfg_attr(feature = "schema", schema(value_type = BTreeMap<String, Option<String>>))]
     pub secrets: BTreeMap<String, Option<Secret>>,
     /// Changes to the function, which are made when the version is ready.
     pub settings: ChangeFunction,
@@ -66,6 +68,7 @@ pub struct Deploy {
 
 /// What a version runs. It never changes.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct ProgramSpec {
     /// A command for a shell.
@@ -111,6 +114,7 @@ pub struct ProgramSpec {
 
 /// What shares an instance.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Isolate {
     /// Any requests of its version.
@@ -123,6 +127,7 @@ macro_rules! settings {
     ($($(#[$doc:meta])* $name:ident: $kind:ty = $usual:expr,)*) => {
         /// What holds for all versions of a function. The catalog holds it as JSON.
         #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+        #[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
         #[serde(default, rename_all = "camelCase")]
         pub struct FunctionSettings {
             $($(#[$doc])* pub $name: $kind,)*
@@ -130,6 +135,7 @@ macro_rules! settings {
 
         /// The body of `PATCH /functions/{name}`. What it leaves out stays.
         #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+        #[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
         #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
         pub struct ChangeFunction {
             $($(#[$doc])* #[serde(skip_serializing_if = "Option::is_none")] pub $name: Option<$kind>,)*
@@ -177,6 +183,7 @@ settings! {
 
 /// Asynchronous invocations at set times.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Schedule {
     /// Five fields, or a word such as `@hourly`, in UTC.
@@ -194,6 +201,7 @@ pub type Traffic = BTreeMap<u32, u32>;
 
 /// A function.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Function {
     /// Its name.
@@ -208,6 +216,7 @@ pub struct Function {
     /// What holds for all versions.
     pub settings: FunctionSettings,
     /// Empty until a version is ready.
+    #[cfg_attr(feature = "schema", schema(value_type = BTreeMap<String, u32>))]
     pub traffic: Traffic,
     /// Of all versions.
     pub instances: Instances,
@@ -221,6 +230,7 @@ pub struct Function {
 
 /// One deployment of a function.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Version {
     /// Counted from 1.
@@ -248,6 +258,7 @@ pub struct Version {
 
 /// The body of `POST /functions/{name}/rollback`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct RollBackFunction {
     /// The one to get all traffic. Unset, the one that served before the newest that does.
@@ -257,6 +268,7 @@ pub struct RollBackFunction {
 
 /// The reply of `GET /functions/{name}/logs`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct FunctionLogs {
     /// Oldest first.
     pub lines: Vec<FunctionLogLine>,
@@ -266,6 +278,7 @@ pub struct FunctionLogs {
 
 /// A line of a function's log.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct FunctionLogLine {
     /// The version that it came from.
     pub version: u32,
@@ -276,6 +289,7 @@ pub struct FunctionLogLine {
 
 /// The reply of `GET /functions/{name}/metrics`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct FunctionMetrics {
     /// What it has at this moment.
     pub instances: Instances,
@@ -287,6 +301,7 @@ pub struct FunctionMetrics {
 
 /// A function's figures from a time on.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Figures {
     /// Where the span begins.
@@ -302,6 +317,7 @@ pub struct Figures {
 
 /// An asynchronous invocation.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Invocation {
     /// Also the id of each request that it makes.
@@ -323,6 +339,7 @@ pub struct Invocation {
 
 /// How far an asynchronous invocation is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum InvocationStatus {
     /// It waits for its first attempt or its next.
@@ -337,6 +354,7 @@ pub enum InvocationStatus {
 
 /// One attempt at an asynchronous invocation.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Attempt {
     /// When it ended.
@@ -354,6 +372,7 @@ pub struct Attempt {
 
 /// A key for signing calls of Lambda's API.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct AccessKey {
     /// For `AWS_ACCESS_KEY_ID`.
@@ -370,6 +389,7 @@ pub struct AccessKey {
 
 /// The body of `POST /access-keys`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct NewAccessKey {
     /// What to call it.

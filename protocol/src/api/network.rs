@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 
 /// The `network` field of a create.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct NewNetwork {
     /// Addresses, ranges, domains and `*.domain` that it may reach even if they are denied.
@@ -40,6 +41,7 @@ pub struct NewNetwork {
 
 /// The body of `PUT /sandboxes/{id}/network`. It replaces every outbound setting, so a field that is left out is cleared.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct SetNetwork {
     /// With false, every address is denied.
@@ -64,6 +66,7 @@ pub struct SetNetwork {
 
 /// The settings that a sandbox has. The fields mean what those of [`NewNetwork`] do.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Network {
     /// As it was written.
@@ -74,6 +77,7 @@ pub struct Network {
     pub deny_out: Vec<String>,
     /// Resolvers that it may reach besides the node's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[cfg_attr(feature = "schema", schema(value_type = Vec<String>))]
     pub dns_servers: Vec<Ipv4Addr>,
     /// Whether its ports answer without the traffic token.
     pub allow_public_traffic: bool,

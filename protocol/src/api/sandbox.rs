@@ -14,6 +14,7 @@ use crate::{
 
 /// The body of `POST /v2/sandboxes` and `POST /sandboxes`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct NewSandbox {
     /// A template's id, `name`, `name:tag` or `name:{buildID}`.
@@ -68,6 +69,7 @@ pub struct NewSandbox {
 
 /// Whether a request wakes a paused sandbox.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 pub struct AutoResume {
     /// Whether it does.
@@ -76,6 +78,7 @@ pub struct AutoResume {
 
 /// The body of `POST /v2/sandboxes/{id}/connect` and `POST /sandboxes/{id}/connect`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Connect {
     /// The sandbox lives at least this much longer. With 0 a running one keeps its deadline.
@@ -94,6 +97,7 @@ pub struct Connect {
 
 /// The body of `POST /sandboxes/{id}/timeout`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 pub struct SetTimeout {
     /// The sandbox ends this long from now, which may be sooner than before.
@@ -102,6 +106,7 @@ pub struct SetTimeout {
 
 /// The body of `POST /sandboxes/{id}/refreshes`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Refresh {
     /// The sandbox lives at least this much longer.
@@ -111,6 +116,7 @@ pub struct Refresh {
 
 /// The reply of create and connect: what a client needs to reach a sandbox.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Sandbox {
     /// Its id.
@@ -145,6 +151,7 @@ pub struct Sandbox {
 
 /// The reply of `GET /sandboxes/{id}`, and, without the tokens, an entry of a list.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct SandboxDetail {
     /// What a create tells.
@@ -204,6 +211,7 @@ impl SandboxDetail {
 
 /// What a pause keeps.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum PauseMode {
     /// The memory and the disk.
@@ -214,6 +222,7 @@ pub enum PauseMode {
 
 /// Whether a sandbox runs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum SandboxState {
     /// It does.
@@ -224,6 +233,7 @@ pub enum SandboxState {
 
 /// What happens to a sandbox that nobody tends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Lifecycle {
     /// Whether a request wakes it from a pause.
@@ -234,6 +244,7 @@ pub struct Lifecycle {
 
 /// What a deadline does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum OnTimeout {
     /// Ends the sandbox.
@@ -244,6 +255,7 @@ pub enum OnTimeout {
 
 /// The reply of `GET /sandboxes/metrics`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct MetricsBySandbox {
     /// The newest sample of each sandbox that runs and has one.
     pub sandboxes: BTreeMap<SandboxId, Metric>,
@@ -251,6 +263,7 @@ pub struct MetricsBySandbox {
 
 /// The reply of `GET /sandboxes/{id}/logs`: the same entries in two forms.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Logs {
     /// The entries as text.
@@ -261,6 +274,7 @@ pub struct Logs {
 
 /// A log entry as text.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct LogLine {
     /// When it happened.
     pub timestamp: Timestamp,
@@ -270,6 +284,7 @@ pub struct LogLine {
 
 /// The reply of `GET /v2/sandboxes/{id}/logs`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct LogsV2 {
     /// The entries.
     pub logs: Vec<LogEntry>,

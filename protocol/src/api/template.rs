@@ -6,6 +6,7 @@ use serde_json::Value;
 
 /// The reply of `GET /templates/aliases/{name}`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct Alias {
     /// The id of the template that has the name.
     #[serde(rename = "templateID")]
@@ -16,6 +17,7 @@ pub struct Alias {
 
 /// What both versions of the API tell about a template. Clients demand the keys whose values can be null.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct TemplateSummary {
     /// Its id.
@@ -43,6 +45,7 @@ pub struct TemplateSummary {
 
 /// An entry of `GET /templates` and `GET /v2/templates`: a template and its default build.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Template {
     /// The template.
@@ -67,6 +70,7 @@ pub struct Template {
 
 /// The reply of `GET /v2/templates/{id}`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct TemplateV2 {
     /// The template.
@@ -81,6 +85,7 @@ pub struct TemplateV2 {
 
 /// One version of a template.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Build {
     /// Its id, a UUID.
@@ -117,6 +122,7 @@ pub struct Build {
 
 /// How far a build is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum BuildStatus {
     /// It has not begun.
@@ -131,6 +137,7 @@ pub enum BuildStatus {
 
 /// An entry of `GET /templates/{id}/tags`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Tag {
     /// The tag.
@@ -144,6 +151,7 @@ pub struct Tag {
 
 /// The body of `POST /templates/tags`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 pub struct AssignTags {
     /// A build that is ready: `name`, `name:tag` or `name:{buildID}`.
@@ -154,6 +162,7 @@ pub struct AssignTags {
 
 /// The reply of `POST /templates/tags`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct AssignedTags {
     /// The build.
     #[serde(rename = "buildID")]
@@ -164,6 +173,7 @@ pub struct AssignedTags {
 
 /// The body of `DELETE /templates/tags`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 pub struct RemoveTags {
     /// The template.
@@ -174,6 +184,7 @@ pub struct RemoveTags {
 
 /// The body of `PATCH /v2/templates/{id}`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 pub struct ChangeTemplate {
     /// Whether every tenant can use it.
@@ -183,6 +194,7 @@ pub struct ChangeTemplate {
 
 /// The reply of `PATCH /v2/templates/{id}`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct ChangedTemplate {
     /// Its names as other tenants write them: `tenant/name`.
     pub names: Vec<String>,
@@ -190,10 +202,12 @@ pub struct ChangedTemplate {
 
 /// The body of `PUT /templates/{id}/pool`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 pub struct SetPool {
     /// How many warm VMs to keep. Null returns to the size in the settings. The key must be there.
     #[serde(deserialize_with = "Option::deserialize")]
+    #[cfg_attr(feature = "schema", schema(required))]
     pub size: Option<u32>,
     /// Whether `size` is only a minimum, above which the pool follows demand.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -202,6 +216,7 @@ pub struct SetPool {
 
 /// The body of `PUT /templates/{id}/pool/reservation`, and of the same route of a function.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Reserve {
     /// How many warm VMs to make beside the pool's minimum. Each start uses one up. 0 ends the reservation.
@@ -213,6 +228,7 @@ pub struct Reserve {
 
 /// The reply of `GET` and `PUT /templates/{id}/pool`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct Pool {
     /// How many warm VMs are wanted.
     pub size: u32,
@@ -224,4 +240,37 @@ pub struct Pool {
     /// The size that it returns to, while demand or reservations keep it above that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub minimum: Option<u32>,
+}
+
+/// An entry of `GET /pools`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
+pub struct PoolEntry {
+    /// Whose build it keeps warm.
+    #[serde(rename = "templateID")]
+    pub template_id: String,
+    /// The template's name, if it has one.
+    pub name: Option<String>,
+    /// A tag of that build, if it has one.
+    pub tag: Option<String>,
+    /// Its size.
+    #[serde(flatten)]
+    pub pool: Pool,
+    /// The caller's creates that a warm VM served. The counts begin anew after an hour without one.
+    pub hits: u64,
+    /// Those that had to wait for a restore.
+    pub misses: u64,
+}
+
+/// The reply of `GET /templates/{id}`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
+pub struct TemplateWithBuilds {
+    /// With the fields of an entry of `GET /templates` too, if it has a build to describe.
+    #[serde(flatten)]
+    pub summary: TemplateSummary,
+    /// The same as its names.
+    pub aliases: Vec<String>,
+    /// A page of its builds, newest first.
+    pub builds: Vec<Build>,
 }

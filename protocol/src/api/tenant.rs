@@ -10,6 +10,7 @@ use crate::Secret;
 
 /// What a tenant may use. Null is no limit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Quotas {
     /// Sandboxes that run at one time. Its warm VMs get only what those leave.
@@ -19,11 +20,13 @@ pub struct Quotas {
     /// Bytes of pauses and snapshots. Above it, it gets no new sandbox or build.
     pub stored_bytes: Option<u64>,
     /// Calls of the API, over all of its keys.
+    #[cfg_attr(feature = "schema", schema(value_type = Option<u32>, minimum = 1))]
     pub requests_per_second: Option<NonZeroU32>,
 }
 
 /// New values for [`Quotas`]. Null lifts a limit, and a field that is left out stays as it is.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct QuotaChanges {
     /// For [`Quotas::sandboxes`].
@@ -37,6 +40,7 @@ pub struct QuotaChanges {
     pub stored_bytes: Option<Option<u64>>,
     /// For [`Quotas::requests_per_second`].
     #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "schema", schema(value_type = Option<u32>, minimum = 1))]
     pub requests_per_second: Option<Option<NonZeroU32>>,
 }
 
@@ -54,6 +58,7 @@ impl Quotas {
 
 /// What a tenant uses now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Usage {
     /// Sandboxes that run, or that their node has paused for its own reasons.
@@ -70,6 +75,7 @@ pub struct Usage {
 
 /// The body of `POST /tenants`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 pub struct NewTenant {
     /// Its name, which never changes.
@@ -81,6 +87,7 @@ pub struct NewTenant {
 
 /// The body of `PATCH /tenants/{name}`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 pub struct ChangeTenant {
     /// What to change.
@@ -89,6 +96,7 @@ pub struct ChangeTenant {
 
 /// An owner of keys, sandboxes and snapshots.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Tenant {
     /// Its name.
@@ -105,6 +113,7 @@ pub struct Tenant {
 
 /// The body of `POST /keys`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 pub struct NewKey {
     /// A note of what it is for.
@@ -117,6 +126,7 @@ pub struct NewKey {
 
 /// An API key.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Key {
     /// What it is revoked by. It is no secret.

@@ -24,6 +24,7 @@ pub struct Activity {
 
 /// A line of a function's log.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct OutputLine {
     /// When the host read it.
     pub timestamp: Timestamp,
@@ -65,6 +66,7 @@ impl Start {
 
 /// What a version or a function has at one moment.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(default)]
 pub struct Instances {
     /// Instances on their way.
@@ -98,6 +100,7 @@ impl AddAssign for Instances {
 
 /// Counts over a span of time. The catalog holds it as JSON.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(default, rename_all = "camelCase")]
 pub struct Tally {
     /// Requests that have ended, however they did.

@@ -46,6 +46,7 @@ pub enum Entry {
 
 /// A language that Hotbed has a runtime for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Language {
     /// Run by `python3`.
@@ -79,6 +80,7 @@ pub struct Program {
 
 /// A request that changes nothing, and takes a program down the paths of a real one.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct WarmUp {
     /// With its query. Unset, the body is an event.

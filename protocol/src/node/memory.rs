@@ -7,6 +7,7 @@ pub const MAX_BARE_VMS: u32 = 1000;
 
 /// How short a node is of memory. At each level it also does what it does at those before.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Pressure {
     /// It has its headroom.
@@ -20,6 +21,20 @@ pub enum Pressure {
     Refusing,
     /// It stops the guests that grow.
     Holding,
+}
+
+/// How much memory a node has left.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
+pub struct MemoryUse {
+    /// What it may use, in MiB.
+    #[serde(rename = "capacityMB")]
+    pub capacity_mib: u64,
+    /// What is left of that.
+    #[serde(rename = "availableMB")]
+    pub available_mib: u64,
+    /// How short it is.
+    pub pressure: Pressure,
 }
 
 /// A node's memory at one moment.

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 /// How much a pause or a snapshot survives. Each level includes those before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Durability {
     /// It is in the node's memory.
@@ -71,6 +72,7 @@ pub struct Paused {
 
 /// Why a sandbox was paused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum PauseCause {
     /// A client asked.

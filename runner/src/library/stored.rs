@@ -7,10 +7,11 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use hotbed_images::snapshot::{Manifest, Purpose, SnapshotDir};
+use hotbed_observe::phase;
 use hotbed_protocol::{
     LayerId, SnapshotId,
     node::{Durability, Resources},
@@ -35,6 +36,8 @@ pub(crate) struct Stored {
     pub(crate) id: SnapshotId,
     pub(crate) resources: Resources,
     pub(crate) purpose: Purpose,
+    /// When this runner made or found it.
+    pub(crate) since: Instant,
     key: Key,
     dir: SnapshotDir,
     layers: Arc<Layers>,
@@ -87,6 +90,7 @@ impl Stored {
             id,
             resources: content.manifest.resources,
             purpose: content.manifest.purpose.clone(),
+            since: Instant::now(),
             key: key.clone(),
             dir,
             layers: library.layers.clone(),
@@ -122,7 +126,7 @@ impl Stored {
     }
 
     /// The node makes it by itself. The repository gets its layers only when another entry has them.
-    pub(super) fn is_builtin(&self) -> bool {
+    pub(crate) fn is_builtin(&self) -> bool {
         matches!(self.purpose, Purpose::Builtin { .. })
     }
 
@@ -185,9 +189,11 @@ impl Stored {
         while !self.discarded.is_cancelled() {
             let (reached, stored) = (self.saved.borrow().durability, self.clone());
             let raised = match reached {
-                Durability::Resident => blocking(move || stored.write()).await.map(|()| Durability::Local),
+                Durability::Resident => {
+                    phase("save", blocking(move || stored.write())).await.map(|()| Durability::Local)
+                }
                 _ if self.is_builtin() || !self.is_due() => return,
-                _ => self.upload().await.map(|()| Durability::Committed),
+                _ => phase("commit", self.upload()).await.map(|()| Durability::Committed),
             };
             match raised {
                 _ if self.discarded.is_cancelled() => {}

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hotbed_protocol::node::{Pressure, Resources};
+use hotbed_protocol::node::{MemoryUse, Pressure, Resources};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -81,6 +81,14 @@ impl Ledger {
     /// How much warm VMs may take together.
     pub(crate) fn pool_budget_mib(&self) -> u32 {
         (self.book.lock().capacity_mib * i64::from(self.settings.pool_percent) / 100).try_into().unwrap_or(u32::MAX)
+    }
+
+    /// As of the last reading.
+    pub(crate) fn last_use(&self) -> Option<MemoryUse> {
+        let book = self.book.lock();
+        let [capacity_mib, available_mib] =
+            [book.capacity_mib, book.room.available].map(|mib| mib.max(0).unsigned_abs());
+        book.read_at.map(|_| MemoryUse { capacity_mib, available_mib, pressure: book.room.pressure() })
     }
 
     /// Whether a guest that was stopped for lack of memory could go on.

@@ -97,6 +97,12 @@ impl Task {
             Ok(()) => tracing::debug!(sandbox = %self.id, "reclaimed from {before} MiB to {}", account.own_mib()),
             Err(error) => tracing::debug!(sandbox = %self.id, "cannot reclaim: {}", describe(&error)),
         }
+        let gained_mib = (before - account.own_mib()).max(0).unsigned_abs();
+        metrics::counter!(hotbed_observe::names::RECLAIMED_BYTES).increment(if vm.process.is_alive() {
+            gained_mib << 20
+        } else {
+            0
+        });
         account.reclaimed();
         then
     }

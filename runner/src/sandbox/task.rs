@@ -6,6 +6,7 @@ use std::{
     sync::{Arc, atomic::AtomicI64},
 };
 
+use hotbed_observe::phase;
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, LogLevel, SandboxId,
     node::{Durability, EndReason, Resources, State, Status, egress_digest},
@@ -15,7 +16,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Command, Facts, Handle, Note,
+    Askers, Command, Facts, Handle, Note,
     note::{Doing, PauseFacts},
     paused::Hold,
 };
@@ -48,6 +49,7 @@ pub(crate) enum Beginning {
         source: Source,
         deadline: Timestamp,
         reply: oneshot::Sender<Result<bool, Error>>,
+        askers: Askers,
     },
     Adopted {
         note: Note,
@@ -105,12 +107,14 @@ pub(crate) fn spawn(node: &Arc<Node>, beginning: Beginning) -> Result<Handle, Er
     let (id, (commands, inbox)) = (facts.identity.sandbox_id.clone(), mpsc::channel(16));
     let (publish, status) = watch::channel(Status { revision: node.next_revision(), state });
     let (kill, gone) = (CancellationToken::new(), CancellationToken::new());
+    let askers = if let Beginning::New { askers, .. } = &beginning { askers.clone() } else { Askers::default() };
     let handle = Handle {
         id: id.clone(),
         epoch: facts.epoch,
         resources,
         egress_digest: Arc::new(egress_digest(&facts.egress).into()),
         commands,
+        askers: askers.clone(),
         status,
         kill: kill.clone(),
         gone: gone.clone(),
@@ -130,7 +134,7 @@ pub(crate) fn spawn(node: &Arc<Node>, beginning: Beginning) -> Result<Handle, Er
     };
     node.tasks.spawn(async move {
         let _gone = gone.drop_guard();
-        task.live(beginning, kill).await;
+        askers.serve(Box::pin(task.live(beginning, kill))).await;
     });
     Ok(handle)
 }
@@ -262,7 +266,7 @@ impl Task {
         self.connect(vm, doing).await;
         self.noted = self.node.next_revision();
         // On a full disk the sandbox is worth more than its note.
-        if let Err(error) = vm.write_note(&self.note(doing)).await {
+        if let Err(error) = phase("note", vm.write_note(&self.note(doing))).await {
             tracing::warn!(sandbox = %self.id, "a restart of the runner would not find it as it is: {}", describe(&error));
         }
         self.publish(doing.state(Durability::Resident));

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Instant};
 
 use hotbed_images::store::Export;
+use hotbed_observe::phase;
 use hotbed_protocol::node::Capture;
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -103,7 +104,7 @@ impl Vm {
             blocking(move || disks.iter().try_for_each(|disk| disk.cut())).await?;
             Ok(dump.map(|(dump, plan)| (plan, dump)))
         };
-        step(&self.process, self.launcher.patience, "capturing the VM", take).await
+        phase("capture", step(&self.process, self.launcher.patience, "capturing the VM", take)).await
     }
 
     /// Makes layers of what was taken. Returns the image, and how many bytes of memory are new in it.
@@ -122,7 +123,7 @@ impl Vm {
                 let layer = layers.lease(&layers.dir.import(&dump.memory)?);
                 Ok::<_, Error>((layers.dir.summary(&layer.id)?.data_len, layer))
             };
-            let (bytes, layer) = blocking(import).await?;
+            let (bytes, layer) = phase("seal", blocking(import)).await?;
             (memory, new_bytes) = ([&below[..], &[layer]].concat(), bytes);
             let next = if self.machine.forgets_what_it_dumps() { memory.clone() } else { below };
             self.set_memory_below(Some(next)).await?;

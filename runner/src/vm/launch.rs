@@ -11,6 +11,7 @@ use hotbed_images::{
     snapshot::{Platform, hash},
     store::{Export, Transport},
 };
+use hotbed_observe::phase;
 use hotbed_protocol::{VmId, builder, guest::Request};
 use tokio::sync::{Semaphore, oneshot};
 
@@ -146,16 +147,16 @@ impl Launcher {
         });
         thread.doing("start a thread")?;
         let Spawned { spec, record, process, group, slot, disks, at } =
-            spawned.await.map_err(std::io::Error::other).doing("start a VM")??;
+            phase("vmm_spawn", spawned).await.map_err(std::io::Error::other).doing("start a VM")??;
         let set_up = async {
             let mut machine = self.vmm.attach(&spec, process.pid()).await?;
             self.limit_disks(&mut *machine, disks.len()).await.map(|()| machine)
         };
-        let machine = step(&process, self.patience, "setting the VM up", set_up).await?;
+        let machine = phase("vmm_load", step(&process, self.patience, "setting the VM up", set_up)).await?;
         tracing::debug!(vm = %spec.id, prepare = ?(at - asked), vmm = ?at.elapsed(), "set up");
         let envd = Arc::new(Envd::new(slot));
         if image.memory.is_empty() {
-            step(&process, self.patience, "the guest's boot", envd.wait_until_up()).await?;
+            phase("boot", step(&process, self.patience, "the guest's boot", envd.wait_until_up())).await?;
             let drives: Vec<_> = image.disks.iter().filter_map(|disk| disk.shape.mount.clone()).collect();
             if !drives.is_empty() {
                 let request = Request::Mount { drives };

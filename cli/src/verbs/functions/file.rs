@@ -12,7 +12,7 @@ use super::{
     options::{in_front, schedule},
 };
 use crate::{
-    settings::read_toml,
+    text_file::read_toml,
     verbs::{args::seconds, machine::mebibytes},
 };
 

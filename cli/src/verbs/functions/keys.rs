@@ -7,8 +7,7 @@ use clap::Subcommand;
 use hotbed_client::Client;
 
 use crate::{
-    env::quote,
-    output,
+    output::{self, quote},
     verbs::{
         args::segment,
         report::{Format, age, print_ids, remove_each},

@@ -1,18 +1,19 @@
 //! `fn logs`.
 
-use std::time::Duration;
-
 use clap::Args;
-use hotbed_client::{Client, Error};
+use hotbed_client::Client;
 use hotbed_protocol::api::FunctionLogLine;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
-use crate::{output, verbs::args::segment};
+use crate::{
+    output,
+    verbs::{
+        args::segment,
+        following::{POLL, patiently},
+    },
+};
 
 const PAGE: u16 = 1000;
-const POLL: Duration = Duration::from_millis(500);
-/// How long a node may be away, as when it restarts, before it is no longer followed.
-const PATIENCE: Duration = Duration::from_secs(60);
 /// How much of an instance's id tells it from the others.
 const SHOWN_CHARS: usize = 6;
 
@@ -38,18 +39,11 @@ pub(super) struct Logs {
 impl Logs {
     pub(super) async fn run(self, client: &Client) -> anyhow::Result<()> {
         let end = client.function_logs(&self.name, None, 1).await?.next;
-        let (mut next, mut heard_at) = (end.saturating_sub(self.tail.into()), Instant::now());
+        let mut next = end.saturating_sub(self.tail.into());
         while self.follow || next < end {
-            let page = match client.function_logs(&self.name, Some(next), PAGE).await {
-                Err(Error::Unreachable { .. } | Error::Broken(_) | Error::Refused { status: 502..=504, .. })
-                    if self.follow && heard_at.elapsed() < PATIENCE =>
-                {
-                    sleep(POLL).await;
-                    continue;
-                }
-                page => page?,
-            };
-            (next, heard_at) = (page.next, Instant::now());
+            let page =
+                patiently(self.follow, async || client.function_logs(&self.name, Some(next), PAGE).await).await?;
+            next = page.next;
             for line in page.lines.iter().filter(|line| self.version.is_none_or(|version| version == line.version)) {
                 if output::wants_json(self.json) { output::print_json_line(line) } else { output::print(&text(line)) }?;
             }

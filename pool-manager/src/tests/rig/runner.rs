@@ -165,6 +165,7 @@ impl Runner {
             platform: self.platform.lock().clone(),
             labels: self.labels.lock().clone(),
             peers: None,
+            memory: None,
         }
     }
 

@@ -1,6 +1,7 @@
-//! The addresses that a pull may reach. Names come from tenants, and redirects and token services from registries.
+//! The addresses that a request may reach whose URL has come from a tenant, or from a server that a tenant named.
 
 use std::{
+    error::Error,
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket},
 };
@@ -42,23 +43,36 @@ const NEVER_V6: [Ipv6Net; 5] =
 const GLOBAL_V6: Ipv6Net = v6([0x2000, 0], 3);
 const NAT64: Ipv6Net = v6([0x64, 0xff9b], 96);
 
-/// How far a pull may go. Each includes the ones before it.
+/// How far a request may go. Each includes the ones before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Reach {
+pub enum Reach {
+    /// The internet.
     Public,
     /// Also loopback, and the host's own addresses.
     Private,
 }
 
-/// An address that a pull may not reach. It does not say which, since that would show tenants the host's DNS.
+/// An address that a request may not reach. It does not say which, since that would show tenants the host's DNS.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Forbidden {
-    #[error(
-        "{0} is on a private address, which only the operator may name unless `registries.private` has the registry"
-    )]
+pub enum Forbidden {
+    /// One for [`Reach::Private`].
+    #[error("{0} is on a private address, which only the operator may name")]
     Private(String),
+    /// One for nobody.
     #[error("{0} is on a link-local, metadata or reserved address, which is never reached")]
     Never(String),
+}
+
+impl Forbidden {
+    /// The one among the causes of a failure, if any is.
+    pub fn behind(error: &reqwest::Error) -> Option<&Self> {
+        std::iter::successors(error.source(), |&cause| cause.source()).find_map(|cause| cause.downcast_ref())
+    }
+
+    /// The message, with what would let a tenant through.
+    pub fn unless(&self, exception: &str) -> String {
+        if matches!(self, Self::Private(_)) { format!("{self} unless {exception}") } else { self.to_string() }
+    }
 }
 
 /// The least reach that includes `address`, if any does.
@@ -84,7 +98,8 @@ fn literal(url: &Url) -> Option<IpAddr> {
     url.host_str()?.trim_matches(['[', ']']).parse().ok()
 }
 
-pub(super) fn is_loopback(url: &Url) -> bool {
+/// Whether the URL plainly names this host.
+pub fn is_loopback(url: &Url) -> bool {
     url.host_str() == Some("localhost") || literal(url).is_some_and(|address| address.to_canonical().is_loopback())
 }
 
@@ -99,7 +114,7 @@ impl Reach {
     }
 
     /// Checks a host that is written as an address, which never comes to the resolver.
-    pub(super) fn check_literal(self, url: &Url) -> Result<(), Forbidden> {
+    pub fn check_literal(self, url: &Url) -> Result<(), Forbidden> {
         literal(url).map_or(Ok(()), |address| self.check(&address.to_string(), address, is_host))
     }
 }
