@@ -2,7 +2,7 @@
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help run build test test-all lint unit e2e lab cluster bench guest
+.PHONY: help run build dist test test-all lint unit e2e lab cluster bench guest
 
 export PATH := $(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH):/usr/sbin:/sbin
 export CARGO_TARGET_DIR := $(or $(realpath target),$(CURDIR)/target)
@@ -18,6 +18,9 @@ run: install-run build ## Build, serve, and print how to connect. Takes DATA_DIR
 
 build: install-build ## Build target/release/hotbed
 	cargo build $(CARGO_FLAGS)
+
+dist: build ## Make a .deb and a tarball in target/dist
+	scripts/dist
 
 test: lint unit guest ## Run the four below, without the longest tests and most of the lab's
 	scripts/suites
@@ -38,6 +41,8 @@ e2e: guest ## Run the end-to-end tests, with the newest and the oldest Python SD
 	scripts/e2e --durations 10
 	E2E_SDK=oldest scripts/e2e -m sdk
 	E2E_CLUSTER=1 scripts/e2e
+	scripts/machine-root
+	scripts/e2e tests/deploy
 
 lab: guest ## Run the core tests on Firecracker and ublk, in an emulated host. ARGS picks others
 	scripts/lab $(ARGS)
