@@ -134,5 +134,5 @@ def test_apply_gives_a_cluster_that_outlasts_a_restart_and_destroy_leaves_nothin
         assert sandbox.connect(**sdk).commands.run("cat /dev/shm/note", timeout=600).stdout == "kept\n"
         sandbox.kill()
         terraform("destroy", "-auto-approve")
-    left = 'pgrep -l "hotbed|firecracker"; grep hotbed /proc/mounts; ls /dev/ublkb*; dpkg --list | grep hotbed'
+    left = 'pgrep -l "hotbed|firecracker"; ls /dev/ublkb*; (findmnt --list -o TARGET; dpkg --list) | grep hotbed'
     assert server(f'({left}; find / /sys/fs/cgroup -xdev -name "*hotbed*") 2>/dev/null; true') == ""
