@@ -56,9 +56,9 @@ def test_the_deb_and_the_tarball_install_the_same_files_and_run_the_readmes_exam
 
 
 @pytest.mark.long
-@pytest.mark.timeout(3600)
+@pytest.mark.timeout(7200)
 def test_an_install_from_git_runs_the_readmes_example(tmp_path):
-    """It installs the last commit, from the crates that the build has fetched."""
+    """It builds the last commit from nothing: in a shared target folder, cargo would reuse another commit's crates."""
     install = ["cargo", "install", "--locked", "--git", f"file://{ROOT}", "--root", tmp_path, "hotbed"]
-    run(*install, "--target-dir", ROOT / "target", cwd=tmp_path)
+    run(*install, "--target-dir", tmp_path / "target", cwd=tmp_path)
     run_the_readmes_example([tmp_path / "bin/hotbed"], tmp_path)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox, SandboxNotFoundException, TimeoutException
 
-from harness import IN_LAB, SLOWDOWN, host, wait_for
+from harness import IN_LAB, SLOWDOWN, TARGET, host, wait_for
 from harness.host import Footprint
 
 ROUNDS = 5 if IN_LAB else 200
@@ -96,6 +96,14 @@ def test_a_guest_that_stops_itself_is_gone(node, sandbox, key):
         sandbox.commands.run(f"echo {key} > /proc/sysrq-trigger; sleep 1000", user="root", timeout=30 * SLOWDOWN)
     wait_for(lambda: node.state(sandbox.sandbox_id) == "gone", 30)
     assert sandbox.is_running() is False
+
+
+def test_a_boot_that_fails_shows_the_guests_console(new_node):
+    """Debian's kernel, given as one's own, gets no modules, and so finds no disk."""
+    node = new_node(f'[guest]\nkernel = "{TARGET}/guest/current/vmlinux"', start=False)
+    up = node.spawn("up", "--listen", "127.0.0.1:0")
+    wait_for(lambda: not up.running, 240)
+    assert "envd: cannot find /dev/vda" in up.log.partition("its console ends with:")[2]
 
 
 def test_two_nodes_share_a_host(node, sandbox, new_node):
