@@ -2,7 +2,7 @@
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help run build dist test test-all lint unit e2e lab cluster bench guest
+.PHONY: help run build dist test test-all lint unit e2e lab soak fuzz cluster bench guest
 
 export PATH := $(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH):/usr/sbin:/sbin
 export CARGO_TARGET_DIR := $(or $(realpath target),$(CURDIR)/target)
@@ -47,10 +47,16 @@ e2e: guest ## Run the end-to-end tests, with the newest and the oldest Python SD
 lab: guest ## Run the core tests on Firecracker and ublk, in an emulated host. ARGS picks others
 	scripts/lab $(ARGS)
 
+soak: guest ## Mix every operation for 30 minutes, under kill -9 of every process
+	E2E_SOAK_S=$${E2E_SOAK_S:-1800} scripts/e2e -s tests/e2e/test_soak.py
+
+fuzz: install-fuzz ## Fuzz the parsers under libFuzzer. ARGS is the seconds for each, and which
+	scripts/fuzz $(ARGS)
+
 cluster: guest ## Start a cluster in network namespaces, with a shell in it. ARGS is a command to run instead
 	@scripts/cluster $(ARGS)
 
-bench: install-bench build ## Run the benchmarks on new nodes. ARGS picks one, as docs/loadtest.md lists them
+bench: install-bench build ## Run the benchmarks on new nodes, with a report in target/bench. ARGS picks one, as docs/loadtest.md lists them
 	scripts/bench $(ARGS)
 
 guest: install-test build

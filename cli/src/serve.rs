@@ -29,7 +29,7 @@ use crate::{env, output, settings::Settings};
 
 const ENVD: &[u8] = include_bytes!(env!("ENVD_PATH"));
 const ALL_ROLES: &[Role] = &[Role::Edge, Role::PoolManager, Role::Runner];
-/// Where benchmarks find the runner of `hotbed up`.
+/// Where benchmarks find the runner.
 const RUNNER_ADDRESS_FILE: &str = "runner-address";
 
 /// Runs every role in this process. They reach each other as in a cluster, over loopback.
@@ -52,7 +52,7 @@ pub(crate) fn up(mut settings: Settings, print_env: bool) -> anyhow::Result<Exit
         let (manager_listener, runner_listener) = (bind_async(any_port)?, bind_async(any_port)?);
         let (manager_address, url) = (manager_listener.local_addr()?, door::url(&door)?);
         settings.edge.pool_manager = manager_address;
-        files::write_durably(data_dir, RUNNER_ADDRESS_FILE, format!("{}\n", runner_listener.local_addr()?).as_bytes())?;
+        publish_runner(data_dir, runner_listener.local_addr()?)?;
         door::publish(&door, &settings)?;
         let console = door::console_url(&door, &settings)?;
 
@@ -110,6 +110,7 @@ pub(crate) fn runner(settings: Settings, drain_s: Option<u32>) -> anyhow::Result
         else {
             return Ok(());
         };
+        publish_runner(&settings.data_dir, listener.local_addr()?)?;
         tracing::info!("the runner listens on {}", listener.local_addr()?);
         let manager = cluster::pool_manager(&settings, &link, settings.runner.pool_manager).await?;
         let runner = runner.with_link(link).with_peers(settings.peers.clone());
@@ -150,6 +151,10 @@ pub(crate) fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
 
 fn bind_async(address: SocketAddr) -> anyhow::Result<tokio::net::TcpListener> {
     Ok(tokio::net::TcpListener::from_std(bind(address)?)?)
+}
+
+fn publish_runner(data_dir: &Path, address: SocketAddr) -> anyhow::Result<()> {
+    Ok(files::write_durably(data_dir, RUNNER_ADDRESS_FILE, format!("{address}\n").as_bytes())?)
 }
 
 async fn open_pool_manager(settings: &Settings) -> anyhow::Result<PoolManager> {

@@ -50,7 +50,11 @@ static ASSETS: &[Asset] = assets![
 ];
 
 pub(crate) fn is_asked(request: &RequestHeader) -> bool {
-    target::host(request).split_once('.').is_some_and(|(label, _)| label.eq_ignore_ascii_case(LABEL))
+    is_host(target::host(request))
+}
+
+pub(crate) fn is_host(host: &str) -> bool {
+    host.split_once('.').is_some_and(|(label, _)| label.eq_ignore_ascii_case(LABEL))
 }
 
 pub(crate) fn target(request: &mut RequestHeader) -> Result<Target, Failure> {

@@ -1,5 +1,5 @@
-//! A short cut for the commonest HTTP/1.1 exchange: a request with no body to a public port by its host name, and a
-//! reply of known length. It copies heads from buffer to buffer, without building Pingora's sessions and header maps,
+//! A short cut for the commonest HTTP/1.1 exchange: a request with no body to a public port, by its host name or by
+//! E2B's headers, and a reply of known length. It copies heads from buffer to buffer, without building Pingora's sessions and header maps,
 //! which take more time than the system calls do.
 //!
 //! It decides nothing. Whatever needs a check, a rewrite, a lookup or a new connection takes the usual way, and so does
@@ -19,11 +19,12 @@ use tokio::{
 use crate::{
     access::HOTBEDS_HEADERS,
     client::Peer,
-    headers::HOP_BY_HOP,
+    console,
+    headers::{HOP_BY_HOP, ROUTING_HEADERS},
     measure::{self, Kind},
     proxy::{Edge, Sent},
     socket::Socket,
-    target,
+    target::{self, Address, PORT_HEADERS, SANDBOX_HEADERS},
     wire::{MAX_HEAD, Wire},
 };
 
@@ -52,6 +53,7 @@ struct Request {
     len: usize,
     sandbox: SandboxId,
     port: u16,
+    address: Address,
     keeps_alive: bool,
 }
 
@@ -74,7 +76,9 @@ pub(crate) async fn answer(
     let mut buffers = Buffers::take();
     let [input, output] = &mut buffers.0;
     let Some(request) = rewrite_request(pending, peer, output) else { return Ok(Outcome::Declined) };
-    let Some(mut sent) = edge.idle_public_port(&request.sandbox, request.port) else { return Ok(Outcome::Declined) };
+    let Some(mut sent) = edge.idle_public_port(&request.sandbox, request.port, request.address) else {
+        return Ok(Outcome::Declined);
+    };
     let asked_at = Instant::now();
     timer.as_mut().reset(asked_at + PATIENCE);
     // A failure shows again when the usual way reads, and is explained there.
@@ -86,7 +90,7 @@ pub(crate) async fn answer(
         }
     }
     let keeps_alive = request.keeps_alive && !is_last;
-    let Some(reply) = rewrite_reply(input, keeps_alive, output) else {
+    let Some(reply) = rewrite_reply(input, keeps_alive, request.address, output) else {
         sent.socket.unread(input);
         return Ok(Outcome::Sent(Box::new(sent), asked_at.into_std()));
     };
@@ -138,26 +142,38 @@ fn rewrite_request(text: &[u8], peer: &Peer, output: &mut Vec<u8>) -> Option<Req
         return None;
     }
     put(output, &[b"GET ", path.as_bytes(), b" HTTP/1.1\r\n"]);
-    let (mut host, mut connection) = (None, None);
+    let (mut host, mut connection, mut routing, mut has_origin) = (None, None, [None; 2], false);
     for field in &*head.headers {
         if is(field, &["connection"]) {
             set_once(&mut connection, keeps_alive(field)?)?;
             continue;
+        } else if let Some(which) = [SANDBOX_HEADERS[0], PORT_HEADERS[0]].iter().position(|&name| is(field, &[name])) {
+            set_once(&mut routing[which], str::from_utf8(field.value).ok()?)?;
+            continue;
         } else if is(field, &["host"]) {
             set_once(&mut host, field.value)?;
+        } else if is(field, &["origin"]) {
+            has_origin = true;
         } else if is(field, &HOP_BY_HOP) || is(field, &HOTBEDS_HEADERS) || is(field, &UNUSUAL_IN_REQUEST) {
             return None;
         }
         put(output, &[field.name.as_bytes(), b": ", field.value, b"\r\n"]);
     }
     let host = host.filter(|host| host.iter().all(|&byte| byte.is_ascii_graphic() && byte != b'@'))?;
-    let (sandbox, port) = target::by_host(str::from_utf8(host).ok()?)?;
+    let host = str::from_utf8(host).ok()?;
+    let ((sandbox, port), address) = match routing {
+        [None, None] => (target::by_host(host)?, Address::Host),
+        [Some(id), Some(port)] if !has_origin && !console::is_host(host) => {
+            (target::by_headers(host, id, port)?, Address::Headers)
+        }
+        _ => return None,
+    };
     put(output, &[b"X-Forwarded-For: ", peer.address.as_bytes(), b"\r\n"]);
     put(output, &[b"X-Forwarded-Proto: ", peer.scheme().as_bytes(), b"\r\n\r\n"]);
-    Some(Request { len, sandbox, port, keeps_alive: connection.unwrap_or(true) })
+    Some(Request { len, sandbox, port, address, keeps_alive: connection.unwrap_or(true) })
 }
 
-fn rewrite_reply(text: &[u8], keeps_client: bool, output: &mut Vec<u8>) -> Option<Reply> {
+fn rewrite_reply(text: &[u8], keeps_client: bool, address: Address, output: &mut Vec<u8>) -> Option<Reply> {
     let (mut fields, mut head) = ([const { MaybeUninit::uninit() }; MAX_FIELDS], httparse::Response::new(&mut []));
     let parsed = httparse::ParserConfig::default().parse_response_with_uninit_headers(&mut head, text, &mut fields);
     let Ok(Status::Complete(len)) = parsed else { return None };
@@ -181,6 +197,9 @@ fn rewrite_reply(text: &[u8], keeps_client: bool, output: &mut Vec<u8>) -> Optio
             return None;
         }
         put(output, &[field.name.as_bytes(), b": ", field.value, b"\r\n"]);
+    }
+    if address == Address::Headers {
+        put(output, &[b"Vary: ", ROUTING_HEADERS.as_bytes(), b"\r\n"]);
     }
     let ending: &[u8] = if keeps_client { b"keep-alive\r\n\r\n" } else { b"close\r\n\r\n" };
     put(output, &[b"Date: ", get_cached_date().as_bytes(), b"\r\nConnection: ", ending]);

@@ -97,4 +97,13 @@ mod tests {
         assert_eq!(pass(&mut frames, &[rest, &[0, 0]].concat(), 3000), rest);
         assert!(frames.ending("gone").is_some_and(|end| end[0] == END_FLAG));
     }
+
+    #[test]
+    fn fuzzed_frames_of_a_guest_pass_unchanged_however_they_are_cut() {
+        hotbed_fuzz::fuzz(&[[frame::message(&"first"), frame::end(None)].concat()], |stream| {
+            let [whole, cut] = [usize::MAX, 3].map(|piece_len| pass(&mut Frames::default(), stream, piece_len));
+            assert!(whole == cut && stream.starts_with(&whole));
+            whole == stream
+        });
+    }
 }

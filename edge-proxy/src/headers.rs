@@ -28,7 +28,8 @@ pub(crate) const HOP_BY_HOP: [&str; 10] = [
 ];
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
-const ROUTING_HEADERS: &str = "e2b-sandbox-id, e2b-sandbox-port, x-agentenv-sandbox-id, x-agentenv-target-port";
+pub(crate) const ROUTING_HEADERS: &str =
+    "e2b-sandbox-id, e2b-sandbox-port, x-agentenv-sandbox-id, x-agentenv-target-port";
 
 /// How a request came, as far as its reply depends on it.
 #[derive(Debug, Clone, Copy, Default)]

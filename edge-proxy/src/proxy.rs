@@ -1,7 +1,10 @@
-//! A request from its head to its end: who may make it, where it goes, and what the client is told if that fails.
+//! A request from its head to its end, over a connection that is kept for the next.
 
+mod admit;
 mod function;
 mod lambda;
+mod reach;
+mod recover;
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -11,52 +14,40 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
 use hotbed_link::Link;
 use hotbed_observe::Role;
 use hotbed_protocol::{
-    Error, ErrorKind, SandboxId, Secret,
-    api::API_KEY_HEADER,
+    SandboxId, Secret,
     guest::ENVD_PORT,
     network::Ingress,
     route::{Route, is_envds},
 };
-use http::Method;
-use jiff::Timestamp;
-use pingora_http::RequestHeader;
-use tokio::{net::TcpStream, time::timeout};
 use tracing::{Instrument, Span};
 
+use self::admit::Admitted;
 use crate::{
     Settings,
     access::{self, Pass},
     client::Client,
     connection::IDLE,
-    console::{self, Asset},
     directory::Directory,
     exchange::{Exchange, Fault},
-    failure::{self, Failure, STREAM_NOT_FOUND, STREAM_PAUSED, is_gone},
+    failure::{self, Failure},
     headers::{self, Way},
-    measure::Kind,
     pool::Pool,
     routes::Routes,
     socket::Socket,
-    target::{self, Address, Called, Target},
+    target::{Address, Called},
     tls::GuestTls,
     tunnel::Tunnels,
     upstream::{self, Dialect, Upstream},
     wire::Wire,
 };
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a broken request waits to learn whether its sandbox is gone.
-const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a connection to a user's server is kept idle. A POST that crosses the server's own close is lost, and
 /// common servers close after as little as 2 s.
 const USER_IDLE: Duration = Duration::from_millis(1500);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
-/// A sandbox may have to be looked up again, and then woken, before anything is sent.
-const MAX_REROUTES: usize = 2;
 
 pub(crate) struct Edge {
     pool_manager: SocketAddr,
@@ -86,16 +77,6 @@ pub(crate) struct Sent {
     wire: Wire,
     guest: Guest,
     key: u64,
-}
-
-enum Admitted {
-    Api,
-    Preflight,
-    Asset(&'static Asset),
-    Guest(Guest),
-    /// Plain TCP, for the sandbox's owner.
-    Forward(Guest),
-    Function(Called),
 }
 
 impl Edge {
@@ -166,7 +147,7 @@ impl Edge {
     }
 
     /// An idle connection to a user's port for which a request needs no check and no rewrite.
-    pub(crate) fn idle_public_port(&self, sandbox: &SandboxId, port: u16) -> Option<Sent> {
+    pub(crate) fn idle_public_port(&self, sandbox: &SandboxId, port: u16, address: Address) -> Option<Sent> {
         let route = self.routes.fresh(sandbox)?;
         let Ingress { traffic_token: None, mask_host: None, https_ports, hide_localhost: _ } = &route.ingress else {
             return None;
@@ -174,7 +155,7 @@ impl Edge {
         if is_envds(port) || https_ports.contains(&port) {
             return None;
         }
-        let guest = Guest { route, port, address: Address::Host, pass: None };
+        let guest = Guest { route, port, address, pass: None };
         let key = self.pool_key(Some(&guest), Dialect::H1);
         let Upstream::H1(wire, socket) = self.pool.take(key)? else { return None };
         Some(Sent { socket, wire, guest, key })
@@ -197,80 +178,6 @@ impl Edge {
             Ok(sent) => sent,
             Err(failure) => client.send(failure.reply()).await,
         }
-    }
-
-    async fn admit(&self, request: &mut RequestHeader, kind: &mut Kind) -> Result<Admitted, Failure> {
-        if request.method == Method::CONNECT {
-            return Err(Failure::new(405, "CONNECT is not served; for plain TCP, use `hotbed port-forward`"));
-        }
-        if headers::has_foreign_coding(&request.headers) {
-            return Err(Failure::new(501, "the only Transfer-Encoding that is served is chunked"));
-        }
-        let target = match self.has_console && console::is_asked(request) {
-            true => console::target(request)?,
-            false => target::target(request)?,
-        };
-        *kind = target.kind();
-        let (route, port, address) = match target {
-            Target::Asset(asset) => return Ok(Admitted::Asset(asset)),
-            Target::Api => return Ok(Admitted::Api),
-            Target::Function(called) => return Ok(Admitted::Function(called)),
-            Target::SomeEnvd | Target::Guest(_, ENVD_PORT, _) if target::is_preflight(request) => {
-                return Ok(Admitted::Preflight);
-            }
-            Target::SomeEnvd => (Box::pin(self.signer(request)).await?, ENVD_PORT, Address::Signature),
-            Target::Guest(id, port, address) => {
-                (self.routes.find(&id).await.map_err(|error| Failure::reaching(&id, port, &error))?, port, address)
-            }
-            Target::Forward(id, port) => {
-                Box::pin(self.routes.check_owner(&id, request.headers.get(API_KEY_HEADER))).await?;
-                let route = self.routes.find(&id).await.map_err(|error| Failure::reaching(&id, port, &error))?;
-                if is_envds(port) {
-                    return Err(Failure::new(400, format!("port {port} is envd's, and cannot be forwarded")));
-                }
-                return Ok(Admitted::Forward(Guest { route, port, address: Address::Headers, pass: None }));
-            }
-        };
-        let pass = match port {
-            ENVD_PORT => match access::admit(request, &route, Timestamp::now()) {
-                Ok(pass) => Some(pass),
-                Err(failure) => return Err(Box::pin(self.unless_paused(&route, failure)).await),
-            },
-            _ if is_envds(port) => return Err(Failure::port_closed(&route.sandbox, port)),
-            _ => match access::admit_traffic(request, &route) {
-                Ok(()) => None,
-                // A browser asks first, and never with a token. The question neither reaches the guest nor wakes it.
-                Err(_) if target::is_preflight(request) => return Ok(Admitted::Preflight),
-                Err(failure) => return Err(failure),
-            },
-        };
-        Ok(Admitted::Guest(Guest { route, port, address, pass }))
-    }
-
-    /// Clients expect another reply to a wrong token if the sandbox is paused.
-    async fn unless_paused(&self, route: &Route, failure: Failure) -> Failure {
-        if failure.status != 401 || !(route.paused || route.auto_resume) {
-            return failure;
-        }
-        match self.routes.refresh(&route.sandbox).await {
-            Ok(route) if route.paused && route.auto_resume => {
-                Failure::new(403, "the sandbox is paused, and only its access token or a valid signature wakes it")
-            }
-            Ok(route) if route.paused => Failure::not_found(route.sandbox.as_str()),
-            _ => failure,
-        }
-    }
-
-    async fn signer(&self, request: &RequestHeader) -> Result<Arc<Route>, Failure> {
-        let url = access::signed_url(request)?.ok_or_else(|| {
-            let ways = "sign it, send E2b-Sandbox-Id and E2b-Sandbox-Port, or use host routing: 49983-{id}.{domain}";
-            Failure::new(400, format!("this URL names no sandbox; {ways}"))
-        })?;
-        self.routes.search(&url).await.map_err(|error| match error.kind {
-            ErrorKind::NotFound => Failure::new(401, format!("invalid signature: {error}")),
-            ErrorKind::Invalid | ErrorKind::Full => Failure::new(error.kind.status(), error.message),
-            _ => Failure::new(502, format!("The sandbox cannot be reached: {error}")),
-        })
     }
 
     /// Sends the request to a guest, or else to the pool manager. `reuse` says whether an idle connection may carry it.
@@ -377,128 +284,6 @@ impl Edge {
     /// A runner's sandboxes share its address, and its guests share theirs, so no address is part of it.
     fn pool_key(&self, guest: Option<&Guest>, dialect: Dialect) -> u64 {
         self.pool_keys.hash_one(guest.map(|guest| (&guest.route.sandbox, guest.route.epoch, guest.port, dialect)))
-    }
-
-    async fn connect(&self, guest: Option<&mut Guest>, dialect: Dialect) -> Result<Upstream, Failure> {
-        let Some(guest) = guest else {
-            let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(self.pool_manager)).await;
-            let stream = stream.ok().and_then(Result::ok).filter(|stream| stream.set_nodelay(true).is_ok());
-            let stream = stream.ok_or_else(|| Failure::new(503, "the pool manager cannot be reached"))?;
-            return Ok(Upstream::plain(Socket::new(stream, Bytes::new())));
-        };
-        let socket = self.reach(guest, !guest.route.ingress.hide_localhost).await?;
-        Upstream::open(socket, dialect, &self.guest_tls).await.map_err(|error| {
-            let protocol = if dialect == Dialect::H2 { "HTTP/2" } else { "TLS, which httpsPorts asks for," };
-            guest.failure(502, format!("{protocol} failed on port {}: {error}", guest.port))
-        })
-    }
-
-    /// Nothing is sent here, so it is safe to try again if the sandbox has moved or can be woken.
-    async fn reach(&self, guest: &mut Guest, localhost: bool) -> Result<Socket, Failure> {
-        let mut reroutes = 0..MAX_REROUTES;
-        loop {
-            let refusal = match self.tunnels.open(&guest.route, guest.port, localhost).await {
-                Ok(socket) => return Ok(socket),
-                Err(refusal) => refusal,
-            };
-            if is_gone(&refusal) {
-                self.routes.forget(&guest.route.sandbox);
-            }
-            let is_stale = is_gone(&refusal) || matches!(refusal.kind, ErrorKind::Unavailable | ErrorKind::Paused);
-            let next =
-                if is_stale && reroutes.next().is_some() { self.reroute(guest, refusal).await } else { Err(refusal) };
-            guest.route = next.map_err(|error| Failure::reaching(&guest.route.sandbox, guest.port, &error))?;
-        }
-    }
-
-    /// Where to try again after a runner has refused, if anywhere.
-    async fn reroute(&self, guest: &Guest, refusal: Error) -> Result<Arc<Route>, Error> {
-        let Guest { route, pass, .. } = guest;
-        let is_paused = refusal.kind == ErrorKind::Paused;
-        if is_paused && route.auto_resume && !matches!(pass, Some(Pass::Health)) {
-            return self.routes.wake(&route.sandbox).await;
-        }
-        let fresh = match self.routes.refresh(&route.sandbox).await {
-            Ok(fresh) if fresh.moving => return self.routes.wake(&route.sandbox).await,
-            Err(_) if is_paused => return Err(refusal),
-            fresh => fresh?,
-        };
-        if (fresh.epoch, fresh.runner) == (route.epoch, route.runner) { Err(refusal) } else { Ok(fresh) }
-    }
-
-    async fn recover(
-        &self,
-        client: &mut Client,
-        exchange: Exchange,
-        fault: Fault,
-        guest: Option<&Guest>,
-    ) -> Result<io::Result<()>, Failure> {
-        // The query may hold a signature.
-        tracing::debug!("{} {}: {fault:?}", client.session.request().method, client.session.request().uri.path());
-        match (fault, guest) {
-            (Fault::Client(error), _) => {
-                drop(exchange);
-                if !client.replied {
-                    client.close_after_reply();
-                    client.send(Failure::new(400, "cannot read the request's body").reply()).await.ok();
-                }
-                Ok(Err(error))
-            }
-            (fault, _) if !client.replied => {
-                drop(exchange);
-                Err(self.explain(fault, guest).await)
-            }
-            (_, Some(guest)) if exchange.is_connect_stream() => {
-                Ok(exchange.break_off(client, self.fate(&guest.route).await).await)
-            }
-            _ => Ok(exchange.break_off(client, None).await),
-        }
-    }
-
-    /// What to tell a client that has had no reply yet.
-    async fn explain(&self, fault: Fault, guest: Option<&Guest>) -> Failure {
-        match (fault, guest) {
-            (Fault::Client(error), _) => Failure::new(400, format!("cannot pass the request on: {error}")),
-            (_, None) => {
-                Failure::new(502, "the connection to the pool manager broke; the call may or may not have run")
-            }
-            (Fault::Late(limit), Some(guest)) => {
-                guest.failure(504, format!("port {} began no reply in {limit:?}", guest.port))
-            }
-            (Fault::Reply(problem), Some(guest)) => {
-                guest.failure(502, format!("the reply from port {} cannot be passed on: {problem}", guest.port))
-            }
-            (Fault::Broke(_), Some(guest)) if self.fate(&guest.route).await.is_some() => {
-                Failure::not_found(guest.route.sandbox.as_str())
-            }
-            (Fault::Broke(error), Some(guest)) => {
-                tracing::debug!("port {} of {}: {error}", guest.port, guest.route.sandbox);
-                guest.failure(502, "the connection to its port broke")
-            }
-        }
-    }
-
-    /// What to say if a connection broke because its sandbox has gone or paused. The runner knows first, and the pool
-    /// manager if the runner is down.
-    async fn fate(&self, route: &Route) -> Option<&'static str> {
-        let probe = async {
-            match self.tunnels.open(route, ENVD_PORT, false).await {
-                Err(error) if is_gone(&error) => {
-                    self.routes.forget(&route.sandbox);
-                    let now = timeout(PROBE_TIMEOUT / 5, self.routes.refresh(&route.sandbox)).await;
-                    let has_moved = matches!(now, Ok(Ok(now)) if now.epoch != route.epoch);
-                    Some(if has_moved { STREAM_PAUSED } else { STREAM_NOT_FOUND })
-                }
-                Err(error) if error.kind == ErrorKind::Paused => Some(STREAM_PAUSED),
-                _ => self
-                    .routes
-                    .refresh(&route.sandbox)
-                    .await
-                    .is_err_and(|error| is_gone(&error))
-                    .then_some(STREAM_NOT_FOUND),
-            }
-        };
-        timeout(PROBE_TIMEOUT, probe).await.ok().flatten()
     }
 }
 

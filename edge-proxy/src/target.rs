@@ -194,6 +194,12 @@ pub(crate) fn by_host(host: &str) -> Option<(SandboxId, u16)> {
     split_host(host).and_then(|(port, id)| Some((id, parse_port(port).ok()?)))
 }
 
+/// The same for the values of E2B's routing headers, unless the host decides.
+pub(crate) fn by_headers(host: &str, id: &str, port: &str) -> Option<(SandboxId, u16)> {
+    let is_plain = split_host(host).is_none() && function_label(host).is_none();
+    is_plain.then_some((id.parse().ok()?, parse_port(port).ok()?))
+}
+
 fn split_host(host: &str) -> Option<(&str, SandboxId)> {
     let (port, id) = host.split(['.', ':']).next()?.split_once('-')?;
     let is_number = !port.is_empty() && port.bytes().all(|byte| byte.is_ascii_digit());
@@ -307,5 +313,24 @@ mod tests {
         }
         assert_eq!(of("/templates/internal/tags", &[]), Ok(Target::Api));
         assert_eq!(of("/internal/x", &[("host", "80-abc.test")]), guest("abc", 80, Address::Host));
+    }
+
+    #[test]
+    fn fuzzed_host_names_and_paths_never_lead_to_an_internal_route_or_out_of_an_id() {
+        let seeds = ["80-abc.test:1 /a", "FN-a-b.test /", "api /fn/a.b/c?d", "api /a/%2e./b", "[::1]:80 /files?a"];
+        hotbed_fuzz::fuzz(&seeds, |text| {
+            let text = String::from_utf8_lossy(text);
+            let Some((name, path)) = text.split_once(' ') else { return false };
+            let Ok(mut request) = RequestHeader::build("GET", path.as_bytes(), None) else { return false };
+            let found = request.insert_header(HOST, name).ok().and_then(|()| target(&mut request).ok());
+            match &found {
+                Some(Target::Api) => assert!(!request.uri.path().starts_with(INTERNAL_PREFIX)),
+                Some(Target::Guest(id, port, _)) => {
+                    assert!(*port != 0 && id.as_str().bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-'));
+                }
+                _ => {}
+            }
+            found.is_some()
+        });
     }
 }

@@ -54,4 +54,6 @@ fn check_range(offset: u64, len: u64, size: u64) -> Result<(), crate::Error> {
 }
 
 #[cfg(test)]
+mod fuzzed;
+#[cfg(test)]
 mod tests;

@@ -10,6 +10,8 @@ pub mod oci;
 pub mod overlaybd;
 pub mod parallel;
 pub mod peers;
+#[cfg(test)]
+mod released;
 pub mod repository;
 pub mod snapshot;
 pub mod store;

@@ -334,4 +334,29 @@ mod tests {
         it.edit(MANIFEST, "{\"version\":1", "{\"version\":99");
         assert!(matches!(it.dir.manifest(&it.id), Err(Error::TooNew { version: 99, .. })));
     }
+
+    #[test]
+    fn fuzzed_manifests_are_refused_or_are_stored_again_without_loss() {
+        let purposes = [
+            r#"{"taken":{"env":{"A":"b"}}}"#,
+            r#"{"built":{"env":{},"build_env":{},"start":"a","ready":null}}"#,
+            r#"{"step":{"free_mib":7}}"#,
+            r#"{"pause":{"a":[1,"b"]}}"#,
+        ];
+        let seeds = purposes.map(|purpose| {
+            serde_json::to_vec(&Manifest { purpose: serde_json::from_str(purpose).unwrap(), ..saved().manifest })
+                .unwrap()
+        });
+        hotbed_fuzz::fuzz(&seeds, |body| {
+            let head = format!(r#"{{"version":1,"manifest_blake3":"{}","manifest":"#, hash(body));
+            let Ok(manifest) = Manifest::decode(&[head.as_bytes(), body, b"}"].concat(), MANIFEST.as_ref()) else {
+                return false;
+            };
+            assert!(manifest.layers().all(|layer| layer.as_str().bytes().all(|byte| !b"/.".contains(&byte))));
+            let again = Manifest::decode(&manifest.encode().unwrap(), MANIFEST.as_ref()).unwrap();
+            // A pause's record has no numbers but whole ones, and others need not keep their last digit.
+            assert!(again == manifest || matches!(manifest.purpose, Purpose::Pause(_)));
+            true
+        });
+    }
 }

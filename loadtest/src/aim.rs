@@ -4,46 +4,62 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Aim {
     /// What is bounded, and in which unit.
     pub(crate) name: String,
     pub(crate) measured: f64,
     pub(crate) bound: f64,
     pub(crate) met: bool,
+    /// What `measured` was worked out from.
+    #[serde(default)]
+    pub(crate) beside: Option<Beside>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Beside {
+    pub(crate) figure: f64,
+    pub(crate) baseline: f64,
+    pub(crate) unit: String,
 }
 
 impl Aim {
-    pub(crate) fn under_ms(name: &str, measured: f64, bound: f64) -> Self {
-        Self { name: format!("{name}, under {bound} ms"), measured, bound, met: measured < bound }
+    pub(crate) fn new(name: String, measured: f64, bound: f64, met: bool) -> Self {
+        Self { name, measured, bound, met, beside: None }
     }
 
-    pub(crate) fn under_mib(name: &str, measured: f64, bound: f64) -> Self {
-        Self { name: format!("{name}, under {bound} MiB"), measured, bound, met: measured < bound }
+    pub(crate) fn beside(self, [figure, baseline]: [f64; 2], unit: &str) -> Self {
+        Self { beside: Some(Beside { figure, baseline, unit: unit.into() }), ..self }
     }
 
-    pub(crate) fn under_percent(name: &str, measured: f64, bound: f64) -> Self {
-        Self { name: format!("{name}, under {bound}%"), measured, bound, met: measured < bound }
-    }
-
-    pub(crate) fn at_least_percent(name: &str, measured: f64, bound: f64) -> Self {
-        Self { name: format!("{name}, at least {bound}%"), measured, bound, met: measured >= bound }
+    pub(crate) fn under(name: &str, measured: f64, bound: f64, unit: &str) -> Self {
+        Self::new(format!("{name}, under {bound}{unit}"), measured, bound, measured < bound)
     }
 
     pub(crate) fn none(name: &str, count: usize) -> Self {
-        Self { name: format!("{name}, none"), measured: count as f64, bound: 0.0, met: count == 0 }
+        Self::new(format!("{name}, none"), count as f64, 0.0, count == 0)
     }
 
-    pub(crate) fn above_times(name: &str, measured: f64, bound: f64, of: &str) -> Self {
-        Self { name: format!("{name}, above {bound} times {of}"), measured, bound, met: measured > bound }
+    /// Bounds the ratio of a figure to its baseline.
+    pub(crate) fn at_most(name: &str, pair: [f64; 2], unit: &str, bound: f64) -> Self {
+        let (name, ratio) = (format!("{name}, at most {bound} times the baseline"), pair[0] / pair[1]);
+        Self::new(name, ratio, bound, ratio <= bound).beside(pair, unit)
     }
 
-    pub(crate) fn at_least_times(name: &str, measured: f64, bound: f64, of: &str) -> Self {
-        Self { name: format!("{name}, at least {bound} times {of}"), measured, bound, met: measured >= bound }
+    pub(crate) fn at_least(name: &str, pair: [f64; 2], unit: &str, bound: f64) -> Self {
+        let (name, ratio) = (format!("{name}, at least {bound} times the baseline"), pair[0] / pair[1]);
+        Self::new(name, ratio, bound, ratio >= bound).beside(pair, unit)
     }
 
-    pub(crate) fn at_most_times(name: &str, measured: f64, bound: f64, of: &str) -> Self {
-        Self { name: format!("{name}, at most {bound} times {of}"), measured, bound, met: measured <= bound }
+    /// For a time that should be a small part of its baseline.
+    pub(crate) fn faster(name: &str, pair: [f64; 2], unit: &str, bound: f64) -> Self {
+        let (name, gain) = (format!("{name}, at least {bound} times as fast as the baseline"), pair[1] / pair[0]);
+        Self::new(name, gain, bound, gain >= bound).beside(pair, unit)
+    }
+
+    pub(crate) fn at_most_ms_more(name: &str, figure: f64, baseline: f64, bound: f64) -> Self {
+        let (name, added) = (format!("{name}, at most {bound} ms more than the baseline"), figure - baseline);
+        Self::new(name, added, bound, added <= bound).beside([figure, baseline], "ms")
     }
 }
 

@@ -3,15 +3,18 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    path::Path,
+    fs::{self, File},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, ensure};
-use hotbed_client::{Client, Created, Filter, exit_code};
+use anyhow::{Context, bail, ensure};
+use futures_util::future::try_join_all;
+use hotbed_client::{Captured, Client, Created, Filter, exit_code};
 use hotbed_protocol::{
-    SandboxId, SnapshotId,
-    api::{BASE_TEMPLATE, NewSandbox, Pool, Sandbox},
+    NodeId, SandboxId, SnapshotId,
+    api::{BASE_TEMPLATE, Fork, ForkResult, NewSandbox, NodeStatus, Pool, Sandbox},
     envd::process::{Config, Output, StartRequest},
     node::Resources,
 };
@@ -27,6 +30,7 @@ pub(crate) const INTERRUPTED: &str = "interrupted";
 /// How long the pool may go without coming nearer to its size.
 const POOL_PATIENCE: Duration = Duration::from_secs(300);
 const POOL_POLL: Duration = Duration::from_millis(100);
+const TRIES_FOR_EACH_NODE: usize = 8;
 /// The file in a guest's RAM that [`Bench::dirty_sandbox`] fills.
 pub(crate) const DIRTY_FILE: &str = "/dev/shm/dirty";
 
@@ -39,22 +43,31 @@ pub(crate) struct Conditions {
     pub(crate) host: Host,
     /// Sandboxes that the node had when the test began.
     pub(crate) other_sandboxes: usize,
+    /// How many nodes take sandboxes. The rest is about the one that takes the baselines.
+    #[serde(default)]
+    pub(crate) nodes: usize,
 }
 
 impl fmt::Display for Conditions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { vmm, emulated, guest, host, other_sandboxes } = self;
+        let Self { vmm, emulated, guest, host, other_sandboxes, nodes } = self;
         writeln!(f, "VMM:   {vmm}, {}", if *emulated { "emulated" } else { "not emulated" })?;
         writeln!(f, "Guest: {} vCPUs, {} MiB of RAM, {} MiB of disk", guest.vcpus, guest.memory_mib, guest.disk_mib)?;
-        write!(f, "Host:  {}, {} cores, {other_sandboxes} other sandboxes", host.cpu_model, host.cores)
+        write!(f, "Host:  {}, {} cores, {other_sandboxes} other sandboxes", host.cpu_model, host.cores)?;
+        if *nodes > 1 { write!(f, "; one of {nodes} nodes") } else { Ok(()) }
     }
 }
 
-/// One run against one node. Calls that change the node are never cut off, since one could land after the tidying up.
+/// One run against a node or a cluster. Calls that change the node are never cut off, since one could land after the tidying up.
 #[derive(Clone)]
 pub(crate) struct Bench {
     pub(crate) client: Client,
     pub(crate) runner: Runner,
+    /// What points the `hotbed` command at it, beyond this process's own variables.
+    pub(crate) variables: Vec<(&'static str, String)>,
+    /// The runner's.
+    pub(crate) data_dir: PathBuf,
+    pub(crate) node: NodeId,
     pub(crate) conditions: Conditions,
     pub(crate) base: SnapshotId,
     pub(crate) stop: CancellationToken,
@@ -65,11 +78,13 @@ pub(crate) struct Bench {
 impl Bench {
     /// Runs `benchmark` with an empty pool, and tidies up however it ends.
     pub(crate) async fn run<T>(
+        client: Client,
+        variables: Vec<(&'static str, String)>,
         data_dir: &Path,
         stop: CancellationToken,
         benchmark: impl AsyncFnOnce(&Self) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        let (client, runner) = (Client::from_env()?, Runner::find(data_dir)?);
+        let runner = Runner::find(data_dir)?;
         let node = runner.report().await?;
         let base = node.snapshots.into_iter().find(|snapshot| snapshot.builtin.as_deref() == Some(BASE_TEMPLATE));
         let base = base.context("the node has not made `base` yet; wait until GET /health succeeds")?;
@@ -79,10 +94,21 @@ impl Bench {
             guest: base.resources,
             host: Host::this(),
             other_sandboxes: node.sandboxes.len(),
+            nodes: client.nodes().await?.iter().filter(|node| node.status == NodeStatus::Ready).count(),
         };
         let size_before = minimum(client.pool(BASE_TEMPLATE).await?);
         let name = format!("loadtest-{}", SandboxId::random());
-        let bench = Self { client, runner, conditions, base: base.id, stop, name };
+        let bench = Self {
+            client,
+            runner,
+            variables,
+            data_dir: data_dir.into(),
+            node: node.node,
+            conditions,
+            base: base.id,
+            stop,
+            name,
+        };
 
         let outcome = match bench.settle_pool(0).await {
             Ok(()) => benchmark(&bench).await,
@@ -90,7 +116,7 @@ impl Bench {
         };
         let tidied = [
             bench.kill_all().await.context("cannot kill the test's sandboxes"),
-            bench.delete_snapshot().await.context("cannot delete the test's snapshot"),
+            bench.delete_snapshots().await.context("cannot delete the test's snapshots"),
             bench.restore_pool(size_before).await.context("cannot put the pool's size back"),
         ];
         for error in tidied.iter().filter_map(|tidied| tidied.as_ref().err()) {
@@ -111,8 +137,12 @@ impl Bench {
     }
 
     pub(crate) async fn create(&self) -> anyhow::Result<Created> {
+        self.create_of(BASE_TEMPLATE).await
+    }
+
+    pub(crate) async fn create_of(&self, template: &str) -> anyhow::Result<Created> {
         let new = NewSandbox {
-            template_id: BASE_TEMPLATE.to_owned(),
+            template_id: template.to_owned(),
             timeout: Some(LIFETIME_S),
             metadata: Some(self.labels()),
             auto_pause: Some(false),
@@ -122,10 +152,49 @@ impl Bench {
         self.client.create(&new).await.context("a create failed")
     }
 
-    /// A new sandbox that has written `disk_mib` with direct I/O, and then `memory_mib` to its RAM. Neither is zeros,
+    /// A new sandbox on this host. Those that land elsewhere stay meanwhile, since placement follows headroom.
+    pub(crate) async fn create_here(&self) -> anyhow::Result<Sandbox> {
+        let mut elsewhere: Vec<SandboxId> = Vec::new();
+        for _ in 0..TRIES_FOR_EACH_NODE * self.conditions.nodes.max(1) {
+            let sandbox = self.create().await?.sandbox;
+            if sandbox.client_id == self.node.as_str() {
+                try_join_all(elsewhere.iter().map(|id| self.client.kill(id))).await?;
+                return Ok(sandbox);
+            }
+            elsewhere.push(sandbox.sandbox_id);
+        }
+        bail!("no create goes to node {}, which takes the baselines; uncordon it, or use one with more room", self.node)
+    }
+
+    /// Every child must start.
+    pub(crate) async fn fork(&self, source: &Sandbox, count: u32) -> anyhow::Result<Captured<Vec<Sandbox>>> {
+        let fork = Fork { timeout: Some(LIFETIME_S), count: Some(count) };
+        let Captured { made, cost } = self.client.fork(&source.sandbox_id, &fork).await.context("a fork failed")?;
+        let started = |ForkResult { sandbox, error }| {
+            sandbox
+                .with_context(|| format!("a child did not start: {}", error.map(|it| it.message).unwrap_or_default()))
+        };
+        Ok(Captured { made: made.into_iter().map(started).collect::<anyhow::Result<_>>()?, cost })
+    }
+
+    /// The network namespace of a sandbox on this host.
+    pub(crate) fn namespace_of(&self, sandbox: &SandboxId) -> anyhow::Result<File> {
+        let mut folders = fs::read_dir(self.data_dir.join("run/vms"))?.flatten().map(|entry| entry.path());
+        let is_its = |folder: &PathBuf| {
+            fs::read_to_string(folder.join("sandbox.json")).is_ok_and(|it| it.contains(sandbox.as_str()))
+        };
+        let folder = folders.find(is_its).context("the data directory has no VM for the new sandbox")?;
+        let pid: u32 = fs::read_to_string(folder.join("pid"))?.split_whitespace().next().unwrap_or_default().parse()?;
+        let namespace = File::open(format!("/proc/{pid}/ns/net"))?;
+        let is_own = namespace.metadata()?.ino() == fs::metadata("/proc/self/ns/net")?.ino();
+        ensure!(!is_own, "the sandbox's VMM has no network namespace of its own");
+        Ok(namespace)
+    }
+
+    /// A new sandbox on this host that has written `disk_mib` with direct I/O, and then `memory_mib` to its RAM. Neither is zeros,
     /// which would take no space.
     pub(crate) async fn dirty_sandbox(&self, memory_mib: u32, disk_mib: u32) -> anyhow::Result<Sandbox> {
-        let sandbox = self.create().await?.sandbox;
+        let sandbox = self.create_here().await?;
         let dd = "dd bs=1M iflag=fullblock status=none";
         let mut script = format!("{dd} if=/dev/urandom of={DIRTY_FILE} count={memory_mib}");
         if let Some(rest) = disk_mib.checked_sub(1) {
@@ -174,12 +243,14 @@ impl Bench {
         outcome
     }
 
-    /// Deletes the snapshot that has this run's name, if there is one.
-    pub(crate) async fn delete_snapshot(&self) -> Result<(), hotbed_client::Error> {
-        match self.client.delete_snapshot(&self.name).await {
-            Err(error) if error.is_not_found() => Ok(()),
-            outcome => outcome,
+    /// Deletes the snapshots whose names begin with this run's.
+    pub(crate) async fn delete_snapshots(&self) -> Result<(), hotbed_client::Error> {
+        for snapshot in self.client.snapshots(None, None).await? {
+            if snapshot.snapshot_id.contains(&format!("/{}", self.name)) {
+                self.client.delete_snapshot(&snapshot.snapshot_id).await?;
+            }
         }
+        Ok(())
     }
 
     /// A size that came from the node's settings is not pinned, so that it still follows them.
@@ -193,6 +264,15 @@ impl Bench {
 
 fn minimum(pool: Pool) -> u32 {
     pool.minimum.unwrap_or(pool.size)
+}
+
+/// A script that commits real source files to a new repository in `made`, and ends there. It needs no network.
+pub(crate) fn make_repository(files: u32) -> String {
+    format!(
+        "git init -q -b main made && cd made && \
+         find /usr/lib/python3* -type f -name '*.py' | sort | head -n {files} | xargs cp --parents -t . && \
+         git add . && git -c user.name=loadtest -c user.email=loadtest@localhost commit -q -m Start"
+    )
 }
 
 /// Runs a script that must succeed, and returns what it printed.

@@ -4,7 +4,6 @@ mod census;
 
 use std::{
     fmt,
-    path::Path,
     time::{Duration, Instant},
 };
 
@@ -17,7 +16,8 @@ use tokio::{task::JoinSet, time::sleep};
 use self::census::{Census, anonymous_mib};
 use crate::{
     aim::Aim,
-    bench::{Bench, Conditions},
+    bench::{Bench, Conditions, make_repository},
+    outcome::Findings,
     say,
 };
 
@@ -55,7 +55,6 @@ pub(crate) struct Options {
 #[derive(Clone, Copy)]
 struct Meter<'a> {
     bench: &'a Bench,
-    data_dir: &'a Path,
     rest: Duration,
 }
 
@@ -89,11 +88,11 @@ pub(crate) struct Report {
     aims: Vec<Aim>,
 }
 
-pub(crate) async fn run(bench: &Bench, options: &Options, data_dir: &Path) -> anyhow::Result<Report> {
+pub(crate) async fn run(bench: &Bench, options: &Options) -> anyhow::Result<Report> {
     let mut counts: Vec<_> = options.idle.iter().copied().filter(|&count| count > 0).collect();
     counts.sort_unstable();
     counts.dedup();
-    let meter = Meter { bench, data_dir, rest: Duration::from_secs(options.rest) };
+    let meter = Meter { bench, rest: Duration::from_secs(options.rest) };
     let idle = if counts.is_empty() { Vec::new() } else { idle(meter, &counts).await? };
     let overcommit = if options.workers == 0 { None } else { Some(overcommit(meter, options).await?) };
     let aims = aims(bench.conditions.emulated, &idle, overcommit.as_ref());
@@ -159,12 +158,8 @@ async fn overcommit(meter: Meter<'_>, options: &Options) -> anyhow::Result<Overc
 /// A bundle of real source files, and the MiB that they take. Cloning it does all that a fetch does, with no network.
 async fn repository(bench: &Bench, files: u32) -> anyhow::Result<(Vec<u8>, f64)> {
     let maker = bench.create().await?.sandbox;
-    let script = format!(
-        "git init -q -b main made && cd made && \
-         find /usr/lib/python3* -type f -name '*.py' | sort | head -n {files} | xargs cp --parents -t . && \
-         git add . && git -c user.name=loadtest -c user.email=loadtest@localhost commit -q -m Start && \
-         git bundle create -q {BUNDLE} HEAD main && du -sk usr | cut -f 1"
-    );
+    let script =
+        format!("{} && git bundle create -q {BUNDLE} HEAD main && du -sk usr | cut -f 1", make_repository(files));
     let checkout_kib: f64 = bench.shell(&maker, &script).await?.trim().parse().context("`du` printed no size")?;
     let (mut download, mut bundle) = (bench.client.envd(&maker)?.download(BUNDLE).await?, Vec::new());
     while let Some(piece) = download.next().await? {
@@ -179,7 +174,7 @@ async fn work(bench: &Bench, sandbox: &Sandbox, bundle: Vec<u8>) -> anyhow::Resu
 }
 
 /// Waits until every guest is idle and has given back what it will, and takes a census.
-async fn at_rest(Meter { bench, data_dir, rest }: Meter<'_>) -> anyhow::Result<Census> {
+async fn at_rest(Meter { bench, rest }: Meter<'_>) -> anyhow::Result<Census> {
     let (mut fewest, mut since, mut last_mib) = (usize::MAX, Instant::now(), f64::MAX);
     loop {
         bench.unless_stopped(sleep(rest)).await?;
@@ -190,7 +185,7 @@ async fn at_rest(Meter { bench, data_dir, rest }: Meter<'_>) -> anyhow::Result<C
         ensure!(since.elapsed() < PATIENCE, "{fewest} guests do not become idle; see memory.idle_cpu_percent");
         let mib = anonymous_mib(&node.vmm_pids)?;
         if node.unsettled == 0 && mib >= last_mib * 0.995 {
-            let data_dir = data_dir.to_owned();
+            let data_dir = bench.data_dir.clone();
             return tokio::task::spawn_blocking(move || Census::take(&node, &data_dir)).await?;
         }
         last_mib = mib;
@@ -201,11 +196,19 @@ async fn at_rest(Meter { bench, data_dir, rest }: Meter<'_>) -> anyhow::Result<C
 fn aims(emulated: bool, idle: &[Idle], overcommit: Option<&Overcommit>) -> Vec<Aim> {
     let of_idle = |&Idle { count, total_mib, bare_vmm_mib, .. }: &Idle| {
         let (what, bare) = if emulated { (" above the bare VMM", bare_vmm_mib) } else { ("", 0.0) };
-        Aim::under_mib(&format!("each of {count} idle sandboxes{what}"), total_mib - bare, AIM_MIB)
+        Aim::under(&format!("each of {count} idle sandboxes{what}"), total_mib - bare, AIM_MIB, " MiB")
+            .beside([total_mib, bare_vmm_mib], "MiB")
     };
     let ratio = overcommit.filter(|_| !emulated).map(|it| it.promised_mib / it.total_mib);
-    let of_workers = ratio.map(|ratio| Aim::above_times("guest RAM promised", ratio, AIM_TIMES, "the host RAM used"));
+    let name = format!("guest RAM promised, above {AIM_TIMES} times the host RAM used");
+    let of_workers = ratio.map(|ratio| Aim::new(name, ratio, AIM_TIMES, ratio > AIM_TIMES));
     idle.iter().map(of_idle).chain(of_workers).collect()
+}
+
+impl Findings for Report {
+    fn aims(&self) -> &[Aim] {
+        &self.aims
+    }
 }
 
 impl fmt::Display for Report {
@@ -234,8 +237,7 @@ impl fmt::Display for Report {
                 promised_mib / total_mib
             )?;
         }
-        writeln!(f)?;
-        self.aims.iter().try_for_each(|aim| writeln!(f, "{aim}"))
+        Ok(())
     }
 }
 

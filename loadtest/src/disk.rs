@@ -26,8 +26,9 @@ use self::{
     qcow2::Daemon,
     store::Store,
 };
-use crate::{aim::Aim, host::Host, process::Scratch, say, stats::median};
+use crate::{aim::Aim, host::Host, outcome::Findings, say, site::Site, stats::median};
 
+const AIM: f64 = 1.5;
 const NAMES: [&str; 2] = ["qemu-storage-daemon", "the store"];
 
 #[derive(Args, Clone)]
@@ -53,8 +54,6 @@ pub(crate) struct Options {
     /// How qemu-storage-daemon reads its files [default: io_uring where that works]
     #[arg(long, value_parser = ["io_uring", "threads"])]
     aio: Option<String>,
-    #[command(flatten)]
-    scratch: Scratch,
 }
 
 /// Serves one disk at a time.
@@ -87,13 +86,13 @@ struct Case {
     ratio: f64,
 }
 
-pub(crate) fn run(options: &Options, stop: &CancellationToken) -> anyhow::Result<Report> {
+pub(crate) fn run(options: &Options, Site { scratch, stop, .. }: &Site) -> anyhow::Result<Report> {
     let (mut cases, mut baseline) = (Vec::new(), String::new());
     for &layers in &options.layers {
-        let folder = options.scratch.folder()?;
+        let folder = scratch.folder()?;
         let content = Content::new(options.size << 20, layers);
         let mut daemon = Daemon::start(&folder.path().join("qcow2"), content.size, options.aio.as_deref())?;
-        let mut store = Store::start(&options.scratch.hotbed()?, &folder.path().join("store"), content.size)?;
+        let mut store = Store::start(&scratch.hotbed()?, &folder.path().join("store"), content.size)?;
         let mut servers: [&mut dyn Server; 2] = [&mut daemon, &mut store];
         say(format_args!("Writing {layers} layers..."));
         for (server, name) in servers.iter_mut().zip(NAMES) {
@@ -109,7 +108,8 @@ pub(crate) fn run(options: &Options, stop: &CancellationToken) -> anyhow::Result
         }
         baseline = daemon.description();
     }
-    let aim = |case: &Case| Aim::at_least_times(&case.to_string(), case.ratio, 1.0, "the baseline");
+    let aim =
+        |case: &Case| Aim::at_least(&case.to_string(), [case.store_mib_per_s, case.baseline_mib_per_s], "MiB/s", AIM);
     let (aims, run_ms, rounds) = (cases.iter().map(aim).collect(), options.run_ms.get(), options.rounds.get());
     Ok(Report { host: Host::this(), baseline, size_mib: options.size, run_ms, rounds, cases, aims })
 }
@@ -157,16 +157,21 @@ impl fmt::Display for Case {
     }
 }
 
+impl Findings for Report {
+    fn aims(&self) -> &[Aim] {
+        &self.aims
+    }
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { host, baseline, size_mib, run_ms, rounds, cases, aims } = self;
+        let Self { host, baseline, size_mib, run_ms, rounds, cases, .. } = self;
         writeln!(f, "Host:     {}, {} cores\nBaseline: {baseline}", host.cpu_model, host.cores)?;
         writeln!(f, "Disk:     {size_mib} MiB; medians of {rounds} runs of {run_ms} ms\n")?;
         writeln!(f, "{:<38}{:>8}{:>16}{:>14}{:>8}", "", "KiB", "baseline MiB/s", "store MiB/s", "ratio")?;
         for case @ Case { request_bytes, baseline_mib_per_s: baseline, store_mib_per_s: store, ratio, .. } in cases {
             writeln!(f, "{:<38}{:>8}{baseline:>16.1}{store:>14.1}{ratio:>8.2}", case.to_string(), request_bytes >> 10)?;
         }
-        writeln!(f)?;
-        aims.iter().try_for_each(|aim| writeln!(f, "{aim}"))
+        Ok(())
     }
 }

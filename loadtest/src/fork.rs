@@ -11,22 +11,27 @@ use std::{
 use anyhow::{Context, ensure};
 use clap::{Args, value_parser};
 use hotbed_protocol::{
-    api::{Fork, NewSnapshot, Sandbox},
+    api::{NewSnapshot, Sandbox},
     node::{Capture, MAX_CHILDREN},
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
     aim::Aim,
-    bench::{Bench, Conditions, DIRTY_FILE, LIFETIME_S},
+    bench::{Bench, Conditions, DIRTY_FILE},
+    outcome::{Findings, Plot},
     say,
+    site::Site,
     stats::{self, Summary},
 };
 
 const AIM_MS: f64 = 100.0;
 const AIM_GROWTH: f64 = 1.5;
+const AIM_OVER_BARE: f64 = 1.2;
+const BARE: &str = "bare VMM (baseline)";
+const MORE_RAM: u32 = 4;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub(crate) struct Options {
     /// How many MiB each source writes to its RAM first
     #[arg(long, value_name = "MIB", default_value_t = 16)]
@@ -80,12 +85,21 @@ struct Figures {
     sharing: Option<Sharing>,
 }
 
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+struct Bare {
+    stopped: Summary,
+    captured_mib: f64,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Report {
     #[serde(flatten)]
     conditions: Conditions,
     dirty_mib: u32,
     cases: Vec<Figures>,
+    /// The bare VMM's capture of a guest that has written as much.
+    #[serde(default)]
+    bare: Option<Bare>,
     aims: Vec<Aim>,
 }
 
@@ -94,7 +108,18 @@ pub(crate) async fn run(bench: &Bench, options: &Options) -> anyhow::Result<Repo
         .against
         .as_deref()
         .map(|path| read(path, bench, options).with_context(|| format!("cannot compare with {}", path.display())));
-    let smaller = smaller.transpose()?;
+    measure(bench, options, smaller.transpose()?.as_ref()).await
+}
+
+/// The plain cases on a node whose guests have more RAM, held against those on a node with the usual size.
+pub(crate) async fn with_more_ram(site: &Site, options: &Options) -> anyhow::Result<Report> {
+    let (options, mut nodes) = (Options { disk: 0, children: 1, ..options.clone() }, site.nodes()?);
+    let smaller = site.bench_on(&nodes, async |bench| run(bench, &options).await).await?;
+    nodes.variables.push(("HOTBED_GUEST_MEMORY_MIB", (MORE_RAM * smaller.conditions.guest.memory_mib).to_string()));
+    site.bench_on(&nodes, async |bench| measure(bench, &options, Some(&smaller)).await).await
+}
+
+async fn measure(bench: &Bench, options: &Options, smaller: Option<&Report>) -> anyhow::Result<Report> {
     let mut cases: Vec<(Case, Vec<Sample>)> = Vec::new();
     for (children, disk_mib) in [(0, 0), (1, 0), (options.children, 0), (0, options.disk), (1, options.disk)] {
         let case = Case { children, disk_mib };
@@ -102,17 +127,29 @@ pub(crate) async fn run(bench: &Bench, options: &Options) -> anyhow::Result<Repo
             cases.push((case, Vec::new()));
         }
     }
+    let mut bare = Vec::new();
     for round in 1..=options.rounds {
         say(format_args!("timing round {round} of {}", options.rounds));
+        bare.push(bench.runner.bare_capture(&bench.base, options.dirty).await?);
         for (case, samples) in &mut cases {
             samples.push(sample(bench, options.dirty, *case).await.with_context(|| format!("a {case} failed"))?);
             bench.kill_all().await?;
-            bench.delete_snapshot().await?;
+            bench.delete_snapshots().await?;
         }
     }
     let cases: Vec<_> = cases.iter().map(|(case, samples)| Figures::new(*case, samples)).collect();
-    let aims = aims(&cases, smaller.as_ref());
-    Ok(Report { conditions: bench.conditions.clone(), dirty_mib: options.dirty, cases, aims })
+    let stopped =
+        Summary::of(bare.iter().map(|it| Duration::from_micros(it.stopped_us))).context("there is no round")?;
+    let captured_mib = mib(bare.iter().map(|it| it.memory_bytes).max().unwrap_or(0));
+    let mut aims = aims(&cases, smaller);
+    if let Some(plain) =
+        cases.iter().find(|it| it.case == Case { children: 1, disk_mib: 0 }).filter(|_| smaller.is_none())
+    {
+        let pair = [plain.stopped.p50_ms, stopped.p50_ms];
+        aims.push(Aim::at_most(&format!("{}: p50 stop", plain.case), pair, "ms", AIM_OVER_BARE));
+    }
+    let bare = Some(Bare { stopped, captured_mib });
+    Ok(Report { conditions: bench.conditions.clone(), dirty_mib: options.dirty, cases, bare, aims })
 }
 
 fn read(path: &Path, bench: &Bench, options: &Options) -> anyhow::Result<Report> {
@@ -129,17 +166,10 @@ async fn sample(bench: &Bench, dirty_mib: u32, case: Case) -> anyhow::Result<Sam
         let new = NewSnapshot { name: Some(bench.name.clone()), ..NewSnapshot::default() };
         (bench.client.snapshot(&source.sandbox_id, &new).await?.cost, Vec::new())
     } else {
-        let fork = Fork { timeout: Some(LIFETIME_S), count: Some(case.children) };
-        let forked = bench.client.fork(&source.sandbox_id, &fork).await?;
+        let forked = bench.fork(&source, case.children).await?;
         (forked.cost, forked.made)
     };
     let answer = asked.elapsed();
-    let children = children.into_iter().map(|child| {
-        child.sandbox.with_context(|| {
-            format!("a child did not start: {}", child.error.map_or_else(String::new, |error| error.message))
-        })
-    });
-    let children = children.collect::<anyhow::Result<Vec<_>>>()?;
     let sharing = if children.len() > 1 { Some(sharing(bench, &source, &children).await?) } else { None };
     Ok(Sample { cost: cost.context("the node did not say how long it stopped the source")?, answer, sharing })
 }
@@ -152,7 +182,8 @@ async fn sharing(bench: &Bench, parent: &Sandbox, children: &[Sandbox]) -> anyho
         ensure!(bench.shell(child, &script).await? == expected, "a child's memory differs from its parent's");
     }
     let (mut pss, mut rss) = (0, 0);
-    for child in children {
+    // In a cluster, those that do not fit this node are elsewhere.
+    for child in children.iter().filter(|child| child.client_id == bench.node.as_str()) {
         let usage = bench.runner.usage(&child.sandbox_id).await?;
         (pss, rss) = (pss + usage.pss, rss + usage.rss);
     }
@@ -182,15 +213,20 @@ fn aims(cases: &[Figures], smaller: Option<&Report>) -> Vec<Aim> {
     for Figures { case, stopped, .. } in cases {
         let growth = |among: &[Figures], twin: Case, of: &str| {
             let twin = among.iter().find(|figures| figures.case == twin)?;
-            Some(Aim::at_most_times(&format!("{case}: p50 stop"), stopped.p50_ms / twin.stopped.p50_ms, AIM_GROWTH, of))
+            Some(Aim::at_most(
+                &format!("{case}, beside {of}: p50 stop"),
+                [stopped.p50_ms, twin.stopped.p50_ms],
+                "ms",
+                AIM_GROWTH,
+            ))
         };
         if case.disk_mib > 0 {
-            aims.extend(growth(cases, Case { disk_mib: 0, ..*case }, "that with none written"));
+            aims.extend(growth(cases, Case { disk_mib: 0, ..*case }, "none written"));
         } else if let Some(smaller) = smaller {
-            let of = format!("that with {} MiB of RAM", smaller.conditions.guest.memory_mib);
+            let of = format!("{} MiB of RAM", smaller.conditions.guest.memory_mib);
             aims.extend(growth(&smaller.cases, *case, &of));
         } else {
-            aims.push(Aim::under_ms(&format!("{case}: longest stop"), stopped.max_ms, AIM_MS));
+            aims.push(Aim::under(&format!("{case}: longest stop"), stopped.max_ms, AIM_MS, " ms"));
         }
     }
     aims
@@ -206,12 +242,31 @@ impl fmt::Display for Case {
     }
 }
 
+impl Findings for Report {
+    fn aims(&self) -> &[Aim] {
+        &self.aims
+    }
+
+    fn plots(&self) -> Vec<Plot> {
+        let rows =
+            |time: fn(&Figures) -> Summary| self.cases.iter().map(move |it| (it.case.to_string(), Some(time(it))));
+        let bare = (BARE.to_owned(), self.bare.map(|bare| bare.stopped));
+        vec![
+            Plot::new("Source stopped", rows(|it| it.stopped).chain([bare])),
+            Plot::new("Call answered", rows(|it| it.answer)),
+        ]
+    }
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}\nDirty: {} MiB written to RAM since the restore\n", self.conditions, self.dirty_mib)?;
         writeln!(f, "{}{:>14}", stats::heading("Source stopped"), "captured MiB")?;
         for Figures { case, stopped, captured_mib, .. } in &self.cases {
             writeln!(f, "{}{captured_mib:>14.1}", stats::row(&case.to_string(), Some(*stopped)))?;
+        }
+        if let Some(Bare { stopped, captured_mib }) = self.bare {
+            writeln!(f, "{}{captured_mib:>14.1}", stats::row(BARE, Some(stopped)))?;
         }
         writeln!(f, "\n{}", stats::heading("Call answered"))?;
         for Figures { case, answer, .. } in &self.cases {
@@ -222,8 +277,7 @@ impl fmt::Display for Report {
                 writeln!(f, "\n{} children: PSS {pss_mib:.0} MiB in all, of RSS {rss_mib:.0} MiB", case.children)?;
             }
         }
-        writeln!(f)?;
-        self.aims.iter().try_for_each(|aim| writeln!(f, "{aim}"))
+        Ok(())
     }
 }
 

@@ -2,7 +2,13 @@
 
 mod subject;
 
-use std::{cell::Cell, collections::BTreeSet, fmt, num::NonZero, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeSet,
+    fmt,
+    num::NonZero,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, ensure};
 use clap::Args;
@@ -10,19 +16,22 @@ use futures_util::future::join_all;
 use hotbed_protocol::{api::ChangeFunction, function::Start};
 use serde::Serialize;
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
 use self::subject::{Answer, Subject};
 use crate::{
     aim::Aim,
     bench::{Bench, Conditions},
+    outcome::{Findings, Plot},
+    pace,
     process::Scratch,
     say,
-    stats::{Summary, heading, row},
+    stats::{Summary, heading, row, table},
 };
 
-const CALLERS: usize = 4;
-/// How long each caller waits between its requests, so that the deploy has some CPU time too.
-const THINKING: Duration = Duration::from_millis(100);
+/// The requests a second around a deploy, which leave it some CPU time too, and the instances that may serve them.
+const RATE: f64 = 40.0;
+const INSTANCES: u32 = 4;
 /// How long the load goes on with no deploy, and after one.
 const CALM: Duration = Duration::from_secs(3);
 /// How many requests a running instance is timed for in each round.
@@ -46,8 +55,6 @@ pub(crate) struct Options {
     /// A folder of packages for the guest's Python [default: what scripts/fixture-functions makes]
     #[arg(long, value_name = "DIR")]
     site: Option<PathBuf>,
-    #[command(flatten)]
-    scratch: Scratch,
 }
 
 #[derive(Serialize)]
@@ -88,16 +95,16 @@ impl FromIterator<anyhow::Result<Answer>> for Load {
     }
 }
 
-pub(crate) async fn run(bench: &Bench, options: &Options) -> anyhow::Result<Report> {
+pub(crate) async fn run(bench: &Bench, options: &Options, scratch: &Scratch) -> anyhow::Result<Report> {
     let subject = Subject(bench);
-    let outcome = bench.unless_stopped(measure(&subject, options)).await;
+    let outcome = bench.unless_stopped(measure(&subject, options, scratch)).await;
     subject.delete().await?;
     outcome?
 }
 
-async fn measure(subject: &Subject<'_>, options: &Options) -> anyhow::Result<Report> {
+async fn measure(subject: &Subject<'_>, options: &Options, scratch: &Scratch) -> anyhow::Result<Report> {
     say(format_args!("Deploying a handler that imports {}...", options.imports));
-    subject.deploy(options).await?;
+    subject.deploy(options, scratch).await?;
     let mut boots = Vec::new();
     for _ in 0..options.baselines.get() {
         say(format_args!("Booting and initialising it..."));
@@ -117,24 +124,20 @@ async fn measure(subject: &Subject<'_>, options: &Options) -> anyhow::Result<Rep
     subject
         .change(ChangeFunction { pause_after: Some(NEVER_S), drop_after: Some(NEVER_S), ..Default::default() })
         .await?;
-    let burst = async || Load::from_iter(join_all((0..options.burst.get()).map(|_| subject.call())).await);
+    let burst =
+        async || Load::from_iter(join_all((0..options.burst.get()).map(|_| subject.call(Instant::now()))).await);
     let (burst_from_zero, burst_again) = (burst().await, burst().await);
 
     say(format_args!("Deploying under load..."));
     // A deploy starts as many instances as run, and the load needs fewer than the bursts did.
-    subject.change(ChangeFunction { max_instances: Some(CALLERS as u32), ..Default::default() }).await?;
+    subject.change(ChangeFunction { max_instances: Some(INSTANCES), ..Default::default() }).await?;
     let load_alone = load_during(subject, async { Ok(()) }).await?;
     let load_with_deploy = load_during(subject, async { subject.redeploy(100).await.map(drop) }).await?;
     ensure!(load_with_deploy.versions.len() == 2, "the load did not see both versions");
 
     let aims = vec![
-        Aim::at_least_times(
-            "First request from zero: speed",
-            boot_and_init.p50_ms / restore.p50_ms,
-            20.0,
-            "the baseline's",
-        ),
-        Aim::under_ms("What a pool hit adds", pool.p50_ms - running.p50_ms, 50.0),
+        Aim::faster("First request from zero: p50", [restore.p50_ms, boot_and_init.p50_ms], "ms", 20.0),
+        Aim::at_most_ms_more("A pool hit: p50", pool.p50_ms, running.p50_ms, 50.0),
         Aim::none("Failed in the burst from zero", burst_from_zero.failed),
         Aim::none("Failed during the deploy", load_with_deploy.failed),
     ];
@@ -160,7 +163,7 @@ async fn time_starts(subject: &Subject<'_>, start: Start, rounds: usize) -> anyh
     for _ in 0..rounds {
         subject.prepare(start).await?;
         for _ in 0..if start == Start::Running { REPEATS } else { 1 } {
-            let answer = subject.call().await?;
+            let answer = subject.call(Instant::now()).await?;
             ensure!(answer.start == start.name(), "a request found {:?}, and not {:?}", answer.start, start.name());
             times.push(answer.took);
         }
@@ -169,47 +172,55 @@ async fn time_starts(subject: &Subject<'_>, start: Start, rounds: usize) -> anyh
 }
 
 async fn load_during(subject: &Subject<'_>, work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<Load> {
-    let is_over = Cell::new(false);
-    let caller = async |_| {
-        let mut outcomes = Vec::new();
-        while !is_over.get() {
-            outcomes.push(subject.call().await);
-            sleep(THINKING).await;
-        }
-        outcomes
-    };
+    let over = CancellationToken::new();
     let work = async {
         let outcome = work.await;
         sleep(CALM).await;
-        is_over.set(true);
+        over.cancel();
         outcome
     };
-    let (outcomes, outcome) = tokio::join!(join_all((0..CALLERS).map(caller)), work);
-    outcome.map(|()| outcomes.into_iter().flatten().collect())
+    let (outcomes, outcome) =
+        tokio::join!(pace::open_loop(RATE, u32::MAX, &over, async |due| subject.call(due).await), work);
+    outcome.map(|()| outcomes.into_iter().collect())
 }
 
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}\n\n{}", self.conditions, heading(&format!("import {}", self.imports)))?;
-        for (name, times) in [
+impl Report {
+    fn starts(&self) -> Plot {
+        let rows = [
             ("boot and initialise (baseline)", self.boot_and_init),
             ("first request from zero", self.restore),
             ("pool hit", self.pool),
             ("paused instance", self.paused),
             ("running instance (baseline)", self.running),
-        ] {
-            writeln!(f, "{}", row(name, Some(times)))?;
-        }
-        writeln!(f, "\n{}{:>8}", heading("Many requests"), "failed")?;
-        for (name, load) in [
+        ];
+        Plot::new(format!("import {}", self.imports), rows.map(|(name, times)| (name, Some(times))))
+    }
+
+    fn loads(&self) -> [(&'static str, &Load); 4] {
+        [
             ("burst from zero", &self.burst_from_zero),
             ("the same again (baseline)", &self.burst_again),
             ("load during a deploy", &self.load_with_deploy),
             ("the same with none (baseline)", &self.load_alone),
-        ] {
-            writeln!(f, "{}{:>8}", row(name, load.answered), load.failed)?;
-        }
-        writeln!(f)?;
-        self.aims.iter().try_for_each(|aim| writeln!(f, "{aim}"))
+        ]
+    }
+}
+
+impl Findings for Report {
+    fn aims(&self) -> &[Aim] {
+        &self.aims
+    }
+
+    fn plots(&self) -> Vec<Plot> {
+        vec![self.starts(), Plot::new("Many requests", self.loads().map(|(name, load)| (name, load.answered)))]
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}", self.conditions)?;
+        table(f, &self.starts())?;
+        writeln!(f, "\n{}{:>8}", heading("Many requests"), "failed")?;
+        self.loads().iter().try_for_each(|(name, load)| writeln!(f, "{}{:>8}", row(name, load.answered), load.failed))
     }
 }

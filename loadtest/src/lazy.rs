@@ -3,9 +3,7 @@
 //! One node builds the template and is then deleted. Each start that is timed has a new node, which is given nothing
 //! but a copy of that one's catalog.
 
-mod link;
-mod node;
-mod seaweed;
+mod heirs;
 mod template;
 
 use std::{fmt, num::NonZero, path::PathBuf, time::Instant};
@@ -14,23 +12,24 @@ use anyhow::{Context, ensure};
 use clap::Args;
 use hotbed_protocol::{SnapshotId, api::NewSandbox};
 use serde::Serialize;
-use tokio_util::sync::CancellationToken;
 
-use self::{
-    link::{Link, Shape},
-    node::Nodes,
-    seaweed::Seaweed,
-};
+use self::heirs::Heirs;
 use crate::{
     aim::Aim,
-    bench::{INTERRUPTED, LIFETIME_S, shell},
+    bench::{LIFETIME_S, shell},
     host::Host,
-    process::{Scratch, fixture},
+    outcome::Findings,
+    process::fixture,
+    runner::Runner,
+    s3::{self, Link, S3, Shape},
     say,
+    site::Site,
     stats::median,
 };
 
 const COMMAND: &str = "python3 -c 'import numpy'";
+/// What a cache holds beside the files, so that the baseline has room for the whole template.
+const SPARE_CACHE_MIB: u64 = 8192;
 const MIB: f64 = (1 << 20) as f64;
 
 #[derive(Args)]
@@ -50,11 +49,8 @@ pub(crate) struct Options {
     /// An unpacked numpy wheel for the guest's Python [default: what scripts/fixture-numpy makes]
     #[arg(long, value_name = "DIR")]
     numpy: Option<PathBuf>,
-    /// SeaweedFS's binary [default: what scripts/fixture-seaweedfs installs]
-    #[arg(long, value_name = "FILE")]
-    weed: Option<PathBuf>,
     #[command(flatten)]
-    scratch: Scratch,
+    s3: s3::Options,
 }
 
 #[derive(Serialize)]
@@ -87,26 +83,20 @@ struct Start {
     fetched_mib: f64,
 }
 
-pub(crate) async fn run(options: &Options, stop: &CancellationToken) -> anyhow::Result<Report> {
-    // Every server stops when it is dropped, so this can be cut off anywhere.
-    stop.run_until_cancelled(measure(options)).await.context(INTERRUPTED)?
-}
-
-async fn measure(options: &Options) -> anyhow::Result<Report> {
-    let (folder, hotbed, files_mib) = (options.scratch.folder()?, options.scratch.hotbed()?, options.size.get());
-    let numpy = fixture(&options.numpy, "numpy", "site")?;
-    let seaweed = Seaweed::start(&fixture(&options.weed, "seaweedfs", "bin/weed")?, &folder.path().join("s3")).await?;
-    let link = Link::open(seaweed.address)?;
-    let nodes = Nodes::new(&hotbed, folder.path(), link.address, files_mib)?;
+pub(crate) async fn run(site: &Site, options: &Options) -> anyhow::Result<Report> {
+    let (mut nodes, files_mib, numpy) = (site.nodes()?, options.size.get(), fixture(&options.numpy, "numpy", "site")?);
+    let s3 = S3::start(&options.s3, &mut nodes).await?;
+    nodes.variables.push(("HOTBED_CACHE_SIZE_MIB", (2 * u64::from(files_mib) + SPARE_CACHE_MIB).to_string()));
 
     say(format_args!("Building a template with {files_mib} MiB of files..."));
-    let builder = nodes.start().await?;
-    template::build(&hotbed, &builder, folder.path(), &numpy, files_mib).await?;
-    let held = builder.runner.report().await?;
+    let builder = nodes.up(nodes.data_dir()?).await?;
+    template::build(&nodes.hotbed, &builder, nodes.folder.path(), &numpy, files_mib).await?;
+    let runner = Runner::find(builder.server.data_dir.path())?;
+    let held = runner.report().await?;
     let snapshot = held.snapshots.into_iter().find(|it| it.builtin.is_none()).context("the build left no snapshot")?.id;
-    let template_mib = builder.runner.repository_bytes(&snapshot).await? as f64 / MIB;
+    let template_mib = runner.repository_bytes(&snapshot).await? as f64 / MIB;
     ensure!(template_mib > files_mib.into(), "the template takes only {template_mib:.0} MiB, so its files compress");
-    nodes.inherit_from(builder)?;
+    let heirs = Heirs::of(&nodes, builder.server)?;
 
     let shaped = NonZero::new(options.mbit).map(|mbit| Shape { mbit, latency_ms: options.latency_ms });
     let mut links = Vec::new();
@@ -120,7 +110,7 @@ async fn measure(options: &Options) -> anyhow::Result<Report> {
                     name(shape),
                     if downloads { "after a download" } else { "lazily" }
                 ));
-                let start = start(&nodes, &link, shape, downloads.then_some(&snapshot), files_mib).await?;
+                let start = start(&heirs, &s3.link, shape, downloads.then_some(&snapshot), files_mib).await?;
                 starts[usize::from(downloads)].push(start);
             }
         }
@@ -128,10 +118,10 @@ async fn measure(options: &Options) -> anyhow::Result<Report> {
         links.push(Compared { shape, lazy, baseline });
     }
     let aims = links.iter().flat_map(|Compared { shape, lazy, baseline }| {
-        let (name, gain) = (name(*shape), baseline.imported_s / lazy.imported_s);
+        let (name, fetched) = (name(*shape), [lazy.fetched_mib, baseline.fetched_mib]);
         [
-            Aim::under_percent(&format!("{name}: fetched"), 100.0 * lazy.fetched_mib / baseline.fetched_mib, 10.0),
-            Aim::at_least_times(&format!("{name}: speed"), gain, 5.0, "the baseline's"),
+            Aim::under(&format!("{name}: fetched"), 100.0 * fetched[0] / fetched[1], 10.0, "%").beside(fetched, "MiB"),
+            Aim::faster(&format!("{name}: imported"), [lazy.imported_s, baseline.imported_s], "s", 5.0),
         ]
     });
     let (aims, rounds) = (aims.collect(), options.rounds.get());
@@ -148,19 +138,19 @@ async fn measure(options: &Options) -> anyhow::Result<Report> {
 }
 
 async fn start(
-    nodes: &Nodes,
+    heirs: &Heirs<'_>,
     link: &Link,
     shape: Option<Shape>,
     download: Option<&SnapshotId>,
     files_mib: u32,
 ) -> anyhow::Result<Start> {
-    let (before, node) = (link.received(), nodes.start().await?);
+    let (before, node) = (link.received(), heirs.start().await?);
     link.until_quiet().await?;
     link.set(shape);
 
     let begun = Instant::now();
     if let Some(snapshot) = download {
-        node.runner.fetch(snapshot).await?;
+        Runner::find(node.server.data_dir.path())?.fetch(snapshot).await?;
     }
     let new = NewSandbox { template_id: template::NAME.into(), timeout: Some(LIFETIME_S), ..NewSandbox::default() };
     let sandbox = node.client.create(&new).await.context("a create failed")?.sandbox;
@@ -191,9 +181,15 @@ fn name(shape: Option<Shape>) -> String {
     shape.map_or("Loopback".into(), |Shape { mbit, latency_ms }| format!("{mbit} Mbit/s, {latency_ms} ms"))
 }
 
+impl Findings for Report {
+    fn aims(&self) -> &[Aim] {
+        &self.aims
+    }
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { vmm, emulated, host, files_mib, template_mib, rounds, links, aims } = self;
+        let Self { vmm, emulated, host, files_mib, template_mib, rounds, links, .. } = self;
         writeln!(f, "VMM:      {vmm}, {}", if *emulated { "emulated" } else { "not emulated" })?;
         writeln!(f, "Host:     {}, {} cores", host.cpu_model, host.cores)?;
         writeln!(
@@ -207,7 +203,6 @@ impl fmt::Display for Report {
                 writeln!(f, "  {name:<36}{created_s:>12.2}{imported_s:>12.2}{fetched_mib:>14.1}")?;
             }
         }
-        writeln!(f)?;
-        aims.iter().try_for_each(|aim| writeln!(f, "{aim}"))
+        Ok(())
     }
 }

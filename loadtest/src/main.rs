@@ -1,25 +1,36 @@
-//! Benchmarks of a running node, each beside a baseline that is taken in the same run.
+//! Benchmarks of a node or a cluster, each beside a baseline that is taken in the same run.
 
 mod aim;
 mod bench;
+mod benchmark;
+mod command;
 mod create;
 mod density;
 mod disk;
 mod fork;
 mod functions;
+mod growth;
 mod host;
+mod html;
 mod lazy;
+mod node;
 mod noise;
+mod outcome;
+mod pace;
 mod pause;
+mod peers;
 mod pools;
 mod process;
 mod proxy;
+mod rl;
 mod runner;
+mod s3;
 mod scale;
+mod site;
 mod stats;
+mod suite;
 
 use std::{
-    fmt::Display,
     fs,
     io::{self, Write},
     path::PathBuf,
@@ -28,13 +39,12 @@ use std::{
 
 use anyhow::Context;
 use clap::{Parser, Subcommand};
-use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::bench::Bench;
+use crate::{benchmark::Benchmark, site::Site};
 
-/// Benchmarks the node that E2B_API_URL, E2B_SANDBOX_URL and E2B_API_KEY name.
+/// Benchmarks the node or the cluster that E2B_API_URL, E2B_SANDBOX_URL and E2B_API_KEY name.
 #[derive(Parser)]
 #[command(version, args_override_self = true)]
 struct Cli {
@@ -44,35 +54,18 @@ struct Cli {
     /// Also write the JSON to this file
     #[arg(long, global = true, value_name = "FILE")]
     save: Option<PathBuf>,
-    /// The data directory of the node, through which its runner is found
-    #[arg(long, global = true, value_name = "DIR", default_value = "/var/lib/hotbed")]
-    data_dir: PathBuf,
+    #[command(flatten)]
+    site: Site,
     #[command(subcommand)]
-    benchmark: Benchmark,
+    job: Job,
 }
 
 #[derive(Subcommand)]
-enum Benchmark {
-    /// Time create, and create through to the first output, beside the bare VMM's restore
-    Create(create::Options),
-    /// Measure the host memory of idle sandboxes beside the bare VMM's, and of guests that have worked
-    Density(density::Options),
-    /// Time pause, its way to the disk, and resume, beside the bare VMM's restore
-    Pause(pause::Options),
-    /// Time how long a fork or a snapshot stops its source, and sum the children's memory
-    Fork(fork::Options),
-    /// Measure the edge's throughput and latency beside nginx's, on the same upstream
-    Proxy(proxy::Options),
-    /// Measure the store's throughput beside qemu-storage-daemon's. It needs no node
-    Disk(disk::Options),
-    /// Time an empty node's start of a large template from S3, beside a download first. It starts its own nodes
-    Lazy(lazy::Options),
-    /// Time a function's first request beside booting and initialising it, then a burst and a deploy under load
-    Functions(functions::Options),
-    /// Simulate the sizing of a pool on steady, bursty and daily demand, beside fixed pools. It needs no node
-    Pools(pools::Options),
-    /// Time placement by a real pool manager and PostgreSQL, on simulated runners. It needs no node
-    Scale(scale::Options),
+enum Job {
+    /// Run every benchmark, and write a report as JSON and as HTML
+    All(suite::Options),
+    #[command(flatten)]
+    One(Benchmark),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -87,37 +80,23 @@ async fn main() -> ExitCode {
 }
 
 impl Cli {
-    async fn run(&self) -> anyhow::Result<()> {
-        match &self.benchmark {
-            Benchmark::Create(options) => self.report(async |bench| create::run(bench, options).await).await,
-            Benchmark::Density(options) => {
-                self.report(async |bench| density::run(bench, options, &self.data_dir).await).await
+    async fn run(mut self) -> anyhow::Result<()> {
+        self.site.stop = stop_on_signal()?;
+        match &self.job {
+            Job::All(options) => {
+                let suite = suite::run(&self.site, options).await?;
+                self.print(&suite.json(), &suite.to_string())?;
+                suite.check()
             }
-            Benchmark::Pause(options) => self.report(async |bench| pause::run(bench, options).await).await,
-            Benchmark::Fork(options) => self.report(async |bench| fork::run(bench, options).await).await,
-            Benchmark::Proxy(options) => {
-                self.report(async |bench| proxy::run(bench, options, &self.data_dir).await).await
+            Job::One(benchmark) => {
+                let outcome = benchmark.run(&self.site).await?;
+                self.print(&outcome.json, &outcome.table)
             }
-            Benchmark::Disk(options) => {
-                let (options, stop) = (options.clone(), stop_on_signal()?);
-                self.print(&tokio::task::spawn_blocking(move || disk::run(&options, &stop)).await??)
-            }
-            Benchmark::Lazy(options) => self.print(&lazy::run(options, &stop_on_signal()?).await?),
-            Benchmark::Functions(options) => self.report(async |bench| functions::run(bench, options).await).await,
-            Benchmark::Scale(options) => self.print(&scale::run(options, &stop_on_signal()?).await?),
-            Benchmark::Pools(options) => self.print(&pools::run(options)),
         }
     }
 
-    async fn report<T: Serialize + Display>(
-        &self,
-        benchmark: impl AsyncFnOnce(&Bench) -> anyhow::Result<T>,
-    ) -> anyhow::Result<()> {
-        self.print(&Bench::run(&self.data_dir, stop_on_signal()?, benchmark).await?)
-    }
-
-    fn print(&self, report: &(impl Serialize + Display)) -> anyhow::Result<()> {
-        let (json, table) = (serde_json::to_string_pretty(report)?, report.to_string());
+    fn print(&self, json: &serde_json::Value, table: &str) -> anyhow::Result<()> {
+        let json = serde_json::to_string_pretty(json)?;
         writeln!(io::stdout(), "{}", if self.json { &json } else { table.trim_end() })?;
         let Some(path) = &self.save else { return Ok(()) };
         fs::write(path, json).with_context(|| format!("cannot write {}", path.display()))

@@ -17,6 +17,7 @@ use serde::Serialize;
 use crate::{
     aim::Aim,
     bench::{Bench, Conditions, DIRTY_FILE, LIFETIME_S},
+    outcome::{Findings, Plot},
     say,
     stats::{self, Summary},
 };
@@ -78,7 +79,7 @@ pub(crate) async fn run(bench: &Bench, options: &Options) -> anyhow::Result<Repo
             round(bench, dirty_mib, linger, &mut samples).await?;
             samples.baseline.push(Duration::from_micros(bench.runner.baseline(&flat).await?.restore_us));
         }
-        bench.delete_snapshot().await?;
+        bench.delete_snapshots().await?;
         let of = |times| Summary::of(times).expect("there is at least one round");
         sizes.push(Figures {
             dirty_mib,
@@ -170,19 +171,22 @@ async fn resume(bench: &Bench, sandbox: &Sandbox, dirty_mib: u32) -> anyhow::Res
 impl Figures {
     fn aims(&self) -> [Aim; 3] {
         let name = |what| format!("{} MiB dirty: {what}", self.dirty_mib);
-        let from_disk = self.resume_from_disk.p50_ms / self.baseline.p50_ms;
+        let from_disk = [self.resume_from_disk.p50_ms, self.baseline.p50_ms];
         [
-            Aim::under_ms(&name("slowest pause"), self.pause.max_ms, 100.0),
-            Aim::under_ms(&name("slowest resume while lingering"), self.resume_lingering.max_ms, 50.0),
-            Aim::at_most_times(&name("p50 resume from disk"), from_disk, 1.25, "the baseline's"),
+            Aim::under(&name("slowest pause"), self.pause.max_ms, 100.0, " ms"),
+            Aim::under(&name("slowest resume while lingering"), self.resume_lingering.max_ms, 50.0, " ms"),
+            Aim::at_most(&name("p50 resume from disk"), from_disk, "ms", 1.1),
         ]
     }
 }
 
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}\nA pause lingers for {} ms.\n", self.conditions, self.linger_ms)?;
-        for size in &self.sizes {
+impl Findings for Report {
+    fn aims(&self) -> &[Aim] {
+        &self.aims
+    }
+
+    fn plots(&self) -> Vec<Plot> {
+        let plot = |size: &Figures| {
             let rows = [
                 ("pause answers", Some(size.pause)),
                 ("until local", Some(size.to_local)),
@@ -192,10 +196,15 @@ impl fmt::Display for Report {
                 ("resume from disk", Some(size.resume_from_disk)),
                 ("bare VMM (baseline)", Some(size.baseline)),
             ];
-            writeln!(f, "{}", stats::heading(&format!("{} MiB dirty", size.dirty_mib)))?;
-            rows.into_iter().try_for_each(|(name, times)| writeln!(f, "{}", stats::row(name, times)))?;
-            writeln!(f)?;
-        }
-        self.aims.iter().try_for_each(|aim| writeln!(f, "{aim}"))
+            Plot::new(format!("{} MiB dirty", size.dirty_mib), rows)
+        };
+        self.sizes.iter().map(plot).collect()
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}\nA pause lingers for {} ms.", self.conditions, self.linger_ms)?;
+        self.plots().iter().try_for_each(|plot| stats::table(f, plot))
     }
 }

@@ -13,7 +13,7 @@ use self::{
     arrivals::Pattern,
     node::{Node, Outcome, Sizing},
 };
-use crate::aim::Aim;
+use crate::{aim::Aim, outcome::Findings};
 
 /// The share of starts, in percent, that a pool should serve.
 const AIM: f64 = 99.0;
@@ -64,20 +64,21 @@ pub(crate) fn run(&Options { refill_ms, lanes, vm_mib, seed }: &Options) -> Repo
         let sizes = Vec::from_iter(0..=MAX_DEMAND);
         let best_fixed = sizes.get(sizes.partition_point(|&size| fixed(size).hit_percent < AIM)).copied().map(fixed);
         if let Pattern::Steady(_) = pattern {
-            aims.push(Aim::at_least_percent(&format!("{name}: hits"), following.hit_percent, AIM));
-            aims.extend(best_fixed.map(|best| {
-                Aim::at_most_times(
-                    &format!("{name}: size"),
-                    following.mean_size / best.mean_size,
-                    2.0,
-                    "the best fixed one",
-                )
-            }));
+            let hits = following.hit_percent;
+            aims.push(Aim::new(format!("{name}: hits, at least {AIM}%"), hits, AIM, hits >= AIM));
+            let sizes = best_fixed.map(|best| [following.mean_size, best.mean_size]);
+            aims.extend(sizes.map(|sizes| Aim::at_most(&format!("{name}: size"), sizes, "VMs", 2.0)));
         }
         let same_size = fixed(following.mean_size.round() as u32);
         demands.push(Compared { name, starts: starts.len(), following, best_fixed, same_size });
     }
     Report { node, demands, aims }
+}
+
+impl Findings for Report {
+    fn aims(&self) -> &[Aim] {
+        &self.aims
+    }
 }
 
 impl fmt::Display for Report {
@@ -107,7 +108,6 @@ impl fmt::Display for Report {
                 }?;
             }
         }
-        writeln!(f)?;
-        self.aims.iter().try_for_each(|aim| writeln!(f, "{aim}"))
+        Ok(())
     }
 }

@@ -22,11 +22,11 @@ const POLL: Duration = Duration::from_millis(10);
 
 #[derive(Args, Clone)]
 pub(crate) struct Scratch {
-    /// Where to make the folder that holds the run's files
-    #[arg(long, value_name = "DIR", env = "TMPDIR", default_value = "/var/tmp")]
+    /// Where to make the folder for the files and the servers of a benchmark's own
+    #[arg(long, global = true, value_name = "DIR", env = "TMPDIR", default_value = "/var/tmp")]
     scratch: PathBuf,
     /// The hotbed binary [default: the one beside this program]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, global = true, value_name = "FILE")]
     hotbed: Option<PathBuf>,
 }
 

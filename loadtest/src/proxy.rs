@@ -25,8 +25,12 @@ use self::{
 use crate::{
     aim::Aim,
     bench::{Bench, Conditions},
-    say,
+    outcome::{Findings, Plot},
+    pace, say,
+    stats::{self, Summary},
 };
+
+const AIM: f64 = 1.1;
 
 #[derive(Args)]
 pub(crate) struct Options {
@@ -39,6 +43,9 @@ pub(crate) struct Options {
     /// Which loads to run
     #[arg(long, value_delimiter = ',', default_value = "small,serial,fresh,large,routed")]
     loads: Vec<Load>,
+    /// Requests a second for the latencies on schedule, from 0.01 to 10000
+    #[arg(long, default_value_t = 2000.0, value_parser = pace::rate)]
+    rate: f64,
     /// The nginx binary [default: nginx/nginx in this program's target folder, else nginx in PATH]
     #[arg(long, value_name = "FILE")]
     nginx: Option<PathBuf>,
@@ -55,7 +62,7 @@ enum Load {
     Fresh,
     /// 1 MiB on 8 kept connections
     Large,
-    /// As small, but by E2B's headers, which take the edge's longer way
+    /// As small, but by E2B's headers
     Routed,
 }
 
@@ -84,7 +91,16 @@ pub(crate) struct Report {
     seconds: u32,
     rounds: u32,
     loads: Vec<Compared>,
+    paced: Paced,
     aims: Vec<Aim>,
+}
+
+/// Small requests on schedule. wrk sends none while it waits, so its latencies leave queueing out.
+#[derive(Serialize)]
+struct Paced {
+    rate_per_s: f64,
+    nginx: Summary,
+    edge: Summary,
 }
 
 #[derive(Serialize)]
@@ -98,29 +114,30 @@ struct Compared {
     edge: Figures,
 }
 
-pub(crate) async fn run(bench: &Bench, options: &Options, data_dir: &std::path::Path) -> anyhow::Result<Report> {
+pub(crate) async fn run(bench: &Bench, options: &Options) -> anyhow::Result<Report> {
+    let data_dir = &bench.data_dir;
     let endpoint = std::fs::read_to_string(data_dir.join("endpoint")).context("cannot read the node's endpoint")?;
     let edge: SocketAddr = (endpoint.trim().strip_prefix("http://").and_then(|address| address.parse().ok()))
         .context("this benchmark needs a node that serves plain HTTP")?;
     let node = stage::node_pid(data_dir).await?;
     let sandbox = bench.create().await?.sandbox.sandbox_id;
-    let stage = Stage::set(data_dir, &sandbox, &bench.name, Cores::share_out(node)?).await?;
+    let stage = Stage::set(bench.namespace_of(&sandbox)?, &bench.name, Cores::share_out(node)?).await?;
     let threads = stage.cores.edge_threads();
 
     let program = options.nginx.clone().unwrap_or_else(nginx::default_program);
     let nginx_version = nginx::version(&program).await?;
-    let sizes: Vec<_> = options.loads.iter().map(|load| load.reply_bytes()).collect();
+    let sizes: Vec<_> = options.loads.iter().chain([&Load::Small]).map(|load| load.reply_bytes()).collect();
     let upstream = Nginx::upstream(&stage, &program, &sizes).await?;
     let (nginx, nginx_address) = Nginx::proxy(&stage, &program, threads).await?;
     let host = format!("{UPSTREAM_PORT}-{sandbox}.localhost");
     let targets =
         [(SocketAddr::from((GUEST_ADDR, UPSTREAM_PORT)), upstream.pid()), (nginx_address, nginx.pid()), (edge, node)];
 
-    let mut loads = Vec::new();
+    let (mut loads, http) = (Vec::new(), reqwest::Client::builder().no_proxy().build()?);
     for &load in &options.loads {
         say(format_args!("Running {load:?}..."));
         for (address, _) in &targets[1..] {
-            check_reply(*address, &host, load.reply_bytes()).await?;
+            check_reply(&http, *address, &host, load.reply_bytes()).await?;
         }
         let mut runs = [const { Vec::new() }; 3];
         for round in 0..options.rounds.get() {
@@ -144,26 +161,50 @@ pub(crate) async fn run(bench: &Bench, options: &Options, data_dir: &std::path::
             edge,
         });
     }
+    let count = (options.rate * f64::from(options.seconds.get())).ceil() as u32;
+    let paced = async |address| {
+        let get = async || check_reply(&http, address, &host, Load::Small.reply_bytes()).await;
+        pace::time(options.rate, count, &bench.stop, get).await
+    };
+    let paced = Paced { rate_per_s: options.rate, nginx: paced(nginx_address).await?, edge: paced(edge).await? };
+
     let aims = loads.iter().flat_map(|Compared { load, nginx, edge, .. }| {
-        let rate = edge.requests_per_s / nginx.requests_per_s;
-        let name = format!("{load:?}: throughput, at least 1 times nginx's");
         [
-            Aim { name, measured: rate, bound: 1.0, met: rate >= 1.0 },
-            Aim::at_most_times(&format!("{load:?}: p99"), edge.p99_ms / nginx.p99_ms, 1.0, "nginx's"),
+            Aim::at_least(
+                &format!("{load:?}: throughput"),
+                [edge.requests_per_s, nginx.requests_per_s],
+                "a second",
+                AIM,
+            ),
+            Aim::at_most(&format!("{load:?}: p99"), [edge.p99_ms, nginx.p99_ms], "ms", 1.0),
         ]
     });
     let (conditions, seconds, rounds) = (bench.conditions.clone(), options.seconds.get(), options.rounds.get());
     let proxy_cores = stage.cores.proxy.split(',').count();
-    Ok(Report { conditions, nginx_version, threads, proxy_cores, seconds, rounds, aims: aims.collect(), loads })
+    Ok(Report { conditions, nginx_version, threads, proxy_cores, seconds, rounds, aims: aims.collect(), loads, paced })
 }
 
 /// wrk does not look at bodies.
-async fn check_reply(address: SocketAddr, host: &str, len: usize) -> anyhow::Result<()> {
-    let request = reqwest::Client::builder().no_proxy().build()?.get(format!("http://{address}/{len}"));
+async fn check_reply(http: &reqwest::Client, address: SocketAddr, host: &str, len: usize) -> anyhow::Result<()> {
+    let request = http.get(format!("http://{address}/{len}"));
     let body = request.header("host", host).send().await?.bytes().await?;
     let start = String::from_utf8_lossy(&body[..body.len().min(200)]).into_owned();
     ensure!(body == nginx::content(len), "{address} does not pass on the upstream's reply: {start:?}");
     Ok(())
+}
+
+impl Findings for Report {
+    fn aims(&self) -> &[Aim] {
+        &self.aims
+    }
+
+    fn plots(&self) -> Vec<Plot> {
+        let Paced { rate_per_s, nginx, edge } = self.paced;
+        vec![Plot::new(
+            format!("Small: {rate_per_s} a second"),
+            [("nginx (baseline)", Some(nginx)), ("edge", Some(edge))],
+        )]
+    }
 }
 
 impl fmt::Display for Report {
@@ -183,7 +224,6 @@ impl fmt::Display for Report {
                 writeln!(f, "  {name:<36}{requests_per_s:>12.0}{p50_ms:>10.3}{p99_ms:>10.3}{cpu:>16.1}")?;
             }
         }
-        writeln!(f)?;
-        self.aims.iter().try_for_each(|aim| writeln!(f, "{aim}"))
+        self.plots().iter().try_for_each(|plot| stats::table(f, plot))
     }
 }

@@ -5,7 +5,7 @@ use std::{fs, net::SocketAddr, path::Path, time::Duration};
 use anyhow::{Context, bail};
 use hotbed_protocol::{
     SandboxId, Secret, SnapshotId,
-    node::{BareVms, Baseline, NodeMemory, Report, Usage},
+    node::{BareCapture, BareVms, Baseline, Capture, NodeMemory, Report, Usage},
 };
 use reqwest::{Method, RequestBuilder, Response};
 use serde::de::DeserializeOwned;
@@ -21,7 +21,7 @@ pub(crate) struct Runner {
 }
 
 impl Runner {
-    /// The runner that `hotbed up` started on this data directory.
+    /// The runner of this data directory.
     pub(crate) fn find(data_dir: &Path) -> anyhow::Result<Self> {
         let read = |name: &str, advice: &str| {
             let path = data_dir.join(name);
@@ -29,15 +29,19 @@ impl Runner {
                 fs::read_to_string(&path).with_context(|| format!("cannot read {} ({advice})", path.display()))?;
             anyhow::Ok(text.trim().to_owned())
         };
-        let address = read("runner-address", "run as root, with the --data-dir of `hotbed up`")?;
+        let address = read("runner-address", "run as root, on a runner's host, with its --data-dir")?;
         let token = match std::env::var("HOTBED_CLUSTER_TOKEN") {
             Ok(token) if !token.trim().is_empty() => token.trim().to_owned(),
             _ => read("cluster-token", "run as root; if the settings hold the token, set HOTBED_CLUSTER_TOKEN")?,
         };
+        Self::at(&address, &token)
+    }
+
+    pub(crate) fn at(address: &str, token: &str) -> anyhow::Result<Self> {
         Ok(Self {
             http: reqwest::Client::builder().no_proxy().timeout(CALL_TIMEOUT).build()?,
-            address: address.parse().with_context(|| format!("runner-address holds {address:?}"))?,
-            token: token.into(),
+            address: address.parse().with_context(|| format!("a runner's address is {address:?}"))?,
+            token: token.to_owned().into(),
         })
     }
 
@@ -47,6 +51,11 @@ impl Runner {
 
     pub(crate) async fn baseline(&self, snapshot: &SnapshotId) -> anyhow::Result<Baseline> {
         self.call(Method::POST, &format!("/v1/baselines/{snapshot}")).await
+    }
+
+    pub(crate) async fn bare_capture(&self, snapshot: &SnapshotId, dirty_mib: u32) -> anyhow::Result<Capture> {
+        let ask = |request: RequestBuilder| request.json(&BareCapture { dirty_mib });
+        Ok(self.send(Method::POST, &format!("/v1/baselines/{snapshot}/capture"), ask).await?.json().await?)
     }
 
     pub(crate) async fn usage(&self, sandbox: &SandboxId) -> anyhow::Result<Usage> {

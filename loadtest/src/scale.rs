@@ -25,7 +25,6 @@ use hotbed_protocol::{
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 use tokio::task::JoinSet;
-use tokio_util::sync::CancellationToken;
 
 use self::{
     meter::{Meter, Spent},
@@ -33,14 +32,17 @@ use self::{
 };
 use crate::{
     aim::Aim,
-    process::{PATIENCE, Process, Scratch, command},
+    outcome::{Findings, Plot},
+    pace,
+    process::{PATIENCE, Process, command},
     say,
-    stats::Summary,
+    site::Site,
+    stats::{self, Summary},
 };
 
 const TOKEN: &str = "simulated";
 const LIFETIME_S: u32 = 86_400;
-const FLAT: f64 = 1.5;
+const FLAT: f64 = 1.2;
 
 #[derive(Args)]
 pub(crate) struct Options {
@@ -62,8 +64,6 @@ pub(crate) struct Options {
     /// A program that prints the URL of an empty database, and serves it until its input ends
     #[arg(long, value_name = "FILE", default_value = "scripts/postgres")]
     postgres: PathBuf,
-    #[command(flatten)]
-    scratch: Scratch,
 }
 
 #[derive(Serialize)]
@@ -79,6 +79,8 @@ struct Row {
     sandboxes: u32,
     placements_per_s: f64,
     times: Summary,
+    /// Further creates on schedule, at half of that rate. Only a cluster's last row has them.
+    paced: Option<Summary>,
     /// The pool manager's, less what as many reports take as came in the same time.
     cpu_us_per_placement: f64,
     postgres_us_per_placement: f64,
@@ -89,7 +91,7 @@ struct Row {
     rss_mib: u64,
 }
 
-pub(crate) async fn run(options: &Options, stop: &CancellationToken) -> anyhow::Result<Report> {
+pub(crate) async fn run(options: &Options, site: &Site) -> anyhow::Result<Report> {
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
     let mut rows = Vec::new();
@@ -103,16 +105,16 @@ pub(crate) async fn run(options: &Options, stop: &CancellationToken) -> anyhow::
             Some((lines.next()?, lines.next()?.parse().ok()?))
         };
         let database = greet().context("PostgreSQL did not start");
-        let measure = async { measure(options, nodes.get(), database?).await };
-        let measured = stop.run_until_cancelled(measure).await;
+        let measure = async { measure(options, site, nodes.get(), database?).await };
+        let measured = site.unless_stopped(measure).await;
         postgres.wait()?;
-        rows.extend(measured.context("stopped")??);
+        rows.extend(measured?);
     }
     let stays_flat = |whose: &str, cost: fn(&Row) -> f64| {
         // A cost that is lost in that of the reports shows nothing.
         let [first, last] = [rows.first(), rows.last()].map(|row| row.map(cost).filter(|cost| *cost > 0.0));
-        let growth = first.zip(last).map_or(f64::MAX, |(first, last)| last / first);
-        Aim::at_most_times(&format!("{whose} CPU for a placement in the last row"), growth, FLAT, "that in the first")
+        let pair = last.zip(first).map_or([f64::INFINITY, 1.0], Into::into);
+        Aim::at_most(&format!("{whose} CPU for a placement in the last row, beside the first"), pair, "µs", FLAT)
     };
     let aims = vec![
         stays_flat("the pool manager's", |row| row.cpu_us_per_placement),
@@ -121,9 +123,14 @@ pub(crate) async fn run(options: &Options, stop: &CancellationToken) -> anyhow::
     Ok(Report { rows, aims })
 }
 
-async fn measure(options: &Options, nodes: u32, (url, postgres): (String, u32)) -> anyhow::Result<Vec<Row>> {
-    let (folder, address) = (options.scratch.folder()?, TcpListener::bind("127.0.0.1:0")?.local_addr()?);
-    let mut serve = command(options.scratch.hotbed()?);
+async fn measure(
+    options: &Options,
+    site: &Site,
+    nodes: u32,
+    (url, postgres): (String, u32),
+) -> anyhow::Result<Vec<Row>> {
+    let (folder, address) = (site.scratch.folder()?, TcpListener::bind("127.0.0.1:0")?.local_addr()?);
+    let mut serve = command(site.scratch.hotbed()?);
     serve.args(["pool-manager", "--listen", &address.to_string(), "--data-dir"]).arg(folder.path());
     serve.envs([("HOTBED_POOL_MANAGER_DATABASE_URL", &*url), ("HOTBED_CLUSTER_TOKEN", TOKEN), ("HOTBED_LOG", "warn")]);
     let mut manager = Process::spawn("the pool manager", &mut serve)?;
@@ -158,12 +165,17 @@ async fn measure(options: &Options, nodes: u32, (url, postgres): (String, u32)) 
             sandboxes: held(),
             placements_per_s: f64::from(timed) / busy.wall_s,
             times: Summary::of(times).context("nothing was timed")?,
+            paced: None,
             cpu_us_per_placement,
             postgres_us_per_placement,
             reports_per_s: reports / rest_s,
             cpu_for_reports: at_rest(&|it| it.cpu_s[0]) / rest_s,
             rss_mib: meter.rss_mib()?,
         });
+    }
+    if let Some(last) = rows.last_mut() {
+        let create = async || Ok(client.create(&new_sandbox()).await.map(drop)?);
+        last.paced = Some(pace::time(last.placements_per_s / 2.0, timed.div_ceil(2), &site.stop, create).await?);
     }
     Ok(rows)
 }
@@ -184,9 +196,12 @@ async fn start_runners(
     Ok((tasks, runners))
 }
 
+fn new_sandbox() -> NewSandbox {
+    NewSandbox { template_id: BASE_TEMPLATE.into(), timeout: Some(LIFETIME_S), ..Default::default() }
+}
+
 async fn create(client: &Client, options: &Options, count: u32) -> anyhow::Result<Vec<Duration>> {
-    let new = NewSandbox { template_id: BASE_TEMPLATE.into(), timeout: Some(LIFETIME_S), ..Default::default() };
-    let left = Cell::new(count);
+    let (new, left) = (new_sandbox(), Cell::new(count));
     let work = async |_| {
         let mut times = Vec::new();
         while left.replace(left.get().saturating_sub(1)) > 0 {
@@ -197,6 +212,17 @@ async fn create(client: &Client, options: &Options, count: u32) -> anyhow::Resul
         anyhow::Ok(times)
     };
     Ok(try_join_all((0..options.clients.get()).map(work)).await?.concat())
+}
+
+impl Findings for Report {
+    fn aims(&self) -> &[Aim] {
+        &self.aims
+    }
+
+    fn plots(&self) -> Vec<Plot> {
+        let rows = self.rows.iter().map(|row| (format!("{} simulated nodes", row.nodes), row.paced));
+        vec![Plot::new("Creates at half of the highest rate", rows)]
+    }
 }
 
 impl fmt::Display for Report {
@@ -210,6 +236,6 @@ impl fmt::Display for Report {
             write!(f, "{:>13.0}{:>15.0}", row.cpu_us_per_placement, row.postgres_us_per_placement)?;
             writeln!(f, "{:>11.0}{:>19.2}{:>9}", row.reports_per_s, row.cpu_for_reports, row.rss_mib)?;
         }
-        self.aims.iter().try_for_each(|aim| write!(f, "\n{aim}"))
+        self.plots().iter().try_for_each(|plot| stats::table(f, plot))
     }
 }

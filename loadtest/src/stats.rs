@@ -1,8 +1,13 @@
 //! Percentiles of measured times.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
+
+use crate::outcome::Plot;
+
+/// Those that are kept for plots.
+pub(crate) const PERCENTILES: [usize; 15] = [0, 5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 98, 99, 100];
 
 /// Exact percentiles, by nearest rank: each is one of the samples, and below 100 samples p99 is the largest.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -11,6 +16,9 @@ pub(crate) struct Summary {
     pub(crate) p50_ms: f64,
     pub(crate) p99_ms: f64,
     pub(crate) max_ms: f64,
+    /// At each of [`PERCENTILES`].
+    #[serde(default)]
+    pub(crate) percentiles_ms: [f64; PERCENTILES.len()],
 }
 
 impl Summary {
@@ -18,10 +26,9 @@ impl Summary {
     pub(crate) fn of(samples: impl IntoIterator<Item = Duration>) -> Option<Self> {
         let mut samples: Vec<_> = samples.into_iter().collect();
         samples.sort_unstable();
-        let count = samples.len();
-        let at =
-            |percent: usize| Some(samples[(count * percent).div_ceil(100).checked_sub(1)?].as_micros() as f64 / 1e3);
-        Some(Self { count, p50_ms: at(50)?, p99_ms: at(99)?, max_ms: at(100)? })
+        let count = Some(samples.len()).filter(|&count| count > 0)?;
+        let at = |percent: usize| samples[(count * percent).div_ceil(100).saturating_sub(1)].as_micros() as f64 / 1e3;
+        Some(Self { count, p50_ms: at(50), p99_ms: at(99), max_ms: at(100), percentiles_ms: PERCENTILES.map(at) })
     }
 }
 
@@ -38,11 +45,17 @@ pub(crate) fn heading(title: &str) -> String {
 
 pub(crate) fn row(name: &str, times: Option<Summary>) -> String {
     match times {
-        Some(Summary { count, p50_ms, p99_ms, max_ms }) => {
-            format!("  {name:<36}{count:>6}{p50_ms:>10.1}{p99_ms:>10.1}{max_ms:>10.1}")
+        Some(Summary { count, p50_ms, p99_ms, max_ms, .. }) => {
+            format!("  {name:<36}{count:>6}{p50_ms:>10.2}{p99_ms:>10.2}{max_ms:>10.2}")
         }
         None => format!("  {name:<36}{:>6}", 0),
     }
+}
+
+/// A blank line, and then a plot's figures under its title.
+pub(crate) fn table(f: &mut fmt::Formatter<'_>, Plot { title, series }: &Plot) -> fmt::Result {
+    writeln!(f, "\n{}", heading(title))?;
+    series.iter().try_for_each(|(name, times)| writeln!(f, "{}", row(name, Some(*times))))
 }
 
 #[cfg(test)]
@@ -52,9 +65,10 @@ mod tests {
     #[test]
     fn percentiles_are_samples_by_nearest_rank() {
         let of = |last: u64| Summary::of((1..=last).rev().map(Duration::from_millis));
-        assert_eq!(of(200), Some(Summary { count: 200, p50_ms: 100.0, p99_ms: 198.0, max_ms: 200.0 }));
-        assert_eq!(of(5), Some(Summary { count: 5, p50_ms: 3.0, p99_ms: 5.0, max_ms: 5.0 }));
-        assert_eq!(of(1), Some(Summary { count: 1, p50_ms: 1.0, p99_ms: 1.0, max_ms: 1.0 }));
+        let figures = |last| of(last).map(|it| (it.count, it.percentiles_ms[0], it.p50_ms, it.p99_ms, it.max_ms));
+        assert_eq!(figures(200), Some((200, 1.0, 100.0, 198.0, 200.0)));
+        assert_eq!(figures(5), Some((5, 1.0, 3.0, 5.0, 5.0)));
+        assert_eq!(figures(1), Some((1, 1.0, 1.0, 1.0, 1.0)));
         assert_eq!(of(0), None);
     }
 }

@@ -182,4 +182,16 @@ mod tests {
             assert!(name.parse::<Reference>().is_err(), "{name:?}");
         }
     }
+
+    #[test]
+    fn fuzzed_image_names_are_refused_or_read_back_the_same_and_are_safe_in_a_url() {
+        let seeds = ["python", "[::1]:5000/a/b:V1", &format!("Mirror.example/app:1@sha256:{}", "a".repeat(64))];
+        hotbed_fuzz::fuzz(&seeds, |text| {
+            let Ok(reference) = String::from_utf8_lossy(text).parse::<Reference>() else { return false };
+            let full = reference.to_string();
+            assert!(full.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-/:@[]".contains(&byte)), "{full}");
+            assert_eq!(full.parse(), Ok(reference));
+            true
+        });
+    }
 }

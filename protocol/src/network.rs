@@ -143,4 +143,13 @@ mod tests {
         assert_eq!(["a.good.test", "a.b.good.test"].map(|name| entry.covers(name)), [true; 2]);
         assert_eq!(["good.test", "notgood.test", "a.good.test.evil", ""].map(|name| entry.covers(name)), [false; 4]);
     }
+
+    #[test]
+    fn fuzzed_destinations_are_refused_or_read_back_the_same() {
+        hotbed_fuzz::fuzz(&["A-b.example.", "*.a_b.test", "*", "203.0.113.9/24", "2001:db8::1"], |text| {
+            let Ok(destination) = String::from_utf8_lossy(text).parse::<Destination>() else { return false };
+            assert_eq!(destination.to_string().parse(), Ok(destination));
+            true
+        });
+    }
 }

@@ -47,8 +47,8 @@ pub use build::{
     FINAL_STEP, ImageSource, MAX_DRIVES, Step, UPLOADS_PATH,
 };
 pub use capture::{
-    Arrive, Capture, Child, Fork, Forked, MAX_CHILDREN, Pause, Remains, Resume, Resumed, Rollback, SnapshotTaken,
-    TakeSnapshot, Wait,
+    Arrive, BareCapture, Capture, Child, Fork, Forked, MAX_CHILDREN, Pause, Remains, Resume, Resumed, Rollback,
+    SnapshotTaken, TakeSnapshot, Wait,
 };
 use jiff::Timestamp;
 pub use memory::{BareVms, MAX_BARE_VMS, MemoryUse, NodeMemory, Pressure};

@@ -14,8 +14,8 @@ use hotbed_observe::Role;
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, Metric, SandboxId, Secret, SnapshotId, guest,
     node::{
-        Arrive, Baseline, Epoch, Fork, Forked, Pause, Remains, Resume, Resumed, Rollback, SetDeadline, SetEgress,
-        SnapshotTaken, Start, Started, Status, TakeSnapshot, Usage, Wait,
+        Arrive, BareCapture, Baseline, Capture, Epoch, Fork, Forked, Pause, Remains, Resume, Resumed, Rollback,
+        SetDeadline, SetEgress, SnapshotTaken, Start, Started, Status, TakeSnapshot, Usage, Wait,
     },
 };
 use serde::Deserialize;
@@ -42,6 +42,7 @@ pub(crate) fn router(node: Arc<Node>, token: Secret) -> Router {
         .route("/v1/sandboxes/{id}/logs", get(logs))
         .route("/v1/sandboxes/{id}/ports/{port}", get(open_tunnel))
         .route("/v1/baselines/{snapshot}", post(measure_baseline))
+        .route("/v1/baselines/{snapshot}/capture", post(measure_capture))
         .route("/v1/report", get(async |State(node): Shared| Json(node.report())))
         .merge(crate::build::routes())
         .merge(crate::cache::routes())
@@ -201,4 +202,12 @@ async fn open_tunnel(
 
 async fn measure_baseline(State(node): Shared, Path(snapshot): Path<SnapshotId>) -> Answer<Baseline> {
     Ok(Json(baseline::measure(&node.launcher, node.snapshot(&snapshot).await?.image().await?).await?))
+}
+
+async fn measure_capture(
+    State(node): Shared,
+    Path(snapshot): Path<SnapshotId>,
+    Json(BareCapture { dirty_mib }): Json<BareCapture>,
+) -> Answer<Capture> {
+    Ok(Json(baseline::capture(&node.launcher, node.snapshot(&snapshot).await?.image().await?, dirty_mib).await?))
 }

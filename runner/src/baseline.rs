@@ -1,16 +1,22 @@
-//! The bare VMM's restore, which benchmarks compare a create or a resume with.
+//! The bare VMM's restore and capture, which benchmarks compare a create, a resume or a fork with.
 
-use std::{fs::Permissions, os::unix::fs::PermissionsExt, sync::Arc};
+use std::{
+    fs::Permissions,
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    sync::Arc,
+    time::Instant,
+};
 
 use hotbed_images::Context;
-use hotbed_protocol::node::Baseline;
+use hotbed_protocol::node::{Baseline, Capture};
 use tempfile::NamedTempFile;
 
 use crate::{
-    error::{Error, apart},
+    error::{Doing, Error, apart},
     library::{Image, ids},
     pool::stand_in,
     vm::{Launcher, step},
+    vmm::DumpTo,
 };
 
 /// An image's memory as one plain file.
@@ -47,4 +53,28 @@ pub(crate) async fn measure(launcher: &Arc<Launcher>, image: Image) -> Result<Ba
     let baseline = step(&vm.process, launcher.patience, "the baseline", run).await?;
     vm.process.kill().await;
     Ok(baseline)
+}
+
+/// Restores an image once from a flat file, has it write to its RAM, times a dump of what has changed, and ends it.
+pub(crate) async fn capture(launcher: &Arc<Launcher>, image: Image, dirty_mib: u32) -> Result<Capture, Error> {
+    let flat = flatten(launcher, &image).await?;
+    let mut vm = launcher.launch_flat(&image, flat.path()).await?;
+    let write = format!("dd bs=1M iflag=fullblock status=none if=/dev/urandom of=/dev/shm/dirty count={dirty_mib}");
+    let run = async {
+        vm.machine.resume().await?;
+        vm.envd.adopt(&stand_in(), false).await?;
+        vm.envd.run(&["-c", &write], || ()).await?;
+        let stop = Instant::now();
+        vm.machine.pause().await?;
+        let dump = vm.machine.dump(DumpTo::Memory, false).await?;
+        vm.machine.resume().await?;
+        let stopped_us = stop.elapsed().as_micros() as u64;
+        Ok(Capture {
+            stopped_us,
+            memory_bytes: dump.memory.metadata().doing("look at a dump of memory")?.blocks() * 512,
+        })
+    };
+    let capture = step(&vm.process, launcher.patience, "the baseline", run).await?;
+    vm.process.kill().await;
+    Ok(capture)
 }

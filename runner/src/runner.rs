@@ -1,11 +1,12 @@
 //! A runner from its start to its stop.
 
+mod parts;
+
 use std::{
-    fs::{self, File, TryLockError},
+    fs::File,
     net::SocketAddr,
     path::{Path, PathBuf},
     process::Command,
-    str::FromStr,
     sync::Arc,
     time::Duration,
 };
@@ -16,39 +17,28 @@ use hotbed_images::{
     oci::RegistrySettings,
     peers::PeerSettings,
     repository::{CacheSettings, RepositorySettings},
-    store::{Client, Configuration, Layout},
+    store::{Configuration, Layout},
 };
 use hotbed_link::{Link, Listener};
-use hotbed_protocol::{NodeId, Secret};
-use tokio::{net::TcpListener, sync::Semaphore};
+use hotbed_protocol::Secret;
+use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
+use self::parts::{assemble, launcher, lock, look_around};
 use crate::{
-    GuestSettings, LimitSettings, MemorySettings, NetworkSettings, Settings,
-    admission::Admission,
-    api,
-    base::{self, BootSource},
+    GuestSettings, LimitSettings, MemorySettings, NetworkSettings, Settings, api, base,
     build::Works,
     confine::Confinement,
     departure::Departure,
     error::{Doing, Error, blocking},
     host::{self, Host},
-    library::{Library, Plan},
     measure,
-    net::Uplink,
     node::Node,
     peers::Peers,
     pressure, recovery,
     report::Reporter,
-    store::{self, CurrentStore},
-    tunnel,
-    vm::{self, Launcher},
+    store, tunnel,
 };
-
-const NODE_ID_FILE: &str = "node-id";
-/// Counts the runner's starts. Each one's revisions begin above those of the one before.
-const STARTS_FILE: &str = "starts";
-const REVISION_BITS_OF_A_START: u32 = 40;
 
 /// What becomes of the running sandboxes when the runner is told to stop.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -238,92 +228,6 @@ impl Runner {
     }
 }
 
-/// Finds the guest's assets, what is stored, and the store if it still runs. It blocks.
-fn look_around(setup: &Setup, confinement: &Confinement) -> Result<(BootSource, Library, Option<Client>), Error> {
-    let layout = Layout::new(&setup.data_dir);
-    let running = Client::connect(&layout).ok();
-    let vms = vms_dir(&setup.data_dir);
-    if running.is_none() {
-        files::entries(&vms)?.iter().try_for_each(|dir| vm::free(dir))?;
-    }
-    vm::sweep(confinement, &vms);
-    if running.is_none() {
-        layout.clean()?;
-    }
-    let boot = BootSource::find(&setup.guest, &setup.data_dir, setup.envd, &*setup.progress)?;
-    let library = Library::open(Plan {
-        data_dir: setup.data_dir.clone(),
-        node: update(&setup.data_dir, NODE_ID_FILE, |id: Option<NodeId>| id.is_none().then(NodeId::random))?,
-        max_layers: setup.settings.max_layers,
-        repository: &setup.repository,
-        cache: &setup.cache,
-        secret_key: Some(setup.secret_key.clone()),
-        prepacked: Some((boot.assets.root_layer.clone(), boot.assets.packs())),
-    })?;
-    Ok((boot, library, running))
-}
-
-fn launcher(
-    setup: &Setup,
-    host: &Host,
-    confinement: Arc<Confinement>,
-    boot: BootSource,
-    library: &Library,
-    store: CurrentStore,
-) -> Result<Launcher, Error> {
-    let Setup { settings, data_dir, .. } = setup;
-    Ok(Launcher {
-        vmm: host.vmm.clone(),
-        transport: host.transport,
-        store,
-        layers: library.layers.clone(),
-        boot,
-        cpu: host.cpu.clone(),
-        dir: vms_dir(data_dir),
-        uplink: Uplink::new(&setup.network)?,
-        confinement,
-        min_free_memory_mib: settings.min_free_memory_mib,
-        patience: Duration::from_secs(settings.boot_timeout_s.into()),
-        freeze_limit: Duration::from_millis(settings.freeze_timeout_ms.into()),
-        staging: Arc::new(Semaphore::new(settings.staging_mib as usize)),
-        // Staging in memory is right on every filesystem, and a full disk must not keep the node from starting.
-        exact_holes: library.layers.dir.has_exact_holes().unwrap_or(false),
-    })
-}
-
-fn assemble(
-    setup: &Setup,
-    host: Host,
-    launcher: Launcher,
-    library: Library,
-    works: Works,
-    (address, peers): (SocketAddr, Peers),
-    stopping: CancellationToken,
-) -> Result<Node, Error> {
-    let Setup { settings, data_dir, .. } = setup;
-    let starts = update(data_dir, STARTS_FILE, |starts: Option<u64>| Some(starts.unwrap_or(0) + 1))?;
-    Ok(Node {
-        id: library.node.clone(),
-        address,
-        labels: settings.labels.clone(),
-        peers,
-        host,
-        admission: Admission::new(settings.clone(), setup.memory.clone(), data_dir.clone()),
-        launcher: Arc::new(launcher),
-        library: Arc::new(library),
-        pool: Default::default(),
-        functions: Default::default(),
-        works,
-        linger: Duration::from_millis(settings.pause_linger_ms.into()),
-        on_stop: setup.on_stop,
-        stopping,
-        tasks: Default::default(),
-        news: Default::default(),
-        revision: (starts << REVISION_BITS_OF_A_START).into(),
-        sandboxes: Default::default(),
-    })
-}
-
 async fn wind_down(node: &Node, reporter: &Reporter) {
     node.stopping.cancel();
     node.pool.set_targets([]);
@@ -334,34 +238,4 @@ async fn wind_down(node: &Node, reporter: &Reporter) {
     let (report, logbook) = (node.report(), &node.functions.logbook);
     let last_words = async { tokio::join!(reporter.send(&report), reporter.tell(logbook)) };
     let _ = tokio::time::timeout(Duration::from_secs(2), last_words).await;
-}
-
-fn vms_dir(data_dir: &Path) -> PathBuf {
-    data_dir.join("run/vms")
-}
-
-fn lock(data_dir: &Path) -> Result<File, Error> {
-    let path = data_dir.join("run/lock");
-    let file = File::create(&path).context("create", &path)?;
-    match file.try_lock() {
-        Err(TryLockError::WouldBlock) => Err(Error::DataDirInUse(data_dir.to_owned())),
-        locked => Ok(locked.map(|()| file).context("lock", &path)?),
-    }
-}
-
-/// The value in a small file, after `change` has had the chance to replace it. It must replace a missing one.
-fn update<T>(dir: &Path, name: &str, change: impl FnOnce(Option<T>) -> Option<T>) -> Result<T, Error>
-where
-    T: FromStr<Err: std::error::Error + Send + Sync + 'static> + ToString,
-{
-    let path = dir.join(name);
-    let read = || {
-        fs::read_to_string(&path)
-            .and_then(|text| text.trim().parse().map_err(std::io::Error::other))
-            .context("read", &path)
-    };
-    if let Some(new) = change(path.exists().then(read).transpose()?) {
-        files::write_durably(dir, name, new.to_string().as_bytes())?;
-    }
-    Ok(read()?)
 }

@@ -44,6 +44,7 @@ def test_the_report_counts_every_create_beside_the_baseline(node, benchmark):
     assert report["host"]["cpu_model"] and report["host"]["cores"] >= 1
     assert (report["hits"], report["misses"]) in [(1, 2), (2, 1)]
     warm = report["create"]["warm"]
+    assert report["aims"][0]["met"] == (warm["p50_ms"] <= max(10, 0.1 * report["create"]["baseline"]["p50_ms"]))
     assert report["aim"]["met_at_p50"] == (warm["p50_ms"] < 50 and warm["p50_ratio"] <= 0.25)
     for figures in report["create"], report["first_output"]:
         counts = {name: line["count"] for name, line in figures.items()}
@@ -74,6 +75,8 @@ def test_the_fork_report_has_every_case_and_can_be_compared_with(benchmark, tmp_
     cases = first["cases"]
     assert [(case["children"], case["disk_mib"]) for case in cases] == [(0, 0), (1, 0), (2, 0), (0, 4), (1, 4)]
     assert all(case["stopped"]["count"] == 1 and case["captured_mib"] >= 4 for case in cases)
+    assert first["bare"]["captured_mib"] >= 4
+    assert first["aims"][-1]["measured"] == cases[1]["stopped"]["p50_ms"] / first["bare"]["stopped"]["p50_ms"]
     assert [case["children"] for case in cases if case["sharing"]] == [2]
     assert 0 < cases[2]["sharing"]["pss_mib"] < cases[2]["sharing"]["rss_mib"]
 
@@ -162,3 +165,38 @@ def test_the_scale_report_has_every_sandbox_that_the_simulated_runners_were_give
     assert rows == [(2, 10, 10), (2, 20, 10), (60, 100, 100), (60, 600, 100)]
     assert all(row["reports_per_s"] > 0 for row in report["rows"]) and len(report["aims"]) == 2
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_suite_reports_each_benchmark_beside_its_baseline_and_goes_on_after_one_that_fails(benchmark, tmp_path):
+    missing = f"functions --site {tmp_path}/<i>missing"
+    chosen = ["--only", "command,growth,functions,pools", "--with", "growth --count 2 --rate 2", "--with", missing]
+    done = subprocess.run([*benchmark, "all", "--quick", *chosen, "--out", tmp_path], capture_output=True, text=True)
+    assert done.returncode == 1 and "these failed: functions" in done.stderr, done.stderr
+    command, growth, functions, pools = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
+    assert "<i>missing" in functions["error"] and pools["report"]["demands"]
+
+    edge, direct = (command["report"][way]["command"] for way in ("edge", "direct"))
+    [aim] = command["report"]["aims"]
+    assert (edge["count"], direct["count"], aim["measured"]) == (20, 20, edge["p50_ms"] - direct["p50_ms"])
+    assert (aim["beside"]["figure"], aim["beside"]["baseline"]) == (edge["p50_ms"], direct["p50_ms"])
+    counts = [(row["baseline"]["count"], row["more_templates"]["count"]) for row in growth["report"]["operations"]]
+    assert counts == [(4, 2), (80, 40), (80, 40), (80, 40)]
+
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("<svg") == 5 and "&lt;i&gt;missing" in page and "<i>" not in page
+    assert ("under emulation" in page) == command["report"]["emulated"]
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.long
+def test_the_benchmarks_with_nodes_of_their_own_leave_nothing():
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as out:
+        os.chmod(scratch, 0o755)
+        chosen = ["--new-node", "--quick", "--only", "ram,rl,peers", "--scratch", scratch, "--out", out]
+        entries = report_of([LOADTEST], "all", *chosen, env={**os.environ, **NODE_VARIABLES})["benchmarks"]
+        assert os.listdir(scratch) == []
+    ram, rl, peers = (entry["report"] for entry in entries)
+    assert (ram["guest"]["memory_mib"], len(ram["aims"])) == (4096, 2)
+    assert [rl[way]["whole"]["count"] for way in ("forked", "booted")] == [2, 2]
+    alone, apart, together = (case["from_s3_mib"] for case in peers["cases"])
+    assert alone > 8 and together < apart

@@ -37,7 +37,7 @@ class Member(Node):
         self.server = self.spawn(self.role, "--listen", self.address)
 
     def close(self) -> None:
-        if self._servers and self.server.running:
+        if self.servers and self.server.running:
             assert self.stop() == 0, self.log[-4000:]
         # The VMs and the store outlive a runner, and `hotbed up` is not for a host of a cluster.
         for process in host.processes():

@@ -94,7 +94,7 @@ class Node:
         self.http = httpx.Client(timeout=60 * SLOWDOWN, trust_env=False)
         # What the servers are started through, such as `nsenter`.
         self.within: list[str] = []
-        self._servers: list[Server] = []
+        self.servers: list[Server] = []
 
     def spawn(self, *args: str, env: Mapping[str, str] | None = None) -> Server:
         """Starts a serving subcommand with this node's directory and settings, and does not wait for it."""
@@ -104,7 +104,7 @@ class Node:
             Path(tempfile.mkstemp(prefix="log", dir=self.home.parent)[1]),
             self.within,
         )
-        self._servers.append(server)
+        self.servers.append(server)
         return server
 
     def start(self) -> None:
@@ -142,7 +142,7 @@ class Node:
 
     def close(self) -> None:
         """Stops all that was started, and removes the directory."""
-        codes = {server.name: server.stop() for server in reversed(self._servers) if server.running}
+        codes = {server.name: server.stop() for server in reversed(self.servers) if server.running}
         if host.store(self.data_dir):
             # Only `hotbed up` ends the VMs and the store, which outlive a runner.
             Node.start(self)

@@ -109,6 +109,11 @@ impl Client {
         self.pages(&["v2", "sandboxes"], &filter.query()).await
     }
 
+    /// The newest sandboxes, from one page of up to 100.
+    pub async fn newest_sandboxes(&self, limit: u8) -> Result<Vec<SandboxDetail>, Error> {
+        json(send(self.call(Method::GET, &["v2", "sandboxes"]).query(&[("limit", limit)])).await?).await
+    }
+
     pub(crate) async fn pages<T: DeserializeOwned>(
         &self,
         path: &[&str],

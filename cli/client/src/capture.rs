@@ -80,6 +80,11 @@ impl Client {
         self.pages(&["snapshots"], &[("sandboxID", of.map(SandboxId::as_str)), ("name", name)]).await
     }
 
+    /// The newest snapshots, from one page of up to 100.
+    pub async fn newest_snapshots(&self, limit: u8) -> Result<Vec<Snapshot>, Error> {
+        json(send(self.call(Method::GET, &["snapshots"]).query(&[("limit", limit)])).await?).await
+    }
+
     /// Deletes a snapshot. Sandboxes that came from it go on.
     pub async fn delete_snapshot(&self, snapshot: &str) -> Result<(), Error> {
         send(self.call(Method::DELETE, &["templates", snapshot])).await.map(drop)

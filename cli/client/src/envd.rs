@@ -82,6 +82,11 @@ impl Envd {
         self.unary("filesystem.Filesystem", method, &request).await.map(|reply: EntryResponse| reply.entry)
     }
 
+    /// Succeeds if envd answers.
+    pub async fn health(&self) -> Result<(), Error> {
+        send(self.request(Method::GET, &["health"]).timeout(CALL_TIMEOUT)).await.map(drop)
+    }
+
     /// Describes a path.
     pub async fn stat(&self, path: &str) -> Result<Entry, Error> {
         self.entry("Stat", path).await

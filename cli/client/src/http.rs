@@ -8,6 +8,7 @@ use std::{
 use hotbed_protocol::{
     api::{ErrorBody, RATE_LIMITED},
     envd::RpcError,
+    guest::GUEST_ADDR,
 };
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url, header::HeaderValue, redirect};
 use serde::de::DeserializeOwned;
@@ -41,7 +42,8 @@ impl Server {
             .connect_timeout(CONNECT_TIMEOUT)
             // Reading the system's certificates takes longer than a warm create.
             .tls_built_in_root_certs(base.scheme() == "https");
-        let builder = if is_loopback(&base) { builder.no_proxy() } else { builder };
+        let is_near = is_loopback(&base) || base.host_str() == Some(&GUEST_ADDR.to_string());
+        let builder = if is_near { builder.no_proxy() } else { builder };
         // Browsers and curl take these names for loopback, and the C library does not.
         let builder = match base.host_str().filter(|host| host.ends_with(".localhost")) {
             Some(host) => {

@@ -14,7 +14,11 @@ use crate::{
 };
 
 const GET: &str = "GET / HTTP/1.1\r\nHost: 80-abc.test\r\n\r\n";
-const FIELDS: [&str; 24] = [
+const ROUTED: &str = "GET /proxy/a HTTP/1.1\r\nE2b-Sandbox-Id: abc\r\ne2b-sandbox-port: 80\r\n";
+const FIELDS: [&str; 27] = [
+    "Origin: null",
+    "E2b-Sandbox-Port: 81",
+    "Vary: cookie",
     "Accept: */*",
     "cookie:a=1",
     "Cookie: b=2 ",
@@ -59,46 +63,66 @@ fn peer() -> Peer {
     Peer { address: HeaderValue::from_static("192.0.2.7"), tls: false }
 }
 
-fn reading(text: &str) -> Box<Wire> {
-    Box::new(Wire::new(Box::new(Cursor::new(text.as_bytes().to_vec()))))
+fn reading(text: &[u8]) -> Box<Wire> {
+    Box::new(Wire::new(Box::new(Cursor::new(text.to_vec()))))
+}
+
+/// Whether the short cut takes a request.
+async fn is_taken(text: &[u8]) -> bool {
+    let (mut output, shown) = (Vec::new(), text.escape_ascii());
+    let Some(request) = rewrite_request(text, &peer(), &mut output) else { return false };
+    let mut session = v1::server::HttpSession::new(reading(text));
+    assert_eq!(session.read_request().await.unwrap(), Some(request.len), "{shown}");
+    assert!(session.is_body_empty() && session.will_keepalive() == request.keeps_alive, "{shown}");
+    // Requests to envd never find an idle connection of the short cut's.
+    if request.port != hotbed_protocol::guest::ENVD_PORT {
+        assert!(!console::is_asked(session.req_header()), "{shown}");
+        let target = target::target(session.req_header_mut()).unwrap();
+        assert_eq!(target, Target::Guest(request.sandbox, request.port, request.address));
+        let mut head = headers::for_upstream(session.req_header(), false, false).unwrap();
+        access::strip(&mut head, None).unwrap();
+        headers::introduce(&mut head, &peer(), None, request.port).unwrap();
+        assert_eq!(lines(&output), lines(&v1::client::http_req_header_to_wire(&head).unwrap()), "{shown}");
+    }
+    true
 }
 
 #[tokio::test]
 async fn a_request_is_declined_or_rewritten_as_the_usual_way_would() {
-    let mut taken = 0;
-    let starts = ["/a%2f/../b?{c}", "/é", "/a#b", "/?\"", "http://80-abc.test/"];
-    let starts = starts.map(|path| format!("GET {path} HTTP/1.1\r\nHost: 80-ABC.test:1"));
+    let paths = ["/a%2f/../b?{c}", "/é", "/a#b", "/?\"", "http://80-abc.test/"];
+    let named = paths.map(|path| format!("GET {path} HTTP/1.1\r\nHost: 80-ABC.test:1"));
+    let routed = ["api", "81-other.test", "fn-a-b.test", "console.test"].map(|host| format!("{ROUTED}Host: {host}"));
     let others =
         ["GET / HTTP/1.0\r\nHost: 80-abc", "GET / HTTP/1.1\r\nHost: 80-abc.a@b", "GET / HTTP/1.1\r\nHost: api"];
-    for text in heads(&[&starts.each_ref().map(String::as_str)[..], &others].concat()) {
-        let mut output = Vec::new();
-        let Some(request) = rewrite_request(text.as_bytes(), &peer(), &mut output) else { continue };
-        taken += 1;
-        let mut session = v1::server::HttpSession::new(reading(&text));
-        assert_eq!(session.read_request().await.unwrap(), Some(request.len), "{text}");
-        assert!(session.is_body_empty() && session.will_keepalive() == request.keeps_alive, "{text}");
-        let target = target::target(session.req_header_mut()).unwrap();
-        assert_eq!(target, Target::Guest(request.sandbox, request.port, Address::Host));
-        let mut head = headers::for_upstream(session.req_header(), false, false).unwrap();
-        access::strip(&mut head, None).unwrap();
-        headers::introduce(&mut head, &peer(), None, request.port).unwrap();
-        assert_eq!(lines(&output), lines(&v1::client::http_req_header_to_wire(&head).unwrap()), "{text}");
+    for (starts, least) in [(&named[..], 50), (&routed, 50), (&others.map(String::from), 0)] {
+        let mut taken = 0;
+        for text in heads(&Vec::from_iter(starts.iter().map(String::as_str))) {
+            taken += usize::from(is_taken(text.as_bytes()).await);
+        }
+        assert!(taken >= least, "{taken}");
     }
-    assert!(taken >= 50, "{taken}");
+}
+
+#[test]
+fn fuzzed_requests_are_declined_or_rewritten_as_the_usual_way_would() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let routed = format!("{ROUTED}Host: api:1\r\nConnection: close\r\nAccept: a\r\n\r\n");
+    hotbed_fuzz::fuzz(&[GET, &routed], |text| runtime.block_on(is_taken(text)));
 }
 
 #[tokio::test]
 async fn a_reply_is_declined_or_rewritten_as_the_usual_way_would() {
     let mut taken = 0;
-    for text in heads(&["HTTP/1.1 200 Fine", "HTTP/1.1 304 Same", "HTTP/1.1 103 Hints", "HTTP/1.0 200 OK"]) {
+    let texts = heads(&["HTTP/1.1 200 Fine", "HTTP/1.1 304 Same", "HTTP/1.1 103 Hints", "HTTP/1.0 200 OK"]);
+    for (text, address) in texts.iter().flat_map(|text| [(text, Address::Host), (text, Address::Headers)]) {
         let (mut output, whole) = (Vec::new(), format!("{text}ab"));
-        let Some(reply) = rewrite_reply(whole.as_bytes(), true, &mut output) else { continue };
+        let Some(reply) = rewrite_reply(whole.as_bytes(), true, address, &mut output) else { continue };
         taken += 1;
-        let mut guest = v1::client::HttpSession::new(reading(&whole));
+        let mut guest = v1::client::HttpSession::new(reading(whole.as_bytes()));
         assert_eq!(guest.read_response().await.unwrap(), reply.len, "{text}");
         let mut head = Box::new(guest.resp_header().unwrap().clone());
         assert_eq!(guest.read_body_ref().await.unwrap().unwrap_or_default().len(), reply.body_len, "{text}");
-        headers::for_client(&mut head, &Way { address: Some(Address::Host), ..Way::default() }).unwrap();
+        headers::for_client(&mut head, &Way { address: Some(address), ..Way::default() }).unwrap();
 
         let (near, mut far) = tokio::io::duplex(4096);
         far.write_all(GET.as_bytes()).await.unwrap();

@@ -240,6 +240,10 @@ impl LayerDir {
         let (data_path, index_path) = (self.file(id, DATA), self.file(id, INDEX));
         let index = Index::decode(&fs::read(&index_path).context("read", &index_path)?, &index_path)?;
         let file = File::open(&data_path).context("open", &data_path)?;
+        // Hashes bound what an index can claim by their own number. Opening a layer takes memory for each chunk.
+        if index.hashes.is_none() && index.data_len() > file.metadata().context("look at", &data_path)?.len() {
+            return Err(Error::damaged(&data_path, "it is shorter than its index says"));
+        }
         let layer = Layer::new(id.clone(), index, file, data_path, self.source.clone());
         layer.find_packs().map(|_| layer)
     }

@@ -147,6 +147,6 @@ impl Packs {
 }
 
 /// It covers the id, so one layer's index is never taken for another's.
-fn checksum(layer: &LayerId, body: &[u8]) -> [u8; 32] {
+pub(super) fn checksum(layer: &LayerId, body: &[u8]) -> [u8; 32] {
     blake3::Hasher::new().update(layer.as_str().as_bytes()).update(body).finalize().into()
 }

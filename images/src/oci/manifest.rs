@@ -196,3 +196,36 @@ pub(super) fn configuration(text: &[u8], parts: &[Part]) -> Result<(Config, Vec<
 fn words(list: serde_json::Value) -> Vec<String> {
     serde_json::from_value(list).unwrap_or_default()
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn fuzzed_oci_documents_are_refused_or_name_blobs_only_by_digest() {
+        let blob = |kind: &str| json!({"mediaType": kind, "digest": digest_of(b""), "size": 1});
+        let mut entry = blob("application/vnd.oci.image.manifest.v1+json");
+        entry["platform"] = json!({"os": "linux", "architecture": "amd64", "variant": "v2"});
+        let commands = json!({"Env": ["A=b"], "User": "1", "Cmd": ["sh"]});
+        let seeds = [
+            json!({"manifests": [entry]}),
+            json!({"config": blob(CONFIG_TYPES[0]), "layers": [blob("application/vnd.oci.image.layer.v1.tar")]}),
+            json!({"os": "linux", "config": commands, "rootfs": {"diff_ids": [digest_of(b"")]}}),
+        ];
+        hotbed_fuzz::fuzz(&seeds.map(|seed| seed.to_string()), |text| {
+            let names = match Document::parse(text) {
+                Ok(Document::Index(entries)) => {
+                    candidates(&entries).map(|all| all.into_iter().map(|it| it.1.name).collect())
+                }
+                Ok(Document::Manifest { config, layers }) => {
+                    Ok(layers.into_iter().chain([config]).map(|it| it.name).collect())
+                }
+                Err(_) => configuration(text, &[Part::default()])
+                    .map(|(_, all)| all.into_iter().map(|it| it.diff_id).collect()),
+            };
+            names.inspect(|names: &Vec<String>| assert!(names.iter().all(|name| is_digest(name)))).is_ok()
+        });
+    }
+}

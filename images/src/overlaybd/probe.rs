@@ -182,7 +182,7 @@ impl Probe {
 }
 
 /// Where the file is in a blob of `size` bytes that begins with `head`, and whether it is a ZFile.
-fn unwrap(head: &[u8], size: u64) -> Result<(Range<u64>, bool), String> {
+pub(super) fn unwrap(head: &[u8], size: u64) -> Result<(Range<u64>, bool), String> {
     let member = || {
         let mut archive = tar::Archive::new(head);
         let entry = archive.entries().ok()?.next()?.ok()?;

@@ -256,3 +256,41 @@ fn blocks_are_found_across_the_pages_of_a_table() {
         assert_eq!(file.decode(&blocks, slice(blocks.stored.clone())).unwrap(), wanted[4..1020]);
     }
 }
+
+/// The file within a ZFile, up to 1 MiB of it, in pieces that line up with no block.
+fn decompress(blob: &[u8], within: &Range<u64>) -> Option<Vec<u8>> {
+    let slice = |range: &Range<u64>| blob.get(range.start as usize..range.end as usize);
+    let mut trailer = slice(&(within.end.saturating_sub(zfile::TRAILER)..within.end))?.to_vec();
+    // Without its checksums, so that the values are looked at.
+    *trailer.get_mut(32)? &= !(1 << 4);
+    let (mut file, _) = zfile::ZFile::parse(&trailer, within).ok()?;
+    file.pages = file.paginate(slice(&file.table)?, None, within.start).ok()?;
+    let pieces = (0..file.plain_size.min(1 << 20)).step_by(50_001).map(|start| {
+        let plain = start..file.plain_size.min(start + 50_001);
+        let pages: Vec<_> = file.pages_of(&plain).map(|page| slice(&file.page_range(page)).unwrap()).collect();
+        let blocks = file.locate(&plain, &pages);
+        let piece = file.decode(&blocks, slice(&blocks.stored).unwrap()).ok()?;
+        assert_eq!(piece.len() as u64, plain.end - plain.start);
+        Some(piece)
+    });
+    Some(pieces.collect::<Option<Vec<_>>>()?.concat())
+}
+
+#[test]
+fn fuzzed_overlaybd_blobs_are_refused_or_map_only_their_own_bytes() {
+    let map = |blob: &[u8]| {
+        let (within, is_zfile) = probe::unwrap(&blob[..blob.len().min(4096)], blob.len() as u64).ok()?;
+        let file =
+            if is_zfile { decompress(blob, &within)? } else { blob[within.start as usize..within.end as usize].into() };
+        let at = file.len().checked_sub(lsmt::TRAILER as usize)?;
+        let index = lsmt::Trailer::parse(&file[at..], at as u64).ok()?.index;
+        let extents = lsmt::extents(&file[index.start as usize..index.end as usize], index.start).ok()?;
+        let mut last = 0;
+        for run in Map::merge(vec![extents.clone(), extents]).runs(0..u64::MAX) {
+            assert!(last <= run.disk.start && run.file + (run.disk.end - run.disk.start) <= index.start);
+            last = run.disk.end;
+        }
+        Some(())
+    };
+    hotbed_fuzz::fuzz(&blobs(), |blob| map(blob).is_some());
+}

@@ -6,13 +6,20 @@ use serde::Serialize;
 
 use super::{Round, Samples};
 use crate::{
+    aim::Aim,
     bench::Conditions,
+    outcome::{Findings, Plot},
     stats::{self, Summary},
 };
 
-/// A warm create should take at most this share of the baseline, and less than [`AIM_MS`].
-const AIM_RATIO: f64 = 0.25;
-const AIM_MS: f64 = 50.0;
+/// A warm create's median may be this share of the baseline's, or this long if that is more.
+const WARM_SHARE: f64 = 0.1;
+const WARM_MS: f64 = 10.0;
+const TAIL_MS: f64 = 50.0;
+const FIRST_OUTPUT_SHARE: f64 = 0.5;
+const MISS_TIMES: f64 = 1.1;
+/// The share in [`Loose`].
+const LOOSE_SHARE: f64 = 0.25;
 
 /// The figures for one of the two things that are timed.
 #[derive(Debug, Serialize)]
@@ -35,8 +42,9 @@ struct Line {
     p99_ratio: f64,
 }
 
+/// A looser bound for a warm create, which only the JSON has.
 #[derive(Debug, Serialize)]
-struct Aim {
+struct Loose {
     max_ratio: f64,
     under_ms: f64,
     met_at_p50: bool,
@@ -53,7 +61,8 @@ pub(crate) struct Report {
     misses: usize,
     create: Figures,
     first_output: Figures,
-    aim: Aim,
+    aim: Loose,
+    aims: Vec<Aim>,
 }
 
 impl Figures {
@@ -75,15 +84,23 @@ impl Figures {
         }
     }
 
-    fn write(&self, f: &mut fmt::Formatter<'_>, title: &str) -> fmt::Result {
-        writeln!(f, "{}{:>10}{:>10}", stats::heading(title), "p50/base", "p99/base")?;
-        let lines = [
+    fn lines(&self) -> [(&'static str, Option<Line>); 4] {
+        [
             ("bare VMM (baseline)", Some(self.baseline)),
             ("warm", self.warm),
             ("all at the rate", self.all_at_rate),
             ("empty pool", self.pool_miss),
-        ];
-        for (name, line) in lines {
+        ]
+    }
+
+    /// The time of one that has no sample meets no aim.
+    fn p50(&self, line: Option<Line>) -> [f64; 2] {
+        [line.map_or(f64::INFINITY, |line| line.times.p50_ms), self.baseline.times.p50_ms]
+    }
+
+    fn write(&self, f: &mut fmt::Formatter<'_>, title: &str) -> fmt::Result {
+        writeln!(f, "{}{:>10}{:>10}", stats::heading(title), "p50/base", "p99/base")?;
+        for (name, line) in self.lines() {
             let ratios = line.map(|line| format!("{:>10.3}{:>10.3}", line.p50_ratio, line.p99_ratio));
             writeln!(f, "{}{}", stats::row(name, line.map(|line| line.times)), ratios.unwrap_or_default())?;
         }
@@ -97,13 +114,34 @@ impl Report {
         let create = Figures::new(samples, baselines().map(|baseline| baseline.restore_us), |round| round.create);
         let first_output =
             Figures::new(samples, baselines().map(|baseline| baseline.first_output_us), |round| round.first_output);
-        let meets = |ms: f64, ratio: f64| ms < AIM_MS && ratio <= AIM_RATIO;
-        let aim = Aim {
-            max_ratio: AIM_RATIO,
-            under_ms: AIM_MS,
+        let meets = |ms: f64, ratio: f64| ms < TAIL_MS && ratio <= LOOSE_SHARE;
+        let aim = Loose {
+            max_ratio: LOOSE_SHARE,
+            under_ms: TAIL_MS,
             met_at_p50: create.warm.is_some_and(|warm| meets(warm.times.p50_ms, warm.p50_ratio)),
             met_at_p99: create.warm.is_some_and(|warm| meets(warm.times.p99_ms, warm.p99_ratio)),
         };
+        let warm @ [warm_ms, bare_ms] = create.p50(create.warm);
+        let (name, bound) = (
+            format!("Warm create: p50, at most {WARM_SHARE} of the baseline or {WARM_MS} ms"),
+            WARM_MS.max(WARM_SHARE * bare_ms),
+        );
+        let aims = vec![
+            Aim::new(name, warm_ms, bound, warm_ms <= bound).beside(warm, "ms"),
+            Aim::under(
+                "Every create at the rate: p99",
+                create.all_at_rate.map_or(f64::INFINITY, |all| all.times.p99_ms),
+                TAIL_MS,
+                " ms",
+            ),
+            Aim::at_most(
+                "Warm create to first output: p50",
+                first_output.p50(first_output.warm),
+                "ms",
+                FIRST_OUTPUT_SHARE,
+            ),
+            Aim::at_most("Create with an empty pool: p50", create.p50(create.pool_miss), "ms", MISS_TIMES),
+        ];
         let hits = samples.at_rate.iter().filter(|round| round.pool_hit).count();
         Self {
             conditions,
@@ -114,7 +152,21 @@ impl Report {
             create,
             first_output,
             aim,
+            aims,
         }
+    }
+}
+
+impl Findings for Report {
+    fn aims(&self) -> &[Aim] {
+        &self.aims
+    }
+
+    fn plots(&self) -> Vec<Plot> {
+        let plot = |title, figures: &Figures| {
+            Plot::new(title, figures.lines().map(|(name, line)| (name, line.map(|it| it.times))))
+        };
+        vec![plot("Create", &self.create), plot("Create to first output", &self.first_output)]
     }
 }
 
@@ -124,14 +176,7 @@ impl fmt::Display for Report {
         writeln!(f, "{conditions}")?;
         writeln!(f, "Load:  {rate_per_s} creates a second, pool of {pool_size}: {hits} hits, {misses} misses\n")?;
         self.create.write(f, "Create")?;
-        self.first_output.write(f, "Create to first output")?;
-        let verdict = |met| if met { "met" } else { "NOT met" };
-        write!(
-            f,
-            "Aim (a warm create at most {AIM_RATIO} of the baseline's p50, and under {AIM_MS} ms): {} at p50, {} at p99",
-            verdict(self.aim.met_at_p50),
-            verdict(self.aim.met_at_p99),
-        )
+        self.first_output.write(f, "Create to first output")
     }
 }
 
@@ -159,6 +204,7 @@ mod tests {
             guest: Resources { vcpus: 2, memory_mib: 1024, disk_mib: 2048 },
             host: Host::this(),
             other_sandboxes: 0,
+            nodes: 1,
         };
         Report::new(conditions, 1.0, 4, &samples)
     }
@@ -174,6 +220,14 @@ mod tests {
         assert_eq!(met(1000, &[(true, 50)]), (false, false));
         assert_eq!(met(100, &[(true, 5), (true, 5), (true, 40)]), (true, false));
         assert_eq!(met(100, &[(false, 1)]), (false, false));
+    }
+
+    #[test]
+    fn a_warm_create_may_take_a_tenth_of_the_baseline_or_ten_milliseconds_and_a_miss_counts_in_the_tail() {
+        let met = |baseline_ms, creates: &[_]| [0, 1].map(|place| report(baseline_ms, creates).aims[place].met);
+        assert_eq!([met(5, &[(true, 10)]), met(5, &[(true, 11)])], [[true, true], [false, true]]);
+        assert_eq!([met(200, &[(true, 20)]), met(200, &[(true, 21)])], [[true, true], [false, true]]);
+        assert_eq!([met(200, &[(true, 5), (false, 50)]), met(200, &[(false, 1)])], [[true, false], [false, true]]);
     }
 
     #[test]

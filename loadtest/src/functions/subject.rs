@@ -8,8 +8,9 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use hotbed_client::Invoke;
 use hotbed_protocol::{
-    api::{BuildStatus, ChangeFunction, Deploy},
+    api::{BuildStatus, ChangeFunction, Deploy, Function},
     function::{START_HEADER, Start, VERSION_HEADER},
+    node::REPORT_INTERVAL,
 };
 use reqwest::Method;
 use tokio::{process::Command, time::sleep};
@@ -17,7 +18,7 @@ use tokio::{process::Command, time::sleep};
 use super::{NEVER_S, Options};
 use crate::{
     bench::Bench,
-    process::{PATIENCE, fixture, run},
+    process::{PATIENCE, Scratch, fixture, run},
 };
 
 const POLL: Duration = Duration::from_millis(100);
@@ -36,7 +37,11 @@ pub(super) struct Answer {
 
 impl Subject<'_> {
     /// Deploys it as a user would, with `hotbed fn deploy`.
-    pub(super) async fn deploy(&self, Options { imports, site, scratch, .. }: &Options) -> anyhow::Result<()> {
+    pub(super) async fn deploy(
+        &self,
+        Options { imports, site, .. }: &Options,
+        scratch: &Scratch,
+    ) -> anyhow::Result<()> {
         let (folder, site) = (scratch.folder()?, fixture(site, "functions", "site")?);
         let handler = format!("import {imports}\n\ndef handler(event, context):\n    return event['rawPath']\n");
         fs::write(folder.path().join("app.py"), handler)?;
@@ -44,6 +49,7 @@ impl Subject<'_> {
         run(Command::new("cp").args(["-R", "-H"]).arg(site).arg(folder.path().join("site"))).await?;
         run(Command::new("chmod").args(["-R", "a+rX"]).arg(folder.path())).await?;
         let mut deploy = Command::new(scratch.hotbed()?);
+        deploy.envs(self.0.variables.iter().cloned());
         deploy.args(["fn", "deploy", &self.0.name]).arg(folder.path());
         run(deploy.args(["--quiet", "--handler", "app.handler", "--warm-up", "/warm", "--max-warm", "0"])).await
     }
@@ -78,15 +84,14 @@ impl Subject<'_> {
         let drop_after = Some(if keeps { NEVER_S } else { 1 });
         self.change(ChangeFunction { min_warm: Some(warm), pause_after, drop_after, ..Default::default() }).await?;
         if keeps {
-            self.call().await?;
+            self.call(Instant::now()).await?;
         }
         let begun = Instant::now();
+        // Its counts are from the runners' last reports.
+        sleep(REPORT_INTERVAL + 5 * POLL).await;
         loop {
-            // Asked of the runner, since the pool manager's view can be a second old.
-            let report = self.0.runner.report().await?;
-            let have = report.services.iter().map(|held| [held.instances.total(), held.instances.paused]);
-            let have = have.fold([0, 0], |sum, more| [sum[0] + more[0], sum[1] + more[1]]);
-            let ready: u32 = report.snapshots.iter().map(|held| held.warm).sum();
+            let Function { instances, warm: ready, .. } = self.0.client.function(&self.0.name).await?;
+            let have = [instances.total(), instances.paused];
             if (have, ready) == ([keeps, start == Start::Paused].map(u32::from), warm) {
                 return Ok(());
             }
@@ -99,15 +104,14 @@ impl Subject<'_> {
         }
     }
 
-    pub(super) async fn call(&self) -> anyhow::Result<Answer> {
-        let (request, begun) =
-            (Invoke { http: Some((Method::GET, "/echo".into())), ..Invoke::default() }, Instant::now());
+    pub(super) async fn call(&self, due: Instant) -> anyhow::Result<Answer> {
+        let request = Invoke { http: Some((Method::GET, "/echo".into())), ..Invoke::default() };
         let response = self.0.client.invoke(&self.0.name, request).await?;
         let [start, version] = [START_HEADER, VERSION_HEADER]
             .map(|name| response.headers().get(name).and_then(|it| it.to_str().ok()).unwrap_or_default().to_owned());
         let body = response.text().await?;
         ensure!(body.trim_matches('"') == "/echo", "the function answered {body:?}");
-        Ok(Answer { took: begun.elapsed(), start, version: version.parse()? })
+        Ok(Answer { took: due.elapsed(), start, version: version.parse()? })
     }
 
     pub(super) async fn delete(&self) -> anyhow::Result<()> {

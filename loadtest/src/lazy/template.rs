@@ -7,8 +7,7 @@ use hotbed_client::Client;
 use hotbed_protocol::api::Sandbox;
 use tokio::process::Command;
 
-use super::node::Node;
-use crate::{noise, process::run};
+use crate::{node::Node, noise, process::run};
 
 pub(super) const NAME: &str = "large";
 const FILE_BYTES: usize = 1 << 20;
@@ -48,7 +47,7 @@ pub(super) async fn build(hotbed: &Path, node: &Node, folder: &Path, numpy: &Pat
     let mut build = Command::new(hotbed);
     build.arg("build").arg(context.path()).args(["--quiet", "--name", NAME, "--disk"]);
     build.arg(files.saturating_add(SPARE_DISK_MIB).to_string());
-    run(build.env("E2B_API_URL", &node.url).env("E2B_API_KEY", &node.key)).await
+    run(build.envs(node.variables.iter().cloned())).await
 }
 
 /// A start that is quick because the files are not there must not count.

@@ -3,16 +3,13 @@
 use std::{
     ffi::OsStr,
     fs::{self, DirBuilder, File},
-    os::{
-        fd::AsRawFd,
-        unix::fs::{DirBuilderExt, MetadataExt},
-    },
+    os::{fd::AsRawFd, unix::fs::DirBuilderExt},
     path::{Path, PathBuf},
     process::{Output, Stdio},
 };
 
 use anyhow::{Context, ensure};
-use hotbed_protocol::{SandboxId, guest::GUEST_ADDR, route::lender_name};
+use hotbed_protocol::{guest::GUEST_ADDR, route::lender_name};
 use tokio::{net::UnixStream, process::Command};
 
 use super::cores::Cores;
@@ -28,10 +25,7 @@ pub(super) struct Stage {
 
 impl Stage {
     /// Gives the guest's address to the loopback of its namespace. The sandbox is good only for killing afterwards.
-    pub(super) async fn set(data_dir: &Path, sandbox: &SandboxId, name: &str, cores: Cores) -> anyhow::Result<Self> {
-        let namespace = File::open(format!("/proc/{}/ns/net", vmm_pid(data_dir, sandbox)?))?;
-        let is_own = namespace.metadata()?.ino() == fs::metadata("/proc/self/ns/net")?.ino();
-        ensure!(!is_own, "the sandbox's VMM has no network namespace of its own");
+    pub(super) async fn set(namespace: File, name: &str, cores: Cores) -> anyhow::Result<Self> {
         let dir = std::env::temp_dir().join(name);
         DirBuilder::new().mode(0o700).create(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
         let stage = Self { namespace, dir, cores };
@@ -64,15 +58,6 @@ pub(super) async fn output(command: &mut Command) -> anyhow::Result<Output> {
     let output = command.kill_on_drop(true).output().await.with_context(|| format!("cannot run {shown}"))?;
     ensure!(output.status.success(), "{shown} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(output)
-}
-
-fn vmm_pid(data_dir: &Path, sandbox: &SandboxId) -> anyhow::Result<u32> {
-    let folders = fs::read_dir(data_dir.join("run/vms"))?.flatten().map(|entry| entry.path());
-    let is_its = |folder: &PathBuf| {
-        fs::read_to_string(folder.join("sandbox.json")).is_ok_and(|it| it.contains(sandbox.as_str()))
-    };
-    let folder = folders.into_iter().find(is_its).context("the data directory has no VM for the new sandbox")?;
-    Ok(fs::read_to_string(folder.join("pid"))?.split_whitespace().next().unwrap_or_default().parse()?)
 }
 
 /// The process of `hotbed up`, which is the one that listens where its runner lends sockets.

@@ -10,6 +10,8 @@ use hotbed_protocol::{
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::Position;
+
 /// The tag that a bare name means.
 pub(crate) const DEFAULT_TAG: &str = "default";
 /// How long a build's tags are listed before it is started. Harbor waits for whichever build has a tag, and its client
@@ -132,6 +134,10 @@ pub(crate) struct Tag {
 impl Template {
     pub(crate) fn is_builtin(&self) -> bool {
         self.kind == Kind::Builtin
+    }
+
+    pub(crate) fn position(&self) -> Position {
+        Position(self.created_at, self.id.clone())
     }
 
     /// The build that has this tag or id.

@@ -2,7 +2,6 @@
 
 use axum::{Json, extract::State, http::StatusCode};
 use hotbed_protocol::{
-    SandboxId,
     api::{
         self, Fork, ForkResult, MEMORY_BYTES_HEADER, NewSnapshot, Pause, Resume, Rollback, STOPPED_HEADER, SetRetention,
     },
@@ -108,18 +107,18 @@ pub(super) async fn list_snapshots(
         Some(Ok((name, tag))) => (Some(name), Some(tag)),
         other => (other.and_then(|bare| bare.err()), None),
     };
-    let templates: Vec<_> = match name {
-        Some(name) => shelf.template(&tenant, name).into_iter().filter(|it| it.tenant == *tenant).collect(),
-        None => shelf.of(&tenant, usize::MAX),
+    let is_wanted = |snapshot: &api::Snapshot| {
+        source.as_ref().is_none_or(|source| source == snapshot.sandbox_id.as_str())
+            && tag.is_none_or(|tag| snapshot.snapshot_id.rsplit(':').next() == Some(tag))
     };
-    let tagged = templates.iter().flat_map(|template| {
-        let tags = template.tags.iter().filter(|each| tag.is_none_or(|tag| tag == each.tag));
-        tags.filter_map(|each| Found::of(template, &each.tag)?.as_snapshot())
-    });
-    let is_wanted = |id: &SandboxId| source.as_ref().is_none_or(|source| source == id.as_str());
-    let all = tagged.filter(|snapshot| is_wanted(&snapshot.sandbox_id)).collect();
-    Ok(paging
-        .of(all, |snapshot| Position(snapshot.created_at, format!("{}{}", snapshot.build_id, snapshot.snapshot_id))))
+    let found = match name {
+        Some(name) => {
+            let template = shelf.template(&tenant, name).ok().filter(|it| it.tenant == *tenant);
+            template.iter().flat_map(Found::snapshots).filter(is_wanted).collect()
+        }
+        None => shelf.snapshots(&tenant, paging.after.as_ref(), paging.limit.into(), is_wanted),
+    };
+    Ok(paging.of(found, Position::of_snapshot))
 }
 
 pub(super) async fn rollback(

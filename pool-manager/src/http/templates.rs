@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     Manager,
-    catalog::{DEFAULT_TAG, Kind, Position, Template},
+    catalog::{DEFAULT_TAG, Position, Template},
     error::{ApiError, Result},
     settings::MAX_POOL_SIZE,
     templates::Shelf,
@@ -44,7 +44,7 @@ pub(super) async fn list_v1(
     Tenant(tenant): Tenant,
     params: Params,
 ) -> Result<Json<Vec<api::Template>>> {
-    let mut templates = list(&manager, &tenant, params).await?;
+    let mut templates = list(&manager, params).await?.listed(&tenant, None, usize::MAX);
     templates.sort_by_key(|template| template.created_at);
     Ok(Json(entries(&templates, &tenant)))
 }
@@ -55,17 +55,16 @@ pub(super) async fn list_v2(
     mut params: Params,
 ) -> Result<Page<api::Template>> {
     let paging = Paging::take(&mut params)?;
-    let page = paging.of(list(&manager, &tenant, params).await?, |it| Position(it.created_at, it.id.clone()));
+    let listed = list(&manager, params).await?.listed(&tenant, paging.after.as_ref(), paging.limit.into());
+    let page = paging.of(listed, |template| template.position());
     Ok(Page { entries: entries(&page.entries, &tenant), next: page.next })
 }
 
-async fn list(manager: &Arc<Manager>, tenant: &str, mut params: Params) -> Result<Vec<Arc<Template>>> {
+async fn list(manager: &Arc<Manager>, mut params: Params) -> Result<&Shelf> {
     // E2B's CLI may send the team of a login. Here the key has chosen the tenant already.
     params.text("teamID");
     params.finish()?;
-    let mut templates = counted(manager).await?.of(tenant, usize::MAX);
-    templates.retain(|template| template.kind != Kind::Snapshot);
-    Ok(templates)
+    counted(manager).await
 }
 
 fn entries(templates: &[Arc<Template>], tenant: &str) -> Vec<api::Template> {

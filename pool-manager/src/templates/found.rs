@@ -1,6 +1,6 @@
 //! A build, as a client has named it.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use hotbed_protocol::{api, node::Durability};
 
@@ -66,6 +66,15 @@ impl Found {
         let tags = self.template.tags_of(&self.build);
         let all = tags.filter_map(|tag| Self { tag: Some(tag.clone()), ..self.clone() }.pool_bounds(settings));
         all.reduce(|a, b| Bounds { least: a.least.max(b.least), most: a.most.max(b.most) })
+    }
+
+    /// Those of a template's tags that are snapshots of sandboxes.
+    pub(crate) fn snapshots(template: &Arc<Template>) -> impl Iterator<Item = api::Snapshot> {
+        let builds: HashMap<_, _> = template.builds.iter().map(|build| (&build.id, build)).collect();
+        template.tags.iter().filter_map(move |tag| {
+            let build = Arc::clone(builds.get(&tag.build_id)?);
+            Self { template: template.clone(), build, tag: Some(tag.clone()) }.as_snapshot()
+        })
     }
 
     /// As clients see it, if it is a tagged snapshot of a sandbox.

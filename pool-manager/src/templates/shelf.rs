@@ -1,17 +1,17 @@
-//! Every template, in memory, with the indexes and sums that spare a report or a create a walk over them all.
+//! Every template, in memory, and finding one by what a client calls it.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
-};
+mod index;
 
-use hotbed_protocol::SnapshotId;
+use std::{collections::BTreeMap, sync::Arc};
+
+use hotbed_protocol::{SnapshotId, api};
 use jiff::Timestamp;
 use parking_lot::RwLock;
 
+use self::index::{Index, Totals};
 use super::Found;
 use crate::{
-    catalog::{DEFAULT_TAG, Kind, OPERATOR, Template},
+    catalog::{DEFAULT_TAG, OPERATOR, Position, Template},
     error::{ApiError, Result},
 };
 
@@ -23,92 +23,6 @@ const MAX_SEARCHED: usize = 500;
 /// A template that is handed out is a copy of one moment, and a change replaces it whole.
 #[derive(Default)]
 pub(crate) struct Shelf(RwLock<Index>);
-
-type ById = BTreeMap<String, Arc<Template>>;
-
-#[derive(Default)]
-struct Index {
-    by_id: HashMap<String, Arc<Template>>,
-    /// By `tenant/name`.
-    by_name: HashMap<String, Arc<Template>>,
-    /// With the snapshots that unfinished builds will have.
-    by_snapshot: HashMap<SnapshotId, Arc<Template>>,
-    by_tenant: HashMap<String, Holdings>,
-    builtin: ById,
-    /// Those that have a tag with a pool.
-    pooled: ById,
-    /// The id of a build, and that of a template which was derived from it.
-    derived_from: BTreeSet<(String, String)>,
-}
-
-/// What one tenant has, apart from the built-in templates.
-#[derive(Default)]
-struct Holdings {
-    seen: ById,
-    derived: ById,
-    /// When each build was opened that is not started yet, and its id.
-    unstarted: BTreeSet<(Timestamp, String)>,
-    totals: Totals,
-}
-
-#[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Totals {
-    /// Those that are ready or unfinished, but for derived ones.
-    pub(crate) builds: usize,
-    pub(crate) unfinished: usize,
-    pub(crate) derived: usize,
-    pub(crate) stored_bytes: u64,
-}
-
-impl Index {
-    /// Enters a template in every index, or takes it out.
-    fn set(&mut self, template: &Arc<Template>, present: bool) {
-        fn put<K: Eq + std::hash::Hash>(map: &mut HashMap<K, Arc<Template>>, key: K, value: Option<&Arc<Template>>) {
-            match value {
-                Some(value) => map.insert(key, value.clone()),
-                None => map.remove(&key),
-            };
-        }
-        fn mark<T: Ord>(set: &mut BTreeSet<T>, item: T, present: bool) {
-            let _ = if present { set.insert(item) } else { set.remove(&item) };
-        }
-        let (id, value) = (&template.id, present.then_some(template));
-        let list =
-            |list: &mut ById| drop(if present { list.insert(id.clone(), template.clone()) } else { list.remove(id) });
-        put(&mut self.by_id, id.clone(), value);
-        template.names.iter().for_each(|name| put(&mut self.by_name, format!("{}/{name}", template.tenant), value));
-        let planned = template.unfinished().map(|draft| &draft.wish.snapshot);
-        for snapshot in template.builds.iter().map(|build| &build.snapshot).chain(planned) {
-            put(&mut self.by_snapshot, snapshot.clone(), value);
-        }
-        if template.is_builtin() {
-            return list(&mut self.builtin);
-        }
-        if template.tags.iter().any(|tag| tag.pool_size > Some(0)) {
-            list(&mut self.pooled);
-        }
-        if let Some(parent) = &template.parent {
-            mark(&mut self.derived_from, (parent.clone(), id.clone()), present);
-        }
-
-        let Holdings { seen, derived, unstarted, totals } = self.by_tenant.entry(template.tenant.clone()).or_default();
-        let (is_derived, unfinished) = (template.kind == Kind::Derived, template.unfinished().count());
-        if template.kind != Kind::Function {
-            list(if is_derived { derived } else { seen });
-        }
-        for draft in template.unfinished().filter(|draft| draft.started_at.is_none()) {
-            mark(unstarted, (draft.created_at, draft.id.clone()), present);
-        }
-        let count = |total: &mut usize, part| *total = if present { *total + part } else { *total - part };
-        count(&mut totals.builds, if is_derived { 0 } else { template.builds.len() + unfinished });
-        count(&mut totals.unfinished, unfinished);
-        totals.derived = derived.len();
-        for build in &template.builds {
-            let change = if present { u64::wrapping_add } else { u64::wrapping_sub };
-            totals.stored_bytes = change(totals.stored_bytes, build.stored_bytes);
-        }
-    }
-}
 
 impl Shelf {
     /// Adds, changes or removes a template.
@@ -144,10 +58,30 @@ impl Shelf {
     }
 
     /// The built-in templates, and then the tenant's own.
-    pub(crate) fn of(&self, tenant: &str, limit: usize) -> Vec<Arc<Template>> {
+    fn of(&self, tenant: &str, limit: usize) -> Vec<Arc<Template>> {
         let index = self.0.read();
         let own = index.by_tenant.get(tenant).into_iter().flat_map(|holdings| holdings.seen.values());
         index.builtin.values().chain(own).take(limit).cloned().collect()
+    }
+
+    /// The built-in templates, and enough of those that the tenant has built for a page of `limit` that follows `after`.
+    pub(crate) fn listed(&self, tenant: &str, after: Option<&Position>, limit: usize) -> Vec<Arc<Template>> {
+        let index = self.0.read();
+        let own = index.by_tenant.get(tenant).into_iter().flat_map(|holdings| newest(&holdings.built, after));
+        index.builtin.values().chain(own.take(limit.saturating_add(1))).cloned().collect()
+    }
+
+    /// The same of the tenant's tagged snapshots that are `wanted`.
+    pub(crate) fn snapshots(
+        &self,
+        tenant: &str,
+        after: Option<&Position>,
+        limit: usize,
+        wanted: impl Fn(&api::Snapshot) -> bool,
+    ) -> Vec<api::Snapshot> {
+        let index = self.0.read();
+        let own = index.by_tenant.get(tenant).into_iter().flat_map(|holdings| newest(&holdings.snapshots, after));
+        own.filter(|snapshot| wanted(snapshot)).take(limit + 1).cloned().collect()
     }
 
     pub(crate) fn derived_of(&self, tenant: &str) -> Vec<Arc<Template>> {
@@ -229,4 +163,11 @@ impl Shelf {
             ApiError::not_found(format!("tag or build {tag:?} of template {name:?} does not exist{why}"))
         })
     }
+}
+
+fn newest<'a, T>(
+    list: &'a BTreeMap<Position, T>,
+    after: Option<&Position>,
+) -> impl Iterator<Item = &'a T> + use<'a, T> {
+    after.map_or_else(|| list.range::<Position, _>(..), |after| list.range(..after)).rev().map(|(_, entry)| entry)
 }

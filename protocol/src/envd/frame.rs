@@ -148,4 +148,31 @@ mod tests {
         assert!(matches!(refusal(&[0, 0, 0, 0, 5]), FrameError::TooLarge { len: 5, limit: 4 }));
         assert!(matches!(refusal(&[1, 0, 0, 0, 1]), FrameError::Flag(1)));
     }
+
+    #[test]
+    fn fuzzed_streams_from_envd_give_the_same_events_however_they_are_cut() {
+        let events = [
+            r#"{"start":{"pid":"7"}}"#,
+            r#"{"data":{"stdout":"_-8"}}"#,
+            r#"{"keepalive":{}}"#,
+            r#"{"end":{"exitCode":-1,"exited":true,"status":"signal: killed"}}"#,
+        ];
+        let framed = |event: &str| message(&serde_json::json!({"event": event.parse::<serde_json::Value>().unwrap()}));
+        let seeds = events.map(|event| [framed(event), end(Some(&RpcError::new(Code::NotFound, "gone")))].concat());
+        hotbed_fuzz::fuzz(&seeds, |stream| {
+            let [whole, cut] = [usize::MAX, 3].map(|piece_len| {
+                let (mut decoder, mut frames) = (Decoder::new(100), Vec::new());
+                for piece in stream.chunks(piece_len) {
+                    decoder.push(piece);
+                    while let Some(frame) = decoder.next_frame().ok()? {
+                        frames.push(frame);
+                    }
+                }
+                Some(frames)
+            });
+            assert_eq!(whole, cut);
+            let Some([Frame::Message(json), ..]) = whole.as_deref() else { return false };
+            serde_json::from_slice::<crate::envd::process::EventResponse>(json).is_ok()
+        });
+    }
 }

@@ -97,6 +97,14 @@ pub struct Capture {
     pub memory_bytes: u64,
 }
 
+/// Asks the bare VMM to capture a restored guest, with no help from envd and no disk. The reply is a [`Capture`], timed
+/// from stopping the vCPUs until they ran again.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BareCapture {
+    /// How many MiB of random bytes the guest writes to its RAM first.
+    pub dirty_mib: u32,
+}
+
 /// Keeps a running sandbox's present state as a snapshot. After a failure there is none, and the sandbox still runs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TakeSnapshot {

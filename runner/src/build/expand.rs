@@ -90,4 +90,12 @@ mod tests {
     fn a_value_cannot_grow_without_bound() {
         assert!(expand(&"$A".repeat(400), &env(), 1000).is_err());
     }
+
+    #[test]
+    fn fuzzed_values_of_steps_stay_as_they_are_without_a_dollar_sign() {
+        hotbed_fuzz::fuzz(&[r"é${NONE:-${A+$LOOP}!}\$A"], |text| {
+            let text = String::from_utf8_lossy(text);
+            expand(&text, &env(), 1000).inspect(|value| assert!(text.contains('$') || *value == text)).is_ok()
+        });
+    }
 }

@@ -111,3 +111,33 @@ async fn a_command_that_never_ends_or_fails_at_length_costs_little() {
     assert!(run(envd(HEAD, output)).await.is_err());
     assert!(run(envd("HTTP/1.1 100 Continue\r\n\r\n", "HTTP/1.1 100 Continue\r\n\r\n".repeat(100))).await.is_err());
 }
+
+#[test]
+fn fuzzed_answers_of_envd_are_refused_or_are_harmless_and_can_be_passed_on() {
+    let time = "2030-01-01T00:00:00Z";
+    let sample = json!({
+        "timestamp": time, "timestampUnix": 0, "cpuCount": 1, "cpuUsedPct": 1.5,
+        "memUsed": 1, "memTotal": 1, "memCache": 1, "diskUsed": 1, "diskTotal": 1,
+    });
+    let seeds = [
+        json!({"pong": {"version": 1}}),
+        json!({"failed": FORGERY}),
+        json!({"memory": {"spare_mib": 1, "scattered_mib": 2, "reclaiming": false, "calls": 0}}),
+        json!({"metrics": [sample]}),
+        json!({"logs": [{"timestamp": time, "level": "info", "message": FORGERY, "fields": {"a": "b"}}]}),
+    ];
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    hotbed_fuzz::fuzz(&seeds.map(|seed| format!("{seed}\n")), |answer| {
+        [Request::Ping, Request::Memory, Request::Metrics, Request::Logs].iter().any(|request| {
+            let mut connection = BufReader::new(tokio::io::join(answer, tokio::io::sink()));
+            let Ok(reply) = runtime.block_on(control::exchange(&mut connection, request)) else { return false };
+            match &reply {
+                Reply::Failed(reason) => assert!(is_harmless(reason)),
+                Reply::Logs(entries) => assert!(entries.iter().all(|entry| is_harmless(&entry.message))),
+                _ => {}
+            }
+            serde_json::from_str::<Reply>(&json!(reply).to_string()).unwrap();
+            true
+        })
+    });
+}

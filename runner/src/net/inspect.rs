@@ -291,4 +291,12 @@ mod tests {
         }
         assert!(passes(2222, "ping"));
     }
+
+    #[test]
+    fn fuzzed_connections_of_a_guest_get_one_verdict_however_they_are_cut() {
+        let post = "POST http://good.test/ HTTP/1.1\r\nHost: good.test:80\r\n";
+        let sized = format!("{post}Content-Length: 2\r\n\r\nab{GOOD}");
+        let chunked = format!("{post}Transfer-Encoding: chunked\r\n\r\n2\r\nab\r\n0\r\nA: b\r\n\r\n{GOOD}");
+        hotbed_fuzz::fuzz(&[sized.into_bytes(), chunked.into_bytes(), hello("good.test")], |bytes| passes(443, bytes));
+    }
 }

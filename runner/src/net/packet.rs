@@ -158,15 +158,16 @@ mod tests {
     }
 
     #[test]
-    fn no_change_of_a_byte_makes_reading_or_answering_panic() {
-        let mut read = 0;
-        for (at, byte) in (0..DATAGRAM.len()).flat_map(|at| (0..=u8::MAX).map(move |byte| (at, byte))) {
-            let mut changed = DATAGRAM;
-            changed[at] = byte;
-            if let Some((head, data)) = Head::parse(&changed) {
-                read += head.answer(data).fragments(1).chain(head.refusal(Unreachable::Port).fragments(1)).count();
+    fn fuzzed_packets_are_refused_or_are_answered_to_the_guest_alone() {
+        let of = |protocol| [&DATAGRAM[..9], &[protocol], &DATAGRAM[10..20], &[ECHO_REQUEST], &DATAGRAM[21..]].concat();
+        hotbed_fuzz::fuzz(&[UDP, TCP, ICMP].map(of), |packet| {
+            let Some((head, data)) = Head::parse(packet) else { return false };
+            for reply in [head.answer(data), head.refusal(Unreachable::Port), head.refusal(Unreachable::Host)] {
+                assert!(
+                    reply.fragments(1).all(|it| it.len() <= IP_HEADER + FRAGMENT && it[16..20] == GUEST_ADDR.octets())
+                );
             }
-        }
-        assert!(read > 0);
+            true
+        });
     }
 }

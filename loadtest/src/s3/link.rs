@@ -21,11 +21,11 @@ const QUIET_LIMIT: Duration = Duration::from_secs(600);
 const BURST: Duration = Duration::from_millis(2);
 
 #[derive(Debug, Clone, Copy, Serialize)]
-pub(super) struct Shape {
+pub(crate) struct Shape {
     /// From S3, over all connections together.
-    pub(super) mbit: NonZero<u32>,
+    pub(crate) mbit: NonZero<u32>,
     /// Added to each request.
-    pub(super) latency_ms: u32,
+    pub(crate) latency_ms: u32,
 }
 
 struct State {
@@ -36,13 +36,13 @@ struct State {
 }
 
 /// It serves until this process ends.
-pub(super) struct Link {
-    pub(super) address: SocketAddr,
+pub(crate) struct Link {
+    pub(crate) address: SocketAddr,
     state: Arc<Mutex<State>>,
 }
 
 impl Link {
-    pub(super) fn open(server: SocketAddr) -> io::Result<Self> {
+    pub(crate) fn open(server: SocketAddr) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         let state = Arc::new(Mutex::new(State { shape: None, received: 0, busy_until: Instant::now() }));
         let link = Self { address: listener.local_addr()?, state: state.clone() };
@@ -55,16 +55,16 @@ impl Link {
         Ok(link)
     }
 
-    pub(super) fn set(&self, shape: Option<Shape>) {
+    pub(crate) fn set(&self, shape: Option<Shape>) {
         self.state.lock().shape = shape;
     }
 
     /// In bytes, with the headers of HTTP.
-    pub(super) fn received(&self) -> u64 {
+    pub(crate) fn received(&self) -> u64 {
         self.state.lock().received
     }
 
-    pub(super) async fn until_quiet(&self) -> anyhow::Result<()> {
+    pub(crate) async fn until_quiet(&self) -> anyhow::Result<()> {
         let start = Instant::now();
         while self.state.lock().busy_until.max(start).elapsed() < QUIET {
             ensure!(start.elapsed() < QUIET_LIMIT, "the node still talks to S3 after {QUIET_LIMIT:?}");
