@@ -8,6 +8,7 @@ use crate::Secret;
 
 /// The registry of a name that has none.
 pub const DEFAULT_REGISTRY: &str = "docker.io";
+const DEFAULT_HOSTS: [&str; 2] = [DEFAULT_REGISTRY, "index.docker.io"];
 const DEFAULT_TAG: &str = "latest";
 const MAX_NAME: usize = 255;
 const MAX_TAG: usize = 128;
@@ -57,7 +58,9 @@ impl FromStr for Reference {
             _ => (rest, None),
         };
         let (registry, repository) = match name.split_once('/') {
-            Some(("index.docker.io", path)) => (DEFAULT_REGISTRY, path),
+            Some((host, path)) if DEFAULT_HOSTS.iter().any(|known| host.eq_ignore_ascii_case(known)) => {
+                (DEFAULT_REGISTRY, path)
+            }
             Some((host, path)) if host.contains(['.', ':']) || host == "localhost" => (host, path),
             _ => (DEFAULT_REGISTRY, name),
         };
@@ -67,12 +70,15 @@ impl FromStr for Reference {
             part.starts_with(plain) && part.ends_with(plain) && made_of(part, "._-")
         };
         let is_host = match registry.rsplit_once(':').filter(|_| !registry.ends_with(']')) {
-            Some((host, port)) => port.parse::<u16>().is_ok() && (is_word(host) || is_ipv6(host)),
+            Some((host, port)) => is_word(port) && port.parse::<u16>().is_ok() && (is_word(host) || is_ipv6(host)),
             None => is_word(registry) || is_ipv6(registry),
         };
+        // Without what completing it adds, so that a name which is accepted is accepted in full too.
+        let counted =
+            if registry == DEFAULT_REGISTRY { repository.strip_prefix("library/").unwrap_or(repository) } else { name };
         if text.contains("://") {
             invalid("it has no scheme, as in registry.example.com/team/app:1")
-        } else if name.len() > MAX_NAME {
+        } else if counted.len() > MAX_NAME {
             invalid("it is longer than 255 characters")
         } else if !is_host {
             invalid("its registry is not a host with an optional port")
@@ -163,6 +169,8 @@ mod tests {
         for (short, full) in [
             ("python", "docker.io/library/python:latest"),
             ("index.docker.io/python:3.12", "docker.io/library/python:3.12"),
+            ("Docker.IO/python", "docker.io/library/python:latest"),
+            (&"a".repeat(MAX_NAME), &format!("docker.io/library/{}:latest", "a".repeat(MAX_NAME))),
             ("team/app:V1_x", "docker.io/team/app:V1_x"),
             ("localhost/app", "localhost/app:latest"),
             ("Mirror.example:5000/a/b/c", "mirror.example:5000/a/b/c:latest"),
@@ -178,7 +186,7 @@ mod tests {
     fn a_name_that_could_change_a_url_is_refused() {
         let names =
             ["", "App", "a/../b", "a//b", "a:", "a:b?c", "a b", "u@h.io/a", "h.io:x/a", "a@sha256:1", "http://a.b/c"];
-        for name in names {
+        for name in names.into_iter().chain(["h.io:+1/a", &"a".repeat(MAX_NAME + 1)]) {
             assert!(name.parse::<Reference>().is_err(), "{name:?}");
         }
     }

@@ -126,7 +126,7 @@ pub(crate) async fn prepare(
         }
     };
     let store = node.launcher.store.get()?;
-    blocking(move || store.memory(ids(&image.memory), resources)).await
+    blocking(move || store.memory(ids(&image.memory), resources).map(|(memory, _)| memory)).await
 }
 
 /// Leaves out the base image, which a new snapshot would not mend.

@@ -56,16 +56,16 @@ impl Store {
         Ok(Arc::new(Self { client, has_cache, ended, vms, memories: Mutex::default(), needed: needed.into() }))
     }
 
-    /// The one file through which all VMs of a stack share its memory. It may block.
-    pub(crate) fn memory(&self, layers: Vec<LayerId>, resources: Resources) -> Result<Arc<Export>, Error> {
+    /// The one file through which all VMs of a stack share its memory, and whether it is new. It may block.
+    pub(crate) fn memory(&self, layers: Vec<LayerId>, resources: Resources) -> Result<(Arc<Export>, bool), Error> {
         let mut memories = self.memories.lock();
         if let Some(memory) = memories.get(&layers).and_then(Weak::upgrade) {
-            return Ok(memory);
+            return Ok((memory, false));
         }
         let memory = Arc::new(self.client.open_memory(&layers, u64::from(resources.memory_mib) << 20)?);
         memories.retain(|_, memory| memory.strong_count() > 0);
         memories.insert(layers, Arc::downgrade(&memory));
-        Ok(memory)
+        Ok((memory, true))
     }
 
     /// Says that every VM which the store serves is this runner's now.

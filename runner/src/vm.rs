@@ -2,6 +2,7 @@
 
 mod adopt;
 mod capture;
+mod first_reads;
 mod launch;
 mod record;
 
@@ -20,12 +21,13 @@ use hotbed_protocol::{
 use jiff::Timestamp;
 use tokio_util::task::AbortOnDropHandle;
 
-use self::record::Record;
 pub(crate) use self::{
     adopt::{free, sweep},
+    first_reads::FirstReads,
     launch::{Launcher, Urgency, check_platform, needs},
     record::read_note,
 };
+use self::{first_reads::Lesson, record::Record};
 use crate::{
     confine::Group,
     envd::{self, Envd},
@@ -54,6 +56,7 @@ pub(crate) struct Vm {
     memory_below: Option<Vec<Lease>>,
     /// Repeats a message that a slow guest has not answered yet. Nothing may overtake it.
     owed: Option<AbortOnDropHandle<()>>,
+    lesson: Option<Lesson>,
     launcher: Arc<Launcher>,
     store: Arc<Store>,
 }
@@ -82,6 +85,7 @@ impl Vm {
         match phase("claim", step(&self.process, self.launcher.patience, "giving the VM its identity", claim)).await {
             Ok(_) => {
                 tracing::debug!(sandbox = %identity.sandbox_id, took = ?asked.elapsed(), "claimed");
+                self.lesson.take().into_iter().for_each(Lesson::finish);
                 Ok(())
             }
             Err(error) => Err(self.launcher.damage(self.layers()).await.unwrap_or(error)),

@@ -66,7 +66,7 @@ def test_no_kill_costs_a_byte_or_a_saved_state_and_the_node_ends_as_it_began():
         tidy(cluster, workers, function)
         print(f"\ndone: {dict(done)}\nkilled: {dict(chaos.kills)}\nlost with their VMs: {dict(chaos.losses)}")
 
-        after = before.wait_until_restored(cluster, 120)
-        print({name: (before.figures[name], figure) for name, figure in after.figures.items()})
+        after = before.wait_until_restored(cluster, 60)
+        print({name: (before.figures[name], figure) for name, figure in after.figures.items() if "files" not in name})
         assert done.total() > 0 and set(chaos.kills) == set(VICTIMS)
         assert not [server.name for server in cluster.servers if "panicked" in server.log]

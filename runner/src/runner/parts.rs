@@ -91,6 +91,7 @@ pub(super) fn launcher(
         staging: Arc::new(Semaphore::new(settings.staging_mib as usize)),
         // Staging in memory is right on every filesystem, and a full disk must not keep the node from starting.
         exact_holes: library.layers.dir.has_exact_holes().unwrap_or(false),
+        first_reads: Arc::default(),
     })
 }
 

@@ -112,6 +112,7 @@ impl Launcher {
             memory_below: record.memory_below.as_ref().map(|below| self.layers.lease_all(below)),
             record,
             owed: None,
+            lesson: None,
             launcher: self.clone(),
             store: store.clone(),
         })

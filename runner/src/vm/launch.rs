@@ -15,7 +15,7 @@ use hotbed_observe::phase;
 use hotbed_protocol::{VmId, builder, guest::Request};
 use tokio::sync::{Semaphore, oneshot};
 
-use super::{Record, Vm, step};
+use super::{FirstReads, Lesson, Record, Vm, step};
 use crate::{
     base::BootSource,
     confine::{Confinement, Enclosure, Group},
@@ -57,6 +57,7 @@ pub(crate) struct Launcher {
     pub(crate) staging: Arc<Semaphore>,
     /// Whether a dump on the data directory's filesystem keeps its holes where they were.
     pub(crate) exact_holes: bool,
+    pub(crate) first_reads: Arc<FirstReads>,
 }
 
 /// How a start differs from the usual one.
@@ -76,6 +77,7 @@ struct Spawned {
     slot: NetSlot,
     disks: Vec<Weak<Export>>,
     at: Instant,
+    lesson: Option<Lesson>,
 }
 
 /// What is freed once the VMM has ended, in this order.
@@ -146,7 +148,7 @@ impl Launcher {
             let _ = done.send(launcher.spawn(&own_store, &own_image, urgency, twist));
         });
         thread.doing("start a thread")?;
-        let Spawned { spec, record, process, group, slot, disks, at } =
+        let Spawned { spec, record, process, group, slot, disks, at, lesson } =
             phase("vmm_spawn", spawned).await.map_err(std::io::Error::other).doing("start a VM")??;
         let set_up = async {
             let mut machine = self.vmm.attach(&spec, process.pid()).await?;
@@ -175,6 +177,7 @@ impl Launcher {
             disks_below: image.disks.clone(),
             memory_below: Some(image.memory.clone()),
             owed: None,
+            lesson,
             launcher: self.clone(),
             store,
         })
@@ -196,6 +199,7 @@ impl Launcher {
         }
         let Image { resources, .. } = *image;
         let (mut platform, mut control_version, mut memory) = (image.platform.clone(), image.control_version, None);
+        let mut lesson = None;
         let origin = if image.memory.is_empty() {
             let files =
                 self.boot.read(if matches!(twist, Some(Twist::Builder)) { builder::KERNEL_ARGUMENT } else { "" })?;
@@ -205,7 +209,13 @@ impl Launcher {
             check_platform(&platform, &self.platform(&[]))?;
             let path = match twist {
                 Some(Twist::Flat(path)) => path,
-                _ => memory.insert(store.memory(ids(&image.memory), resources)?).path().to_owned(),
+                _ => {
+                    let (file, is_new) = store.memory(ids(&image.memory), resources)?;
+                    if is_new && urgency == Urgency::Now {
+                        lesson = self.first_reads.anticipate(&image.memory[0].id, &file);
+                    }
+                    memory.insert(file).path().to_owned()
+                }
             };
             Origin::Restore { state: image.state.clone(), memory: path }
         };
@@ -242,7 +252,7 @@ impl Launcher {
         program.largest_file = sizes.fold(u64::from(resources.memory_mib) << 20, u64::max) + MAX_STATE;
         let (held, at) = (Held { _disks: disks, _memory: memory, _enclosure: enclosure, _dir: dir }, Instant::now());
         let process = Process::spawn(&program, &group.entrances()?, &spec.dir, store.ended.child_token(), held, alive)?;
-        Ok(Spawned { spec, record, process, group, slot, disks: weak_disks, at })
+        Ok(Spawned { spec, record, process, group, slot, disks: weak_disks, at, lesson })
     }
 }
 

@@ -30,7 +30,11 @@ class Level:
             [kib] = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
             figures[f"{role}: MiB of memory"] = int(kib) >> 10
         files = {path: size for path, size in host.files(cluster.data_dir).items() if not path.startswith(NOT_COUNTED)}
-        figures.update(f"files in {Path(path).parent}" for path in files if path.count("/") < 3)
+        # The first pause makes this folder, which then stays.
+        files.pop("paused", None)
+        figures.update(
+            f"files in {Path(path).parent}" if "/" in path else path for path in files if path.count("/") < 3
+        )
         figures["MiB of disk"] = sum(files.values()) >> 20
         return cls(figures)
 
@@ -55,5 +59,6 @@ class Level:
         with contextlib.suppress(AssertionError):
             wait_for(lambda: not gains(Level.take(cluster)), timeout)
         now = Level.take(cluster)
-        assert not gains(now), f"the node has gained {gains(now)}, and has {sorted(host.files(cluster.data_dir))}"
+        print(*sorted(host.files(cluster.data_dir)) if gains(now) else (), sep="\n")
+        assert not gains(now), f"the node has gained {gains(now)}"
         return now
