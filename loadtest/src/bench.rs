@@ -51,9 +51,9 @@ pub(crate) struct Conditions {
 impl fmt::Display for Conditions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { vmm, emulated, guest, host, other_sandboxes, nodes } = self;
-        writeln!(f, "VMM:   {vmm}, {}", if *emulated { "emulated" } else { "not emulated" })?;
+        writeln!(f, "VMM:   {vmm}, {}", if *emulated { "emulated" } else { "on KVM" })?;
         writeln!(f, "Guest: {} vCPUs, {} MiB of RAM, {} MiB of disk", guest.vcpus, guest.memory_mib, guest.disk_mib)?;
-        write!(f, "Host:  {}, {} cores, {other_sandboxes} other sandboxes", host.cpu_model, host.cores)?;
+        write!(f, "Host:  {host}, {other_sandboxes} other sandboxes")?;
         if *nodes > 1 { write!(f, "; one of {nodes} nodes") } else { Ok(()) }
     }
 }

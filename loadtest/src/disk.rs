@@ -166,7 +166,7 @@ impl Findings for Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, baseline, size_mib, run_ms, rounds, cases, .. } = self;
-        writeln!(f, "Host:     {}, {} cores\nBaseline: {baseline}", host.cpu_model, host.cores)?;
+        writeln!(f, "Host:     {host}\nBaseline: {baseline}")?;
         writeln!(f, "Disk:     {size_mib} MiB; medians of {rounds} runs of {run_ms} ms\n")?;
         writeln!(f, "{:<38}{:>8}{:>16}{:>14}{:>8}", "", "KiB", "baseline MiB/s", "store MiB/s", "ratio")?;
         for case @ Case { request_bytes, baseline_mib_per_s: baseline, store_mib_per_s: store, ratio, .. } in cases {

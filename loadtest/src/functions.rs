@@ -29,8 +29,7 @@ use crate::{
     stats::{Summary, heading, row, table},
 };
 
-/// The requests a second around a deploy, which leave it some CPU time too, and the instances that may serve them.
-const RATE: f64 = 40.0;
+/// How many instances may serve the load around a deploy.
 const INSTANCES: u32 = 4;
 /// How long the load goes on with no deploy, and after one.
 const CALM: Duration = Duration::from_secs(3);
@@ -49,6 +48,9 @@ pub(crate) struct Options {
     /// How many requests the burst has
     #[arg(long, default_value = "50")]
     burst: NonZero<usize>,
+    /// Requests a second around a deploy, which must leave it some CPU time too
+    #[arg(long, default_value_t = 20.0, value_parser = pace::rate)]
+    rate: f64,
     /// What the handler imports
     #[arg(long, default_value = "numpy, pandas")]
     imports: String,
@@ -131,8 +133,8 @@ async fn measure(subject: &Subject<'_>, options: &Options, scratch: &Scratch) ->
     say(format_args!("Deploying under load..."));
     // A deploy starts as many instances as run, and the load needs fewer than the bursts did.
     subject.change(ChangeFunction { max_instances: Some(INSTANCES), ..Default::default() }).await?;
-    let load_alone = load_during(subject, async { Ok(()) }).await?;
-    let load_with_deploy = load_during(subject, async { subject.redeploy(100).await.map(drop) }).await?;
+    let load_alone = load_during(subject, options.rate, async { Ok(()) }).await?;
+    let load_with_deploy = load_during(subject, options.rate, async { subject.redeploy(100).await.map(drop) }).await?;
     ensure!(load_with_deploy.versions.len() == 2, "the load did not see both versions");
 
     let aims = vec![
@@ -171,7 +173,11 @@ async fn time_starts(subject: &Subject<'_>, start: Start, rounds: usize) -> anyh
     Summary::of(times).context("there are no samples")
 }
 
-async fn load_during(subject: &Subject<'_>, work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<Load> {
+async fn load_during(
+    subject: &Subject<'_>,
+    rate: f64,
+    work: impl Future<Output = anyhow::Result<()>>,
+) -> anyhow::Result<Load> {
     let over = CancellationToken::new();
     let work = async {
         let outcome = work.await;
@@ -180,7 +186,7 @@ async fn load_during(subject: &Subject<'_>, work: impl Future<Output = anyhow::R
         outcome
     };
     let (outcomes, outcome) =
-        tokio::join!(pace::open_loop(RATE, u32::MAX, &over, async |due| subject.call(due).await), work);
+        tokio::join!(pace::open_loop(rate, u32::MAX, &over, async |due| subject.call(due).await), work);
     outcome.map(|()| outcomes.into_iter().collect())
 }
 

@@ -24,7 +24,7 @@ pub(crate) fn page(Suite { began, host, entries }: &Suite) -> anyhow::Result<Str
             }
             body {
                 h1 { "Hotbed " (env!("CARGO_PKG_VERSION")) " benchmarks" }
-                p { (host.cpu_model) ", " (host.cores) " cores. Begun at " (began.strftime("%F %R UTC")) "." }
+                p { (host) ". Begun at " (began.strftime("%F %R UTC")) "." }
                 @if !emulated.is_empty() {
                     p.warning {
                         strong { "Guests ran under emulation" } " in " (emulated.join(", "))
@@ -40,7 +40,10 @@ pub(crate) fn page(Suite { began, host, entries }: &Suite) -> anyhow::Result<Str
 }
 
 fn is_emulated(entry: &Entry) -> bool {
-    entry.outcome.as_ref().is_ok_and(|outcome| outcome.json["emulated"] == true)
+    entry
+        .outcome
+        .as_ref()
+        .is_ok_and(|outcome| outcome.json["emulated"] == true || outcome.json["host"]["emulated"] == true)
 }
 
 fn score(entry: &Entry) -> Markup {

@@ -190,8 +190,8 @@ impl Findings for Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { vmm, emulated, host, files_mib, template_mib, rounds, links, .. } = self;
-        writeln!(f, "VMM:      {vmm}, {}", if *emulated { "emulated" } else { "not emulated" })?;
-        writeln!(f, "Host:     {}, {} cores", host.cpu_model, host.cores)?;
+        writeln!(f, "VMM:      {vmm}, {}", if *emulated { "emulated" } else { "on KVM" })?;
+        writeln!(f, "Host:     {host}")?;
         writeln!(
             f,
             "Template: {template_mib:.0} MiB in S3, with {files_mib} MiB of files; medians of {rounds} starts"

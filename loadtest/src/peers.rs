@@ -154,8 +154,8 @@ impl Findings for Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { vmm, emulated, host, file_mib, cases, .. } = self;
-        writeln!(f, "VMM:  {vmm}, {}", if *emulated { "emulated" } else { "not emulated" })?;
-        writeln!(f, "Host: {}, {} cores\n", host.cpu_model, host.cores)?;
+        writeln!(f, "VMM:  {vmm}, {}", if *emulated { "emulated" } else { "on KVM" })?;
+        writeln!(f, "Host: {host}\n")?;
         writeln!(f, "{:<38}{:>14}{:>10}", format!("Each reads {file_mib} MiB"), "MiB from S3", "seconds")?;
         cases.iter().try_for_each(|Case { runners, peers, from_s3_mib, seconds }| {
             let name = format!("{runners} at once{}", if *peers { ", with peers" } else { " (baseline)" });

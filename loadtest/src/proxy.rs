@@ -210,11 +210,7 @@ impl Findings for Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { conditions: Conditions { host, .. }, nginx_version, threads, seconds, rounds, .. } = self;
-        writeln!(
-            f,
-            "Host:  {}, {} cores; the proxy has {}, and wrk and the upstream the rest",
-            host.cpu_model, host.cores, self.proxy_cores
-        )?;
+        writeln!(f, "Host:  {host}; the proxy has {}, and wrk and the upstream the rest", self.proxy_cores)?;
         writeln!(f, "Proxy: {threads} threads or workers; {nginx_version}; medians of {rounds} runs of {seconds} s")?;
         for Compared { load, reply_bytes, connections, upstream, nginx, edge } in &self.loads {
             let title = format!("{load:?}: {reply_bytes} bytes, {connections} at a time");

@@ -138,7 +138,7 @@ def test_the_functions_report_has_each_kind_of_start_and_a_burst_of_50_and_a_dep
     node, benchmark, tmp_path
 ):
     (tmp_path / "heavy.py").touch()
-    small = ["--site", tmp_path, "--imports", "heavy", "--rounds", "1", "--baselines", "1"]
+    small = ["--site", tmp_path, "--imports", "heavy", "--rounds", "1", "--baselines", "1", "--rate", "5"]
     report = report_of(benchmark, "functions", *small)
     assert [report[name]["count"] for name in ("boot_and_init", "restore", "pool", "paused", "running")] == [1] * 4 + [
         10

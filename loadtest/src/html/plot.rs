@@ -33,7 +33,10 @@ pub(super) fn figure(Plot { title, series }: &Plot) -> anyhow::Result<Markup> {
         let mut frame = ChartBuilder::on(&area);
         frame.margin(12).x_label_area_size(36).y_label_area_size(42);
         let mut chart = frame.build_cartesian_2d(range.log_scale(), 0.0..100.0)?;
-        let (ms, percent) = (|ms: &f64| format!("{}", *ms as f32), |share: &f64| format!("{share:.0}%"));
+        // Further labels would run into each other.
+        let is_round = |label: &String| matches!(label.trim_matches(['0', '.']), "1" | "2" | "5");
+        let ms = |ms: &f64| Some((*ms as f32).to_string()).filter(is_round).unwrap_or_default();
+        let percent = |share: &f64| format!("{share:.0}%");
         let mut mesh = chart.configure_mesh();
         mesh.x_desc("ms").x_label_formatter(&ms).y_labels(6).y_label_formatter(&percent);
         mesh.label_style(("sans-serif", 14)).bold_line_style(BLACK.mix(0.1)).light_line_style(TRANSPARENT).draw()?;

@@ -189,12 +189,12 @@ class Worker:
         self.kill(box)
 
     def _on(self, box: Box, operation: Callable[[Box], None]) -> None:
+        route = f"/sandboxes/{box.name}"
         try:
             operation(box)
-        except Gone as error:
-            # Only a read gives the reason.
-            said = self.caller.api("GET", f"/sandboxes/{box.name}", 404)
-            assert said.status_code == 404, f"{operation.__name__} on {box.name} finds that {error}"
+        except Gone:
+            # Only a read gives the reason, and only from the runner's next report on.
+            [said] = wait_for(lambda: [it] if (it := self.caller.api("GET", route, 404)).status_code == 404 else [])
             message = said.json()["message"]
             assert not box.is_safe, f"a pause that was on disk is lost: {message}"
             assert self.chaos.excuses(message, box.alive_in), f"no kill explains that {message}"
