@@ -201,26 +201,15 @@ class Index:
         yield self.manifest()
 
 
-def _layout_files(image: Image | Index, tag: str) -> dict[str, bytes]:
+def write_layout(image: Image | Index, path: Path, tag: str = "latest") -> Path:
+    """An OCI layout, as a folder."""
     top = image.manifest().descriptor() | {"annotations": {"org.opencontainers.image.ref.name": tag}}
     files = {f"blobs/{blob.digest.replace(':', '/')}": blob.data for blob in image.blobs()}
     files["oci-layout"] = json.dumps({"imageLayoutVersion": "1.0.0"}).encode()
     files["index.json"] = json.dumps({"schemaVersion": 2, "manifests": [top]}).encode()
-    return files
-
-
-def write_layout(image: Image | Index, path: Path, tag: str = "latest") -> Path:
-    """An OCI layout, as a folder."""
-    for name, data in _layout_files(image, tag).items():
+    for name, data in files.items():
         (path / name).parent.mkdir(parents=True, exist_ok=True)
         (path / name).write_bytes(data)
-    return path
-
-
-def write_layout_archive(image: Image | Index, path: Path, compression: Compression = "plain") -> Path:
-    """An OCI layout as a tar, which is also what `docker save` writes since Docker 25."""
-    entries = [file(name, data) for name, data in _layout_files(image, "latest").items()]
-    path.write_bytes(compress(tar(*entries), compression))
     return path
 
 

@@ -45,7 +45,7 @@ impl FirstReads {
         };
         let memory = memory.clone();
         // By way of a task, since a thread that the caller starts would inherit its namespaces.
-        tokio::spawn(async { tokio::task::spawn_blocking(move || ask_for(memory.path(), &windows)) });
+        tokio::spawn(async { tokio::task::spawn_blocking(move || ask_for(memory.path(), &windows)).await });
         None
     }
 }
