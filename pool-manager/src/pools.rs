@@ -34,7 +34,7 @@ const LONGEST_RESERVATION_S: u32 = 3600;
 pub(crate) struct Bounds {
     /// Over all nodes.
     pub(crate) least: u32,
-    /// On one node.
+    /// What demand may earn on one node, which is none for a pool of a fixed size.
     pub(crate) most: u32,
 }
 
@@ -112,7 +112,7 @@ impl Manager {
         drop(book);
         let Bounds { least, most } = set.unwrap_or_else(|| self.usual_bounds(pool));
         let assured = reservations.iter().fold(least, |sum, (_, left)| sum.saturating_add(*left));
-        let size = if most > least { assured.max(granted) } else { assured };
+        let size = if most > 0 { assured.max(granted) } else { assured };
         Pool {
             size,
             minimum: (size > least).then_some(least),
@@ -221,6 +221,6 @@ impl Manager {
         let earns = pool.build.source.is_none() && self.settings.pool_size > 0;
         let usual = Bounds { least: 0, most: if earns { self.settings.max_pool_size } else { 0 } };
         let own = self.function_pool_bounds(pool);
-        own.map_or(usual, |own| Bounds { least: own.least, most: own.most.min(usual.most).max(own.least) })
+        own.map_or(usual, |own| Bounds { least: own.least, most: own.most.min(usual.most) })
     }
 }

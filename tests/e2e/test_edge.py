@@ -262,6 +262,6 @@ def test_the_benchmark_compares_the_edge_with_nginx_and_leaves_nothing_behind(no
         edge, nginx = load["edge"], load["nginx"]
         assert all(0 < it["p50_ms"] <= it["p99_ms"] and it["cpu_us_per_request"] > 0 for it in (edge, nginx))
         assert rate["measured"] == pytest.approx(edge["requests_per_s"] / nginx["requests_per_s"])
-        assert (rate["met"], p99["met"]) == (rate["measured"] >= 1, edge["p99_ms"] <= nginx["p99_ms"])
+        assert (rate["met"], p99["met"]) == (rate["measured"] >= 1.1, edge["p99_ms"] <= nginx["p99_ms"])
     assert not [process for process in host.processes() if process.name in ("nginx", "wrk")]
     assert "hotbed-loadtest" not in node.http.get("/v2/sandboxes").text

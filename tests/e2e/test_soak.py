@@ -36,7 +36,7 @@ def tidy(cluster, workers, function):
 
 
 @pytest.mark.timeout(SECONDS + 900 * SLOWDOWN)
-def test_no_kill_costs_a_byte_or_a_saved_state_and_the_node_ends_as_it_began():
+def test_no_kill_costs_a_byte_or_a_saved_state_and_the_node_ends_as_it_began(quiet_host):
     with contextlib.closing(Cluster()) as cluster:
         cluster.start()
         function, chaos, stop = functions.Function(cluster, "soak"), Chaos(cluster, SEED), threading.Event()

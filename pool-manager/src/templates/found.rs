@@ -58,7 +58,7 @@ impl Found {
         let from_settings = by_name.or(self.template.is_builtin().then_some(settings.pool_size));
         let from_settings = from_settings.filter(|_| !self.pinned()).map(|size| (size, size > 0));
         let (least, grows) = tag.pool_size.map(|size| (size, tag.pool_grows)).or(from_settings)?;
-        Some(Bounds { least, most: if grows { least.max(settings.max_pool_size) } else { least } })
+        Some(Bounds { least, most: if grows { settings.max_pool_size } else { 0 } })
     }
 
     /// The widest that were set for any tag of the build.

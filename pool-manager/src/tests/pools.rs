@@ -26,6 +26,18 @@ async fn a_burst_grows_a_pool_within_the_budget_and_a_size_that_was_set_grows_on
 }
 
 #[tokio::test]
+async fn a_burst_on_one_node_does_not_grow_its_share_of_a_fixed_size() {
+    let rig = Rig::new().await;
+    let (busy, _other) = (rig.runner().await, rig.runner().await);
+    rig.call(Method::PUT, "/templates/base/pool", json!({ "size": 6 })).await;
+    let mut report = busy.report();
+    let (snapshot, starts_ms_ago) = (busy.snapshot.clone(), vec![0; 30]);
+    let used = hotbed_protocol::node::PoolUse { snapshot, starts_ms_ago, refill_ms: 60_000, warm_mib: 10 };
+    (report.pools.used, report.pools.budget_mib) = (vec![used], 999);
+    assert_eq!(rig.hear(&report).await.pools[&busy.snapshot], 3);
+}
+
+#[tokio::test]
 async fn a_reservation_is_used_up_by_its_holders_starts_and_must_fit_the_quota_and_the_budget() {
     let rig = Rig::new().await;
     let (runner, ann) = (rig.runner().await, rig.tenant("ann", json!({ "sandboxes": 10 })).await);
