@@ -29,7 +29,9 @@ use crate::{
     stats::{Summary, heading, row, table},
 };
 
-/// How many instances may serve the load around a deploy.
+/// How many instances may serve a burst.
+const BURST_INSTANCES: u32 = 16;
+/// How many may serve the load around a deploy.
 const INSTANCES: u32 = 4;
 /// How long the load goes on with no deploy, and after one.
 const CALM: Duration = Duration::from_secs(3);
@@ -115,6 +117,8 @@ async fn measure(subject: &Subject<'_>, options: &Options, scratch: &Scratch) ->
     let boot_and_init = Summary::of(boots).context("there is no baseline")?;
 
     say(format_args!("Timing its starts..."));
+    // Then one runner gets all requests, so that it is known what each will find.
+    subject.change(ChangeFunction { max_instances: Some(1), ..Default::default() }).await?;
     let mut starts = Vec::new();
     for start in [Start::Restore, Start::Pool, Start::Paused, Start::Running] {
         starts.push(time_starts(subject, start, options.rounds.get()).await?);
@@ -123,9 +127,12 @@ async fn measure(subject: &Subject<'_>, options: &Options, scratch: &Scratch) ->
 
     say(format_args!("Sending bursts..."));
     subject.prepare(Start::Restore).await?;
+    let (never, max_instances) = (Some(NEVER_S), Some(BURST_INSTANCES));
     subject
-        .change(ChangeFunction { pause_after: Some(NEVER_S), drop_after: Some(NEVER_S), ..Default::default() })
+        .change(ChangeFunction { pause_after: never, drop_after: never, max_instances, ..Default::default() })
         .await?;
+    // Until the edges have the new limit.
+    sleep(CALM).await;
     let burst =
         async || Load::from_iter(join_all((0..options.burst.get()).map(|_| subject.call(Instant::now()))).await);
     let (burst_from_zero, burst_again) = (burst().await, burst().await);

@@ -79,7 +79,9 @@ impl Subject<'_> {
 
     /// Returns once the next request will wait for `start`, and the node has nothing else to do.
     pub(super) async fn prepare(&self, start: Start) -> anyhow::Result<()> {
-        let (warm, keeps) = (u32::from(start == Start::Pool), matches!(start, Start::Paused | Start::Running));
+        // One for each node, since any of them may be the one that serves.
+        let warm = if start == Start::Pool { self.0.conditions.nodes as u32 } else { 0 };
+        let keeps = matches!(start, Start::Paused | Start::Running);
         let pause_after = Some(if start == Start::Running { NEVER_S } else { 1 });
         let drop_after = Some(if keeps { NEVER_S } else { 1 });
         self.change(ChangeFunction { min_warm: Some(warm), pause_after, drop_after, ..Default::default() }).await?;
