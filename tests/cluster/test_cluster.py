@@ -39,7 +39,15 @@ def test_each_edge_reaches_a_sandbox_and_a_function_on_each_runner(fleet, functi
             for edge in fleet.edges:
                 assert through(edge, sandbox).commands.run("echo hi").stdout == "hi\n"
                 assert Function(edge, function.name).call().is_success
-    assert len(fleet.balancer.carried) == 2
+
+
+def test_a_client_whose_every_call_comes_to_the_other_edge_loses_none(fleet, sandbox):
+    before = fleet.balancer.carried.copy()
+    for _ in range(200):
+        fleet.balancer.switch()
+        assert sandbox.get_info().sandbox_id == sandbox.sandbox_id
+    taken = fleet.balancer.carried - before
+    assert len(taken) == 2 and min(taken.values()) >= 90
 
 
 def test_a_drain_lets_a_function_finish_its_request_and_sends_the_next_elsewhere(fleet, function):

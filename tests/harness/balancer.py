@@ -1,6 +1,7 @@
 """A load balancer on loopback, which gives each connection to the next edge that takes it."""
 
 import contextlib
+import itertools
 import socket
 import threading
 from collections import Counter
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from socketserver import BaseRequestHandler, ThreadingTCPServer
 
 Address = tuple[str, int]
+READ = 1 << 18
 
 
 class Balancer(ThreadingTCPServer):
@@ -19,7 +21,8 @@ class Balancer(ThreadingTCPServer):
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self.edges = list(edges)
         self.carried: Counter[Address] = Counter()
-        self.open: set[socket.socket] = set()
+        self.arrivals = itertools.count()
+        self.switches = 0
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def close(self) -> None:
@@ -27,33 +30,65 @@ class Balancer(ThreadingTCPServer):
         self.server_close()
 
     def switch(self) -> None:
-        """Closes every connection, so that clients which keep theirs come to another edge."""
-        for connection in list(self.open):
+        """Sends the next request of each kept connection to another edge. Call it between requests of HTTP/1.1.
+
+        Clients keep their connections: a close could cross a request, which the Python SDK would not repeat.
+        """
+        self.switches += 1
+
+
+class _Link:
+    """A client's connection to the first edge, from the one at `start`, that takes it."""
+
+    def __init__(self, balancer: Balancer, client: socket.socket, start: int) -> None:
+        self.switches, self._left = balancer.switches, False
+        self.index, self.far = _connect(balancer.edges, start)
+        self.far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        balancer.carried[balancer.edges[self.index]] += 1
+        self._back = threading.Thread(target=self._answer, args=(client,), daemon=True)
+        self._back.start()
+
+    def finish(self, how: int = socket.SHUT_WR) -> None:
+        """Waits for the rest of the edge's answer."""
+        with self.far:
             with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+                self.far.shutdown(how)
+            self._back.join()
+
+    def leave(self) -> None:
+        """Ends it unseen by the client."""
+        self._left = True
+        self.finish(socket.SHUT_RDWR)
+
+    def _answer(self, client: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            while data := self.far.recv(READ):
+                client.sendall(data)
+        if not self._left:
+            with contextlib.suppress(OSError):
+                client.shutdown(socket.SHUT_WR)
 
 
 class _Carrier(BaseRequestHandler):
     server: Balancer
 
     def handle(self) -> None:
-        edges = self.server.edges = [*self.server.edges[1:], self.server.edges[0]]
-        for edge in edges:
-            with contextlib.suppress(OSError), socket.create_connection(edge) as far:
-                self.server.carried[edge] += 1
-                self.server.open.add(self.request)
-                back = threading.Thread(target=_copy, args=(far, self.request), daemon=True)
-                back.start()
-                _copy(self.request, far)
-                back.join()
-                self.server.open.discard(self.request)
-                return
+        with contextlib.suppress(OSError):
+            self.request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            link = _Link(self.server, self.request, next(self.server.arrivals))
+            try:
+                while data := self.request.recv(READ):
+                    if link.switches != self.server.switches:
+                        link.leave()
+                        link = _Link(self.server, self.request, link.index + 1)
+                    link.far.sendall(data)
+            finally:
+                link.finish()
 
 
-def _copy(source: socket.socket, sink: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        while data := source.recv(1 << 18):
-            sink.sendall(data)
-    with contextlib.suppress(OSError):
-        sink.shutdown(socket.SHUT_WR)
+def _connect(edges: Sequence[Address], start: int) -> tuple[int, socket.socket]:
+    for step in range(len(edges)):
+        index = (start + step) % len(edges)
+        with contextlib.suppress(OSError):
+            return index, socket.create_connection(edges[index])
+    raise ConnectionRefusedError("no edge takes a connection")
