@@ -45,7 +45,8 @@ fn check(folder: &Path) {
 
 #[test]
 fn every_entry_of_a_released_data_directory_reads_whole_from_its_layers_and_from_its_repository() {
-    let mut archives = files::entries(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/released")).unwrap();
+    // From the crate's folder, where cargo starts a test. A cached build may be that of another clone.
+    let mut archives = files::entries(&fs::canonicalize("../tests/released").unwrap()).unwrap();
     archives.retain(|path| path.extension().is_some_and(|extension| extension == "gz"));
     assert!(!archives.is_empty());
     for archive in archives {
