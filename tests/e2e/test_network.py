@@ -262,3 +262,15 @@ def test_rules_and_known_addresses_outlast_a_fork_a_pause_and_a_rollback_and_con
             check(guest)
         post("rollback", snapshotID=snapshot_id)
         check(guest)
+
+
+def test_a_connection_that_misses_its_reset_after_a_fork_gets_it_later(internet, sandbox):
+    def run(where, command):
+        where.commands.run(command, user="root", timeout=60 * SLOWDOWN)
+
+    assert Visitor.start(sandbox, internet.certificate).hold("plain", OTHER) == "ok"
+    # What the guest sends itself to set the reset off is lost while `lo` is down.
+    run(sandbox, "ip link set lo down")
+    with sandbox.fork(timeout=300 * SLOWDOWN)[0] as child:
+        run(child, "sleep 0.5; ip link set lo up")
+        assert Visitor(child).wait("plain") == "ECONNRESET"

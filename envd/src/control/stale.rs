@@ -4,6 +4,7 @@
 //! which the host answers with a reset unless it knows the connection. One that is alive comes to no harm.
 
 use std::{
+    collections::BTreeSet,
     fs, io,
     net::{Ipv4Addr, SocketAddrV4},
     sync::Arc,
@@ -12,15 +13,22 @@ use std::{
 
 use hotbed_protocol::guest::{CONTROL_PORT, ENVD_PORT, GUEST_ADDR};
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, ipproto, sendto, socket_with};
+use tokio::time::sleep;
 
 use crate::guest::Guest;
 
 /// Keeps this out of the way of a new sandbox's first command.
 const DELAY: Duration = Duration::from_millis(250);
+/// The waits before a connection that is still there is probed again. A packet may be lost, and a socket answers no
+/// probe within 500 ms of the last (`tcp_invalid_ratelimit`), which may have come at the end of the earlier life.
+const REPEATS: [Duration; 3] = [Duration::from_millis(750), Duration::from_secs(3), Duration::from_secs(12)];
 /// ESTABLISHED, FIN_WAIT1, FIN_WAIT2 and CLOSE_WAIT, as `/proc/net/tcp` shows them.
 const OPEN_STATES: [&str; 4] = ["01", "04", "05", "08"];
 /// How `/proc/net/tcp6` starts an IPv4 address.
 const MAPPED: &str = "0000000000000000FFFF0000";
+
+/// The local one is first.
+type Ends = (SocketAddrV4, SocketAddrV4);
 
 /// Call it when a life begins.
 pub(super) fn end_connections_soon(guest: &Arc<Guest>) {
@@ -29,29 +37,46 @@ pub(super) fn end_connections_soon(guest: &Arc<Guest>) {
     }
     let guest = guest.clone();
     tokio::spawn(async move {
-        tokio::time::sleep(DELAY).await;
-        if let Err(error) = probe_all() {
+        if let Err(error) = end_connections().await {
             guest.log.warn("cannot end the connections of the earlier life", [("error", error.to_string())]);
         }
     });
 }
 
-fn probe_all() -> io::Result<()> {
+async fn end_connections() -> io::Result<()> {
+    sleep(DELAY).await;
+    let mut left = open_connections()?;
+    let mut sent = probe(&left);
+    for wait in REPEATS {
+        if left.is_empty() {
+            return Ok(());
+        }
+        sleep(wait).await;
+        left = &left & &open_connections()?;
+        sent = probe(&left);
+    }
+    sent
+}
+
+fn open_connections() -> io::Result<BTreeSet<Ends>> {
     // A kernel without IPv6 has no second table.
     let table = fs::read_to_string("/proc/net/tcp")? + &fs::read_to_string("/proc/net/tcp6").unwrap_or_default();
-    let connections: Vec<_> = table.lines().filter_map(over_the_link).collect();
+    Ok(table.lines().filter_map(over_the_link).collect())
+}
+
+fn probe(connections: &BTreeSet<Ends>) -> io::Result<()> {
     if connections.is_empty() {
         return Ok(());
     }
     let raw = socket_with(AddressFamily::INET, SocketType::RAW, SocketFlags::CLOEXEC, Some(ipproto::RAW))?;
-    for (local, remote) in connections {
+    for &(local, remote) in connections {
         sendto(&raw, &syn(remote, local), SendFlags::DONTWAIT, &local)?;
     }
     Ok(())
 }
 
 /// The two ends of the connection on this line, if it is open, leaves the guest and is not envd's own.
-fn over_the_link(line: &str) -> Option<(SocketAddrV4, SocketAddrV4)> {
+fn over_the_link(line: &str) -> Option<Ends> {
     let end = |text: &str| {
         let (address, port) = text.strip_prefix(MAPPED).unwrap_or(text).split_once(':')?;
         let address = u32::from_str_radix(address, 16).ok().filter(|_| address.len() == 8)?;
