@@ -125,7 +125,7 @@ impl Manager {
                 "{reference:?} is not a snapshot of sandbox \"{id}\"; create a new sandbox from it instead"
             )));
         }
-        let sandbox = self.within_reach(sandbox).await;
+        let sandbox = self.within_reach(sandbox).await.map_err(|error| failed(id, error))?;
         let (epoch, _seat) = (sandbox.epoch, self.claim_again(tenant, id).await?);
         let deadline =
             lifetime.map_or_else(|| self.wake_deadline(&sandbox), |span| admission::deadline(catalog::now(), span));

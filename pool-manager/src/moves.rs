@@ -17,9 +17,10 @@ use tokio::time::timeout;
 
 use crate::{
     Manager,
-    error::catalog_failed,
+    error::{ApiError, catalog_failed},
+    lifecycle::{failed, not_found},
     placement::{Needs, Wanted},
-    sandbox::{Policy, Sandbox},
+    sandbox::{Policy, Sandbox, is_news},
 };
 
 /// How many nodes one move asks.
@@ -32,14 +33,22 @@ const SETTLED_AT_ONCE: usize = 16;
 impl Manager {
     /// A sandbox that is about to run: on another node, if its own does not answer or takes nothing new, and it can leave.
     /// The caller holds its lock.
-    pub(crate) async fn within_reach(&self, sandbox: Sandbox) -> Sandbox {
+    pub(crate) async fn within_reach(&self, sandbox: Sandbox) -> Result<Sandbox, Error> {
         if !self.catalog.is_shared() || !sandbox.is_all_committed() {
-            return sandbox;
+            return Ok(sandbox);
         }
         if self.fleet.takes_more(&sandbox.node) && self.is_answered_for(&sandbox).await {
-            return sandbox;
+            return Ok(sandbox);
         }
-        self.relocate(&sandbox).await.unwrap_or(sandbox)
+        let stuck = match self.relocate(&sandbox).await {
+            Err(stuck) => stuck,
+            moved => return moved,
+        };
+        // Stirred on a node that is gone, it would be lost with it.
+        self.refreshed(sandbox).await.map_err(|error| match error.kind {
+            ErrorKind::Unavailable => Error::new(error.kind, format!("{error}, and the sandbox cannot move: {stuck}")),
+            _ => error,
+        })
     }
 
     async fn is_answered_for(&self, sandbox: &Sandbox) -> bool {
@@ -127,6 +136,25 @@ impl Manager {
         }
         settle(&mut sandbox);
         sandbox
+    }
+
+    /// Comes before a caller is told that a pause is committed. Its runner's word is not enough, since what outlasts a
+    /// node goes by the catalog, which may have missed the news or given the sandbox up meanwhile.
+    pub(crate) async fn vouch_for(&self, told: &Sandbox) -> Result<(), ApiError> {
+        if !self.catalog.is_shared() {
+            return Ok(());
+        }
+        let (_changing, stored) = self.hold(&told.tenant, &told.id).await?;
+        if stored.epoch != told.epoch || !(stored.policy.stirred || is_news(&told.status, &stored.status)) {
+            return Ok(());
+        }
+        let status = self.ask_in_turn(&stored, Durability::Resident).await.map_err(|error| failed(&told.id, error))?;
+        let record = |row: &mut Sandbox| {
+            row.follow(&status);
+            row.policy.stirred = false;
+        };
+        let recorded = self.catalog.update(&[(&told.id, told.epoch)], record).await?;
+        recorded.first().map(drop).ok_or_else(|| not_found(told.id.as_str(), None))
     }
 
     /// Finishes the resumes and the moves that were cut off.

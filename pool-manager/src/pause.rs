@@ -42,7 +42,7 @@ impl Manager {
         // A doze serves as a pause that keeps the memory, so only the other kind has to wake it.
         let paused = if memory { pause().await } else { self.awake(&sandbox, Some(&changing), pause).await };
         let (sandbox, answer) = match paused {
-            Ok(status) => (self.follow(sandbox, &status).await, Ok(())),
+            Ok(status) => (self.settle(sandbox, &status).await, Ok(())),
             Err(error) if error.kind == ErrorKind::Paused => match self.amend_doze(&sandbox, None).await? {
                 Some(sandbox) => (sandbox, Ok(())),
                 None => {
@@ -84,13 +84,17 @@ impl Manager {
     async fn wait(&self, sandbox: Sandbox, durability: Durability, hurry: bool) -> Result<Sandbox> {
         let waited = self.runner_of(&sandbox)?.wait(node::Wait { epoch: sandbox.epoch, durability, hurry }).await;
         let status = waited.map_err(|error| failed(&sandbox.id, error))?;
-        Ok(self.follow(sandbox, &status).await)
+        let sandbox = self.follow(sandbox, &status).await;
+        if durability == Durability::Committed && sandbox.pause().is_some_and(|pause| pause.durability == durability) {
+            self.vouch_for(&sandbox).await?;
+        }
+        Ok(sandbox)
     }
 
     /// The running sandbox, and whether this call resumed it.
     pub(crate) async fn revive(&self, tenant: &str, id: &SandboxId, how: Revival) -> Result<(Sandbox, bool)> {
         let (_changing, sandbox) = self.hold(tenant, id).await?;
-        let mut sandbox = self.within_reach(sandbox).await;
+        let mut sandbox = self.within_reach(sandbox).await.map_err(|error| failed(id, error))?;
         if how.only_if_paused || how.lifetime.is_zero() {
             sandbox = self.refreshed(sandbox).await.map_err(|error| failed(id, error))?;
             match sandbox.pause() {
@@ -125,7 +129,7 @@ impl Manager {
     /// Resumes a sandbox for a request that the edge has admitted. Those who come second find it running.
     pub(crate) async fn wake(&self, id: &SandboxId) -> Result<Sandbox, Error> {
         let _changing = self.changing.lock(id).await;
-        let sandbox = self.refreshed(self.within_reach(self.routable(id).await?).await).await?;
+        let sandbox = self.refreshed(self.within_reach(self.routable(id).await?).await?).await?;
         match sandbox.pause() {
             None => Ok(sandbox),
             Some(pause) if pause.memory && (sandbox.policy.auto_resume || sandbox.policy.moving.is_some()) => {

@@ -33,6 +33,13 @@ impl Rig {
         id
     }
 
+    /// The runner answers nothing from then on.
+    async fn resume_unheard(&self, runner: &Runner, id: &SandboxId) {
+        *runner.resumes_unheard.lock() = true;
+        assert_eq!(self.act(id, "connect", json!({ "timeout": 9 })).await.0, 503);
+        *runner.refusal.lock() = Some(ErrorKind::Unavailable);
+    }
+
     fn silence(&self, runner: &Runner) {
         self.manager.fleet.silence(&runner.id);
         self.manager.roster.silence(&runner.id);
@@ -51,9 +58,7 @@ async fn a_lost_node_keeps_only_what_has_not_run_since_its_commit_and_is_fenced_
     let (kept, stirred) = (rig.create_committed().await, rig.create_committed().await);
     let (running, unsaved) = (rig.create().await, rig.create().await);
     assert_eq!(rig.act(&unsaved, "pause", json!({})).await.0, 204);
-    // Nobody can tell this from a resume that worked, and whose answer was lost.
-    *old.refusal.lock() = Some(ErrorKind::Unavailable);
-    assert_eq!(rig.act(&stirred, "connect", json!({ "timeout": 9 })).await.0, 503);
+    rig.resume_unheard(&old, &stirred).await;
 
     let heir = rig.runner().await;
     rig.silence(&old);
@@ -67,6 +72,57 @@ async fn a_lost_node_keeps_only_what_has_not_run_since_its_commit_and_is_fenced_
     all.sort_by(|a, b| a.id.cmp(&b.id));
     assert_eq!((rig.hear(&old.report()).await.strays, rig.hear(&heir.report()).await.strays), (all, vec![]));
     assert_eq!(rig.get(&format!("/sandboxes/{kept}")).await.1["state"], "running");
+}
+
+#[tokio::test]
+async fn a_pause_that_can_neither_move_nor_be_reached_outlasts_a_resume_and_the_loss_of_its_node() {
+    let (rig, old) = one_node().await;
+    let id = rig.create_committed().await;
+    *old.refusal.lock() = Some(ErrorKind::Unavailable);
+    let refusal = rig.act(&id, "connect", json!({ "timeout": 9 })).await;
+
+    let heir = rig.runner().await;
+    rig.silence(&old);
+    rig.manager.give_up(&old.id).await.unwrap();
+    assert_eq!((rig.act(&id, "resume", json!({})).await.0, heir.running()), (201, 1));
+    refused(refusal, 503, "no other node");
+}
+
+#[tokio::test]
+async fn a_pause_is_not_answered_as_committed_once_its_sandbox_is_given_up() {
+    let (rig, old) = one_node().await;
+    let id = rig.create().await;
+    let (calls, gate) = (old.calls(), old.gate.write().await);
+    let lose = async {
+        // The pause, and then the wait for its commit.
+        until(async || old.calls() >= calls + 2).await;
+        rig.silence(&old);
+        rig.manager.give_up(&old.id).await.unwrap();
+        drop(gate);
+    };
+    let (answer, ()) = tokio::join!(rig.act(&id, "pause", json!({ "durability": "committed" })), lose);
+    refused(answer, 404, "before its pause was committed");
+}
+
+#[tokio::test]
+async fn a_commit_that_is_answered_outlasts_its_node_whatever_became_of_the_resume_before() {
+    for (is_paused_already, status) in [(false, 204), (true, 409)] {
+        let (rig, old) = one_node().await;
+        let id = rig.create_committed().await;
+        // Only the pause can settle it, since nothing asks a node that does not report.
+        let heir = Runner::start().await;
+        rig.silence(&old);
+        rig.resume_unheard(&old, &id).await;
+        *old.refusal.lock() = None;
+        if is_paused_already {
+            assert!(old.pause(&id, PauseCause::Deadline, jiff::Timestamp::now()).is_ok());
+        }
+        assert_eq!(rig.act(&id, "pause", json!({ "durability": "committed" })).await.0, status);
+
+        rig.hear(&heir.report()).await;
+        rig.manager.give_up(&old.id).await.unwrap();
+        assert_eq!((rig.act(&id, "resume", json!({})).await.0, heir.running()), (201, 1));
+    }
 }
 
 #[tokio::test]

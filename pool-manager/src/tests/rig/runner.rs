@@ -59,7 +59,9 @@ pub(crate) struct Runner {
     calls: Mutex<usize>,
     /// While set, every call fails with it.
     pub(crate) refusal: Mutex<Option<ErrorKind>>,
-    /// While held for writing, a start, fork, snapshot or call has done its work and does not answer.
+    /// While set, a resume does its work and its answer is lost.
+    pub(crate) resumes_unheard: Mutex<bool>,
+    /// While held for writing, a start, fork, snapshot, wait or call has done its work and does not answer.
     pub(crate) gate: RwLock<()>,
 }
 
@@ -88,6 +90,7 @@ impl Runner {
             invoked: Mutex::default(),
             calls: Mutex::default(),
             refusal: Mutex::default(),
+            resumes_unheard: Mutex::default(),
             gate: RwLock::default(),
         });
         let router = Router::new()
@@ -238,6 +241,7 @@ async fn wait(State(runner): Shared, Path(id): Path<SandboxId>, Json(wait): Json
     {
         (*revision, pause.durability) = (*revision + 1, pause.durability.max(wait.durability));
     }
+    drop(runner.gate.read().await);
     status(State(runner), Path(id)).await
 }
 
@@ -277,6 +281,9 @@ async fn resume(State(runner): Shared, Path(id): Path<SandboxId>, Json(resume): 
         Ok(Doing::Running { deadline: before.map_or(resume.deadline, |before| before.max(resume.deadline)) })
     })?;
     *runner.boots.lock() += usize::from(before.is_none() && !resume.memory);
+    if *runner.resumes_unheard.lock() {
+        return Err(failure(ErrorKind::Unavailable));
+    }
     Ok(Json(Resumed { was_paused: before.is_none(), status }))
 }
 
