@@ -78,6 +78,12 @@ pub(crate) enum HostCommand {
         #[arg(long)]
         data_dir: PathBuf,
     },
+    /// Carry guests' outbound traffic. The runner starts it.
+    #[command(hide = true)]
+    Egress {
+        #[arg(long)]
+        socket: PathBuf,
+    },
 }
 
 /// The flags of every command that reads the settings.
@@ -167,6 +173,7 @@ impl HostCommand {
             }
             Self::MoveCatalog(place) => serve::cluster::move_catalog(place.settings([])?),
             Self::Store { data_dir } => serve::store(data_dir),
+            Self::Egress { socket } => serve::egress(socket),
         }
     }
 }

@@ -14,7 +14,10 @@ use std::{
     time::Duration,
 };
 
-use hotbed_images::{files, store::Layout};
+use hotbed_images::{
+    files,
+    store::{Connection, Layout},
+};
 use hotbed_observe::Role;
 use hotbed_pool_manager::PoolManager;
 use hotbed_runner::{OnStop, Runner, Setup};
@@ -131,7 +134,14 @@ pub(crate) fn prepare(settings: Settings) -> anyhow::Result<ExitCode> {
 /// Runs the store, until the runner tells it to stop.
 pub(crate) fn store(data_dir: PathBuf) -> anyhow::Result<ExitCode> {
     let _traces = process::set_up(&Settings { log: "warn".into(), ..Settings::default() }, &[])?;
-    hotbed_images::store::serve(&Layout::new(&data_dir))?;
+    hotbed_images::store::serve(&Layout::new(&data_dir), Connection::inherit(std::io::stdin()))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs an egress proxy, until its runner and its VMs have ended.
+pub(crate) fn egress(socket: PathBuf) -> anyhow::Result<ExitCode> {
+    let _traces = process::set_up(&Settings { log: "warn".into(), ..Settings::default() }, &[])?;
+    tokio::runtime::Runtime::new()?.block_on(hotbed_runner::serve_egress(&socket))?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -189,7 +199,8 @@ async fn open_runner(
         secret_key: secret_key(settings)?,
         data_dir: settings.data_dir.clone(),
         envd: ENVD,
-        store_command,
+        store_command: |data_dir| helper_command(["store", "--data-dir"], data_dir),
+        egress_command: |socket| helper_command(["egress", "--socket"], socket),
         progress: display.clone(),
         on_stop,
     };
@@ -198,10 +209,10 @@ async fn open_runner(
     Ok(runner)
 }
 
-fn store_command(data_dir: &Path) -> Command {
+fn helper_command(args: [&str; 2], path: &Path) -> Command {
     // This very program, even if an upgrade has replaced its file.
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("hotbed").args(["store", "--data-dir"]).arg(data_dir);
+    command.arg0("hotbed").args(args).arg(path);
     command
 }
 

@@ -26,6 +26,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A runner has stopped reporting. See hotbed node ls."
+      - alert: HotbedSandboxesStalled
+        expr: hotbed_stalled_sandboxes > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Guests on {{ $labels.instance }} wait for the repository, for disk space or for their VMM."
       - alert: HotbedSandboxesLost
         expr: sum(increase(hotbed_sandboxes_ended_total{reason="lost"}[10m])) > 0
         labels: {severity: warning}

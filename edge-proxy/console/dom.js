@@ -55,6 +55,7 @@ const TONES = {
   running: 'good', ready: 'good', created: 'good', resumed: 'good',
   paused: 'cool', committed: 'cool', snapshotted: 'cool', building: 'cool', waiting: 'cool',
   cordoned: 'warn', draining: 'warn', drained: 'warn', moved: 'warn', reclaiming: 'warn', pausing: 'warn',
+  stalled: 'warn',
   error: 'bad', failed: 'bad', silent: 'bad', lost: 'bad', refusing: 'bad', holding: 'bad',
 }
 

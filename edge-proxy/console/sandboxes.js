@@ -11,7 +11,7 @@ import { terminal } from './terminal.js'
 const PAGES = 5
 /** How long a sandbox runs that is started or resumed here, in seconds. */
 const TIMEOUT = 900
-const HEADER = ['Sandbox', 'State', 'Template', 'Size', 'Started', 'Deadline', 'Metadata']
+const HEADER = ['Sandbox', 'State', 'Template', 'Size', 'Stored', 'Started', 'Deadline', 'Metadata']
 
 /**
  * Each sandbox under the one that it was forked from, with the lines that lead to it. A parent that is not in the list
@@ -36,13 +36,17 @@ function forest(all) {
 /** @type {(sandbox: any) => string} */
 const shape = (sandbox) => `${sandbox.cpuCount} vCPU, ${size(sandbox.memoryMB)}`
 
+/** @type {(sandbox: any) => string} */
+const stored = ({ storedBytes }) => (storedBytes ? size(Math.ceil(storedBytes / 2 ** 20)) : '')
+
 /** @type {(entry: ReturnType<typeof forest>[0]) => Child[]} */
 function row({ id, lines, sandbox }) {
   const name = [h('span.branch', {}, lines), link(code(id), 'sandboxes', id)]
-  if (!sandbox) return [name, faint('not listed'), '', '', '', '', '']
+  if (!sandbox) return [name, faint('not listed'), '', '', '', '', '', '']
   const deadline = sandbox.state === 'running' ? ahead(sandbox.endAt) : faint('–')
   const template = sandbox.alias ?? sandbox.templateID
-  return [name, badge(sandbox.state), template, shape(sandbox), ago(sandbox.startedAt), deadline, labels(sandbox.metadata)]
+  const state = badge(sandbox.stalled ? 'stalled' : sandbox.state)
+  return [name, state, template, shape(sandbox), stored(sandbox) || faint('–'), ago(sandbox.startedAt), deadline, labels(sandbox.metadata)]
 }
 
 export function sandboxes() {
@@ -89,6 +93,8 @@ const details = (it) =>
     ['Started', ago(it.startedAt)],
     ['Deadline', it.state === 'running' && `${ahead(it.endAt)}, then ${it.lifecycle.onTimeout === 'kill' ? 'deleted' : 'paused'}`],
     ['Pause', it.pauseCause && `${it.pauseCause.replace('_', ' ')}, ${it.durability}`],
+    ['Stored', stored(it)],
+    ['Stalled', it.stalled && h('span.bad', {}, it.stalled)],
     ['Not saved', it.durabilityError && h('span.bad', {}, it.durabilityError)],
     ['Deleted', it.expiresAt && ahead(it.expiresAt)],
     ['Metadata', labels(it.metadata)],

@@ -162,6 +162,7 @@ mod tests {
             auto_resume: false,
             paused: false,
             moving: false,
+            is_node_silent: false,
             ingress: Default::default(),
         };
         let mut request = RequestHeader::build(method, uri.as_bytes(), None).unwrap();

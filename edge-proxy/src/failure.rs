@@ -69,6 +69,8 @@ impl Failure {
             ErrorKind::Paused => Self::not_found(id.as_str()),
             ErrorKind::PortClosed => Self::port_closed(id, port),
             ErrorKind::Full => Self { retry_after: 2, ..Self::new(429, &error.message).with("sandboxId", id.as_str()) },
+            // The SDKs take a 502 to mean that the sandbox has ended.
+            ErrorKind::Unavailable | ErrorKind::Restarting => Self::unreachable(503, id, error),
             _ => Self::unreachable(502, id, error),
         }
     }

@@ -13,9 +13,8 @@ use std::{
     time::Duration,
 };
 
+use hotbed_link::descriptors;
 use tokio::io::AsyncReadExt;
-
-use crate::descriptors;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);

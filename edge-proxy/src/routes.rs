@@ -182,6 +182,7 @@ mod tests {
                 auto_resume: false,
                 paused: false,
                 moving: false,
+                is_node_silent: false,
                 ingress: Default::default(),
             };
             routes.remember(Arc::new(route), start + Duration::from_micros(n as u64));

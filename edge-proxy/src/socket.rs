@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, IoSlice, Read},
+    os::fd::{AsFd, OwnedFd},
     pin::Pin,
     sync::{Arc, Weak},
     task::{Context, Poll, Waker},
@@ -15,9 +16,11 @@ use rustix::net::RecvFlags;
 use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::{TcpStream, UnixStream},
+    net::TcpStream,
     task::AbortHandle,
 };
+
+use crate::loan::Lease;
 
 /// The most that is kept at a cut. It is more than a runner lets a socket to envd hold.
 const MAX_UNREAD: u64 = 768 << 10;
@@ -37,18 +40,18 @@ struct State {
     unread: Bytes,
     /// The thread whose runtime watches the stream.
     home: ThreadId,
-    lease: Option<Lease>,
+    lease: Option<WatchedLease>,
     /// The reader's and the writer's, for a cut.
     wakers: [Waker; 2],
 }
 
-/// While it is open, the runner leaves a socket that it has lent to the edge. Either of them ends it by closing it.
-struct Lease {
-    channel: Arc<UnixStream>,
+/// The lease of a borrowed socket, and the task that waits for its end.
+struct WatchedLease {
+    lease: Arc<Lease>,
     watcher: AbortHandle,
 }
 
-impl Drop for Lease {
+impl Drop for WatchedLease {
     fn drop(&mut self) {
         self.watcher.abort();
     }
@@ -60,10 +63,10 @@ impl Socket {
         Self(Arc::new(Mutex::new(State { stream: Some(stream.into()), unread, home, lease: None, wakers })))
     }
 
-    pub(crate) fn borrowed(stream: TcpStream, channel: UnixStream) -> Self {
-        let (socket, channel) = (Self::new(stream, Bytes::new()), Arc::new(channel));
-        let watcher = tokio::spawn(watch(channel.clone(), Arc::downgrade(&socket.0))).abort_handle();
-        socket.0.lock().lease = Some(Lease { channel, watcher });
+    pub(crate) fn borrowed(stream: TcpStream, lease: Lease) -> Self {
+        let (socket, lease) = (Self::new(stream, Bytes::new()), Arc::new(lease));
+        let watcher = tokio::spawn(watch(lease.clone(), Arc::downgrade(&socket.0))).abort_handle();
+        socket.0.lock().lease = Some(WatchedLease { lease, watcher });
         socket
     }
 
@@ -117,8 +120,8 @@ pub(crate) fn this_thread() -> ThreadId {
 
 /// Lets go of the socket as soon as the runner cuts it, however slow the client is. envd takes whatever the host
 /// has acknowledged as delivered, so that is kept for the reader.
-async fn watch(channel: Arc<UnixStream>, socket: Weak<Mutex<State>>) {
-    while channel.readable().await.is_ok() && channel.try_read(&mut [0]).is_err_and(|error| would_block(&error)) {}
+async fn watch(lease: Arc<Lease>, socket: Weak<Mutex<State>>) {
+    lease.until_cut(|| duplicate(&socket)).await;
     let Some(socket) = socket.upgrade() else { return };
     let mut state = socket.lock();
     if let Some(Opened::Plain(stream)) = state.stream.take() {
@@ -131,14 +134,17 @@ async fn watch(channel: Arc<UnixStream>, socket: Weak<Mutex<State>>) {
     state.wakers.iter().for_each(Waker::wake_by_ref);
 }
 
-/// Asks the kernel, and not the runtime.
-fn has_nothing(socket: impl std::os::fd::AsFd) -> bool {
-    rustix::net::recv(socket, &mut [0u8; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT)
-        .is_err_and(|error| error == rustix::io::Errno::AGAIN)
+fn duplicate(socket: &Weak<Mutex<State>>) -> io::Result<OwnedFd> {
+    match &socket.upgrade().ok_or_else(was_cut)?.lock().stream {
+        Some(Opened::Plain(stream)) => stream.as_fd().try_clone_to_owned(),
+        _ => Err(was_cut()),
+    }
 }
 
-fn would_block(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::WouldBlock
+/// Asks the kernel, and not the runtime.
+fn has_nothing(socket: impl AsFd) -> bool {
+    rustix::net::recv(socket, &mut [0u8; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT)
+        .is_err_and(|error| error == rustix::io::Errno::AGAIN)
 }
 
 fn was_cut() -> io::Error {
@@ -160,7 +166,7 @@ impl AsyncRead for Socket {
             return Poll::Pending;
         }
         // A cut must not pass for the guest's own end.
-        if buffer.remaining() == room && lease.as_ref().is_some_and(|lease| !has_nothing(&*lease.channel)) {
+        if buffer.remaining() == room && lease.as_ref().is_some_and(|watched| watched.lease.is_cut()) {
             return Poll::Ready(Err(was_cut()));
         }
         Poll::Ready(Ok(()))

@@ -193,7 +193,7 @@ async fn a_pool_manager_that_fails_is_not_mistaken_for_a_dead_sandbox_and_invite
     let rig = Rig::new().await;
     rig.world.lock().pool_manager_down = true;
     let (status, message) = rig.status_and_message("/health").await;
-    assert!(status == 502 && message.contains("pool manager"), "{message}");
+    assert!(status == 503 && message.contains("pool manager"), "{message}");
     let response = rig.request(Method::POST, "/v2/sandboxes").send().await.unwrap();
     assert_eq!(response.status(), 502);
     assert_eq!(response.headers()["should-retry"], "false");

@@ -7,7 +7,7 @@ use hotbed_link::{Link, Opened};
 use hotbed_protocol::{
     Error, ErrorKind, Secret,
     function::{GATE_PATH, PLAN_HEADER, Plan},
-    route::{Loan, Route, TUNNEL_PROTOCOL, lender_name},
+    route::{Loan, Route, TUNNEL_PROTOCOL},
 };
 use http::{
     Request, StatusCode,
@@ -15,18 +15,16 @@ use http::{
 };
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::rt::TokioIo;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, Interest},
-    net::{TcpStream, UnixStream},
-};
 
-use crate::{descriptors, socket::Socket};
+use crate::{loan::Lender, socket::Socket};
 
 /// The runner waits for the guest to accept, and an emulated guest under load is slow to.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
+/// A node that has stopped reporting is still tried, since it may only be cut off from the pool manager.
+const SILENT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A gate needs no guest.
 const GATE_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_REFUSAL_BYTES: usize = 64 << 10;
+pub(crate) const MAX_REFUSAL_BYTES: usize = 64 << 10;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -41,9 +39,12 @@ impl Tunnels {
     /// Fails with the runner's own error if it refuses. `localhost` says whether the guest's loopback may answer.
     pub(crate) async fn open(&self, route: &Route, port: u16, localhost: bool) -> Result<Socket, Error> {
         let open = async {
-            // Only a runner in this network namespace has the name.
-            match self.borrow_sockets.then(|| descriptors::connect(&lender_name(route.runner))) {
-                Some(Ok(lender)) => self.borrow(UnixStream::from_std(lender)?, route, port, localhost).await,
+            match self.borrow_sockets.then(|| Lender::connect(route.runner)) {
+                Some(Ok(lender)) => {
+                    let (cluster_token, sandbox) = (self.cluster_token.clone(), route.sandbox.clone());
+                    let loan = Loan { cluster_token, sandbox, epoch: route.epoch, port, localhost, is_renewal: false };
+                    Ok(lender.borrow(loan).await?.map(|(stream, lease)| Socket::borrowed(stream, lease)))
+                }
                 _ => {
                     let Route { sandbox, epoch, runner, .. } = route;
                     let path = format!("/v1/sandboxes/{sandbox}/ports/{port}?localhost={localhost}&epoch={epoch}");
@@ -51,7 +52,7 @@ impl Tunnels {
                 }
             }
         };
-        within(OPEN_TIMEOUT, open).await
+        within(if route.is_node_silent { SILENT_TIMEOUT } else { OPEN_TIMEOUT }, open).await
     }
 
     /// Opens a connection on which a runner gives each request to an instance of a version.
@@ -61,29 +62,6 @@ impl Tunnels {
             self.upgrade(runner, Request::get(GATE_PATH).header(PLAN_HEADER, serde_json::json!(plan).to_string())),
         )
         .await
-    }
-
-    async fn borrow(
-        &self,
-        mut lender: UnixStream,
-        route: &Route,
-        port: u16,
-        localhost: bool,
-    ) -> Result<Result<Socket, Error>, BoxError> {
-        let (cluster_token, sandbox) = (self.cluster_token.clone(), route.sandbox.clone());
-        let mut line = serde_json::to_vec(&Loan { cluster_token, sandbox, epoch: route.epoch, port, localhost })?;
-        line.push(b'\n');
-        lender.write_all(&line).await?;
-        let (first, mut passed) = lender.async_io(Interest::READABLE, || descriptors::receive(&lender)).await?;
-        if let Some(socket) = passed.pop() {
-            return Ok(Ok(Socket::borrowed(TcpStream::from_std(socket.into())?, lender)));
-        }
-        let mut refusal = match first {
-            Some(b'\n') => return Err("the edge is out of descriptors".into()),
-            first => vec![first.ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))?],
-        };
-        lender.take(MAX_REFUSAL_BYTES as u64).read_to_end(&mut refusal).await?;
-        Ok(Err(serde_json::from_slice(&refusal)?))
     }
 
     async fn upgrade(
@@ -116,8 +94,20 @@ async fn within(
     limit: Duration,
     open: impl Future<Output = Result<Result<Socket, Error>, BoxError>>,
 ) -> Result<Socket, Error> {
-    let opened = tokio::time::timeout(limit, Box::pin(open)).await;
-    opened
-        .unwrap_or_else(|late| Err(late.into()))
-        .unwrap_or_else(|error| Err(Error::new(ErrorKind::Unavailable, format!("its runner did not answer ({error})"))))
+    let (kind, cause) = match tokio::time::timeout(limit, Box::pin(open)).await {
+        Ok(Ok(outcome)) => return outcome,
+        Ok(Err(error)) if is_restart(&*error) => (ErrorKind::Restarting, error),
+        Ok(Err(error)) => (ErrorKind::Unavailable, error),
+        Err(late) => (ErrorKind::Unavailable, late.into()),
+    };
+    Err(Error::new(kind, format!("its runner did not answer ({cause})")))
+}
+
+/// Whether the runner's host is there, and the runner is not.
+fn is_restart(error: &(dyn std::error::Error + 'static)) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+    let is_closed =
+        |error: &io::Error| matches!(error.kind(), ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof);
+    error.downcast_ref().is_some_and(is_closed)
+        || error.downcast_ref::<hyper::Error>().is_some_and(|error| !error.is_parse() && !error.is_timeout())
 }

@@ -1,6 +1,11 @@
 //! Users and groups, read from the image's files on every request, since commands add their own.
 
-use std::{fs::File, io::Read, os::unix::fs::OpenOptionsExt, path::PathBuf};
+use std::{
+    fs::File,
+    io::{self, Read},
+    os::unix::fs::OpenOptionsExt,
+    path::PathBuf,
+};
 
 use hotbed_protocol::envd::{Code, RpcError};
 
@@ -22,15 +27,18 @@ pub(crate) struct Accounts {
 
 impl Accounts {
     /// An image without these files has only root and numeric users.
-    pub(crate) fn load() -> Self {
+    pub(crate) fn load() -> Result<Self, RpcError> {
         let read = |path| {
             let mut text = Vec::with_capacity(4096);
-            if let Ok(file) = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path) {
-                let _ = file.take(MAX_FILE_LEN).read_to_end(&mut text);
+            let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+            match file.and_then(|file| file.take(MAX_FILE_LEN).read_to_end(&mut text)) {
+                Err(error) if is_broken_disk(&error) => {
+                    Err(RpcError::new(Code::Internal, format!("cannot read {path}: {error}")))
+                }
+                _ => Ok(String::from_utf8_lossy(&text).into_owned()),
             }
-            String::from_utf8_lossy(&text).into_owned()
         };
-        Self { passwd: read("/etc/passwd"), group: read("/etc/group") }
+        Ok(Self { passwd: read("/etc/passwd")?, group: read("/etc/group")? })
     }
 
     /// Finds `user` or `user:group`, each a name or a number. As in Docker, a number needs no entry: such a user has
@@ -85,6 +93,11 @@ impl Accounts {
             Some((fields.next()?, parse_id(fields.nth(1)?)?, fields.next().unwrap_or("")))
         })
     }
+}
+
+/// As opposed to a file that is missing, or that is no regular file.
+fn is_broken_disk(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EIO | libc::EUCLEAN | libc::EBADMSG))
 }
 
 /// To the kernel the largest value means "unchanged", which would leave a command running as root.

@@ -3,6 +3,7 @@
 mod download;
 pub(crate) mod metadata;
 mod multipart;
+mod staged;
 mod upload;
 
 use std::{

@@ -25,7 +25,7 @@ pub(crate) struct Caller {
 impl Caller {
     /// Reads the disk.
     pub(crate) fn find(life: Arc<Life>, name: Option<&str>) -> Result<Self, RpcError> {
-        let accounts = Accounts::load();
+        let accounts = Accounts::load()?;
         let user = accounts.user(name.filter(|name| !name.is_empty()).unwrap_or(&life.default_user))?;
         Ok(Self { user, accounts, life })
     }

@@ -40,7 +40,8 @@ pub(crate) async fn serve(listener: UnixListener, guest: Arc<Guest>) {
 async fn answer(mut stream: UnixStream, guest: &Guest) -> io::Result<()> {
     let (uid, life) = (stream.peer_cred()?.uid(), guest.life());
     let name = life.default_user.clone();
-    let is_default = move || Accounts::load().user(&name).is_ok_and(|user| user.uid == uid);
+    let is_default =
+        move || Accounts::load().and_then(|accounts| accounts.user(&name)).is_ok_and(|user| user.uid == uid);
     if uid == 0 || tokio::task::spawn_blocking(is_default).await? {
         timeout(PATIENCE, stream.write_all(&serde_json::to_vec(&life.env)?)).await??;
     }

@@ -5,6 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use crate::oci;
+
 /// A failure to read, write, build or serve an image.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -59,13 +61,19 @@ pub enum Error {
     Cancelled,
     /// An image cannot be had.
     #[error(transparent)]
-    Image(#[from] crate::oci::Error),
+    Image(#[from] oci::Error),
     /// The repository failed, also after retries.
     #[error("the repository: {0}")]
     Repository(String),
+    /// The repository answers, and an object is missing from it or damaged. Waiting does not help.
+    #[error("the repository: {0}")]
+    Lost(String),
     /// The bytes have to be fetched, and the caller would not wait.
     #[error("the bytes are not on this node")]
     Miss,
+    /// A request had to wait, and whoever made it has been killed.
+    #[error("nobody waits for the answer any more")]
+    Abandoned,
     /// The store refused a request.
     #[error("the store: {0}")]
     Store(String),
@@ -82,6 +90,26 @@ impl Error {
             Self::Io { source, .. } => source.raw_os_error().unwrap_or(libc::EIO),
             Self::OutOfRange { .. } => libc::EINVAL,
             _ => libc::EIO,
+        }
+    }
+
+    /// Whether the cause is an outage or a full disk, so that the same request can succeed later.
+    pub(crate) fn is_transient(&self) -> bool {
+        match self {
+            Self::Repository(_) | Self::Miss => true,
+            Self::Image(error) => matches!(error, oci::Error::Unavailable(_) | oci::Error::Denied(_)),
+            _ => matches!(self.errno(), libc::ENOSPC | libc::EDQUOT),
+        }
+    }
+
+    /// The same failure, for another reader that waited for the same fetch.
+    pub(crate) fn duplicate(&self) -> Self {
+        match self {
+            Self::Repository(reason) => Self::Repository(reason.clone()),
+            Self::Lost(reason) => Self::Lost(reason.clone()),
+            Self::Image(error) => Self::Image(error.clone()),
+            other if other.is_transient() => Self::Repository(other.describe()),
+            other => Self::Store(other.describe()),
         }
     }
 

@@ -13,11 +13,13 @@ mod disk;
 mod extents;
 mod fetch;
 mod index;
+mod journal;
 mod packs;
 mod pieces;
 mod remote;
 mod sealed;
 mod share;
+mod space;
 mod sparse;
 mod stack;
 

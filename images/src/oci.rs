@@ -31,11 +31,17 @@ use self::{files::Files, source::Source};
 use crate::overlaybd;
 
 /// Why an image cannot be had.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
-    /// The image is missing, refused or malformed. A retry does not help.
+    /// The image is missing or malformed. A retry does not help.
     #[error("{0}")]
     Refused(String),
+    /// A login, a certificate or a setting is in the way. A retry helps once somebody has put that right.
+    #[error("{0}")]
+    Denied(String),
+    /// Its registry sent wrong bytes at every attempt.
+    #[error("{0}")]
+    Damaged(String),
     /// Its registry failed, also after retries.
     #[error("{0}")]
     Unavailable(String),
@@ -46,6 +52,8 @@ impl Error {
     pub(crate) fn about(self, subject: impl std::fmt::Display) -> Self {
         match self {
             Self::Refused(cause) => Self::Refused(format!("{subject}: {cause}")),
+            Self::Denied(cause) => Self::Denied(format!("{subject}: {cause}")),
+            Self::Damaged(cause) => Self::Damaged(format!("{subject}: {cause}")),
             Self::Unavailable(cause) => Self::Unavailable(format!("{subject}: {cause}")),
         }
     }

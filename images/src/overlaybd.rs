@@ -1,9 +1,10 @@
-//! overlaybd images, read on demand from their registry.
+//! overlaybd images, read on demand: from their registry, until the repository has a copy.
 //!
 //! A layer is an LSMT file: sectors of a disk, and an index that says where they belong. The file may be compressed
 //! block by block as a ZFile, and either may be the one member of a tar. A build finds out where those parts are, and
 //! notes that and their hashes in a [`Descriptor`], so that a [`Disk`] opens with one or two requests a layer.
 
+mod copy;
 mod layer;
 mod lsmt;
 mod probe;
@@ -16,9 +17,12 @@ use std::{sync::Arc, thread};
 use hotbed_protocol::image::{Credentials, Reference};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::probe::{describe, layers_of};
+pub(crate) use self::{
+    copy::ImageCopy,
+    probe::{describe, layers_of},
+};
 use self::{
-    layer::{Layer, PIECE, Reader, Shelf},
+    layer::{Blobs, Layer, PIECE, Reader, Shelf},
     lsmt::Map,
 };
 use crate::{
@@ -40,6 +44,12 @@ pub struct Descriptor {
     trusted: bool,
     /// The lowest first.
     layers: Vec<Layer>,
+}
+
+impl Descriptor {
+    fn remote(&self, registries: &Registries) -> Remote {
+        Remote::new(registries, &self.reference, self.credentials.as_ref(), self.trusted)
+    }
 }
 
 /// Keeps pieces of blobs on the node, within the cache's bound.
@@ -66,9 +76,31 @@ impl Disk {
         cache: Arc<dyn PieceCache>,
         runtime: tokio::runtime::Handle,
     ) -> Result<Self, Error> {
-        let Descriptor { size, reference, credentials, trusted, layers } = descriptor;
-        let shelf =
-            Shelf { remote: Remote::new(registries, reference, credentials.as_ref(), *trusted), cache, runtime };
+        let blobs = Blobs::Registry(Box::new(descriptor.remote(registries)));
+        Self::open_from(descriptor, Shelf { blobs, reference: descriptor.reference.clone(), cache, runtime })
+    }
+
+    /// The same from the repository's copy, every byte of which is checked.
+    pub(crate) fn open_copy(
+        descriptor: &Descriptor,
+        copy: ImageCopy,
+        cache: Arc<dyn PieceCache>,
+        runtime: tokio::runtime::Handle,
+    ) -> Result<Self, Error> {
+        let mut checked = descriptor.clone();
+        for layer in &mut checked.layers {
+            layer.pins = copy.pins(&layer.digest);
+        }
+        let blobs = Blobs::Copy(copy);
+        Self::open_from(&checked, Shelf { blobs, reference: descriptor.reference.clone(), cache, runtime })
+    }
+
+    pub(crate) fn reads_the_copy(&self) -> bool {
+        matches!(self.shelf.blobs, Blobs::Copy(_))
+    }
+
+    fn open_from(descriptor: &Descriptor, shelf: Shelf) -> Result<Self, Error> {
+        let Descriptor { size, reference, layers, .. } = descriptor;
         let layers: Vec<_> = layers.iter().map(|layer| Reader::new(reference, layer)).collect();
         let mut indexes = Vec::new();
         for batch in layers.chunks(AT_ONCE) {

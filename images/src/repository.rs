@@ -3,6 +3,7 @@
 mod collect;
 mod entries;
 mod holds;
+mod identity;
 mod posix;
 mod s3;
 mod settings;
@@ -10,7 +11,7 @@ mod settings;
 use std::{
     fmt,
     ops::Range,
-    path::Path,
+    path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
@@ -39,6 +40,8 @@ const LAST_PAUSE: Duration = Duration::from_secs(5);
 enum Fault {
     /// Another may succeed.
     Passing(String),
+    /// Another may bring the right bytes. If none does, the object is lost.
+    Damaged(String),
     Lasting(String),
 }
 
@@ -61,6 +64,10 @@ impl Listed {
 /// A backend. A key is `folder/name`. An object is replaced whole or not at all, and every call that begins after a
 /// change has returned sees that change.
 trait Objects: Send + Sync + fmt::Debug {
+    /// Makes whatever must exist before the first write.
+    fn prepare(&self) -> Result<(), Error> {
+        Ok(())
+    }
     /// Returns once the object is durable.
     fn put(&self, key: &str, bytes: &Bytes) -> Result<(), Fault>;
     /// Makes a file that never changes the object, and says whether it could.
@@ -81,16 +88,20 @@ pub struct Repository {
     objects: Box<dyn Objects>,
     attempts: u32,
     secret_key: Option<Secret>,
+    /// The data directory that says which cluster's repository this must be.
+    data_dir: Option<PathBuf>,
+    location: String,
 }
 
 impl Repository {
-    /// The repository of the node whose data directory is `data_dir`. It sends nothing.
+    /// The repository of the node whose data directory is `data_dir`. It sends nothing, and makes no folder.
     pub fn open(settings: &RepositorySettings, data_dir: &Path) -> Result<Self, Error> {
         let objects: Box<dyn Objects> = match settings.backend {
-            Backend::PosixFs => Box::new(posix::Folder::open(settings.folder(data_dir))?),
+            Backend::PosixFs => Box::new(posix::Folder(settings.folder(data_dir))),
             Backend::S3 => Box::new(s3::Bucket::open(settings)?),
         };
-        Ok(Self { objects, attempts: settings.attempts, secret_key: None })
+        let (data_dir, location) = (Some(data_dir.to_owned()), settings.location());
+        Ok(Self { objects, attempts: settings.attempts, secret_key: None, data_dir, location })
     }
 
     /// The same, able to write and read what is encrypted.
@@ -113,7 +124,9 @@ impl Repository {
 
     /// A folder that is no node's repository.
     pub(crate) fn in_folder(path: &Path) -> Result<Self, Error> {
-        Ok(Self { objects: Box::new(posix::Folder::open(path.to_owned())?), attempts: 1, secret_key: None })
+        let objects = Box::new(posix::Folder(path.to_owned()));
+        objects.prepare()?;
+        Ok(Self { objects, attempts: 1, secret_key: None, data_dir: None, location: path.display().to_string() })
     }
 
     pub(crate) fn put(&self, key: &str, bytes: impl Into<Bytes>) -> Result<(), Error> {
@@ -133,8 +146,22 @@ impl Repository {
         range: Option<Range<u64>>,
         check: impl Fn(Bytes) -> Result<T, Error>,
     ) -> Result<Option<T>, Error> {
+        let found = self.read(key, range, check)?;
+        // Every object is missing from a folder whose filesystem is not mounted.
+        if found.is_none() {
+            self.check_identity()?;
+        }
+        Ok(found)
+    }
+
+    fn read<T>(
+        &self,
+        key: &str,
+        range: Option<Range<u64>>,
+        check: impl Fn(Bytes) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
         let attempt = || match self.objects.get(key, range.clone())?.map(&check).transpose() {
-            Err(Error::Damaged { reason, .. }) => Err(Fault::Passing(format!("it is damaged: {reason}"))),
+            Err(Error::Damaged { reason, .. }) => Err(Fault::Damaged(format!("it is damaged: {reason}"))),
             outcome => Ok(outcome),
         };
         self.retry("read", key, attempt)?
@@ -148,18 +175,12 @@ impl Repository {
         self.retry("delete", key, || self.objects.delete(key))
     }
 
-    /// Stores JSON after a line with its hash.
-    fn put_record(&self, key: &str, record: &impl Serialize) -> Result<(), Error> {
-        let json = serde_json::to_string(record).context("encode", key)?;
-        self.put(key, format!("{}\n{json}", hash(&json)))
+    pub(crate) fn put_record(&self, key: &str, record: &impl Serialize) -> Result<(), Error> {
+        self.put(key, encode_record(key, record)?)
     }
 
-    fn record<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
-        self.get(key, None, |bytes| {
-            let whole = first_line(&bytes).filter(|(sum, json)| *sum == hash(json).as_bytes());
-            let (_, json) = whole.ok_or_else(|| Error::damaged(key.as_ref(), "its checksum does not match"))?;
-            serde_json::from_slice(json).map_err(|error| Error::damaged(key.as_ref(), error))
-        })
+    pub(crate) fn record<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
+        self.get(key, None, |bytes| decode_record(key, &bytes))
     }
 
     fn retry<T>(&self, action: &str, key: &str, attempt: impl Fn() -> Result<T, Fault>) -> Result<T, Error> {
@@ -168,7 +189,7 @@ impl Repository {
             tried += 1;
             match attempt() {
                 Ok(done) => return Ok(done),
-                Err(Fault::Passing(reason)) if tried < self.attempts => {
+                Err(Fault::Passing(reason) | Fault::Damaged(reason)) if tried < self.attempts => {
                     tracing::debug!("cannot {action} {key} in the repository, and will try again: {reason}");
                     // Nodes that failed together do not come back together.
                     std::thread::sleep(
@@ -176,13 +197,29 @@ impl Repository {
                     );
                     pause = LAST_PAUSE.min(pause * 2);
                 }
-                Err(Fault::Passing(reason) | Fault::Lasting(reason)) => {
+                Err(fault) => {
                     let often = if tried > 1 { format!(" in {tried} attempts") } else { String::new() };
-                    return Err(Error::Repository(format!("cannot {action} {key}{often}: {reason}")));
+                    let explain = |reason| format!("cannot {action} {key}{often}: {reason}");
+                    return Err(match fault {
+                        Fault::Passing(reason) | Fault::Lasting(reason) => Error::Repository(explain(reason)),
+                        Fault::Damaged(reason) => Error::Lost(explain(reason)),
+                    });
                 }
             }
         }
     }
+}
+
+/// JSON after a line with its hash.
+pub(crate) fn encode_record(key: &str, record: &impl Serialize) -> Result<String, Error> {
+    let json = serde_json::to_string(record).context("encode", key)?;
+    Ok(format!("{}\n{json}", hash(&json)))
+}
+
+pub(crate) fn decode_record<T: DeserializeOwned>(key: &str, bytes: &[u8]) -> Result<T, Error> {
+    let whole = first_line(bytes).filter(|(sum, json)| *sum == hash(json).as_bytes());
+    let (_, json) = whole.ok_or_else(|| Error::damaged(key.as_ref(), "its checksum does not match"))?;
+    serde_json::from_slice(json).map_err(|error| Error::damaged(key.as_ref(), error))
 }
 
 /// The first line, and all after it.

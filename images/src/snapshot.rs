@@ -47,6 +47,9 @@ pub enum Purpose {
     Taken {
         /// That sandbox's variables.
         env: BTreeMap<String, String>,
+        /// Whether its guest had written out all its files, so that its disks are whole without its memory.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        synced: bool,
     },
     /// It is a build of a template.
     Built {
@@ -84,6 +87,9 @@ pub struct Platform {
     pub cpu: String,
     /// The BLAKE3 hash of the guest's kernel.
     pub kernel: String,
+    /// The major and minor version of the host's kernel, where the VMM's state depends on it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host_kernel: Option<String>,
 }
 
 /// One disk of a snapshot.
@@ -129,7 +135,7 @@ impl Purpose {
     /// The variables that its sandboxes start with.
     pub fn env(&self) -> BTreeMap<String, String> {
         match self {
-            Self::Taken { env } | Self::Built { env, .. } => env.clone(),
+            Self::Taken { env, .. } | Self::Built { env, .. } => env.clone(),
             Self::Builtin { .. } | Self::Step { .. } | Self::Pause(_) => BTreeMap::new(),
         }
     }
@@ -249,6 +255,20 @@ impl SnapshotDir {
     }
 }
 
+/// How many characters of a platform's hash end the id of a recapture.
+const PLATFORM_HASH_LEN: usize = 12;
+
+/// The id of the cached step that holds a built snapshot as it was captured again for `platform`. No other step's id
+/// begins with this letter.
+pub fn recapture_id(snapshot: &SnapshotId, platform: &str) -> Option<SnapshotId> {
+    format!("r{snapshot}{}", &hash(platform)[..PLATFORM_HASH_LEN]).parse().ok()
+}
+
+/// The snapshot that a step is a recapture of, if it is one.
+pub fn recaptured_from(step: &str) -> Option<&str> {
+    step.strip_prefix('r')?.get(..step.len().checked_sub(1 + PLATFORM_HASH_LEN)?)
+}
+
 /// The BLAKE3 hash of `bytes`, in hex.
 pub fn hash(bytes: impl AsRef<[u8]>) -> String {
     blake3::hash(bytes.as_ref()).to_string()
@@ -274,6 +294,7 @@ mod tests {
         let dir = SnapshotDir::new(temp.path().to_owned());
         let manifest = Manifest {
             platform: Platform {
+                host_kernel: None,
                 vmm: "qemu".into(),
                 vmm_version: "7.2.0".into(),
                 devices: 1,
@@ -288,7 +309,7 @@ mod tests {
                 layers: vec![LayerId::random(), LayerId::random()],
             }],
             state_blake3: hash("device state"),
-            purpose: Purpose::Taken { env: BTreeMap::new() },
+            purpose: Purpose::Taken { env: BTreeMap::new(), synced: false },
         };
         dir.save(&id, &manifest, b"device state").unwrap();
         Saved { dir, id, manifest, temp }

@@ -2,10 +2,16 @@
 //!
 //! It is apart from the runner so that guests' disks do not depend on the runner's life. The runner drives it through a
 //! [`Client`], over a Unix socket.
+//!
+//! Nor do they depend on one store's life. The kernel holds guests' requests while no store runs, for as long as some
+//! process has the FUSE connection open. The next store inherits that, and reopens every export from its record.
 
 mod client;
+mod connection;
+mod exports;
 mod fuse;
 mod server;
+mod stalls;
 mod ublk;
 mod wire;
 
@@ -15,8 +21,9 @@ use std::{
 };
 
 pub use client::{Client, Export, ExportName, Watch};
+pub use connection::{Connection, kernel_resends_requests};
 pub use server::serve;
-pub use wire::{Configuration, Transport};
+pub use wire::{Configuration, Stall, Transport};
 
 use crate::{Error, files, layer::LayerDir};
 
@@ -31,6 +38,8 @@ pub struct Layout {
     data_dir: PathBuf,
     run: PathBuf,
     mount: PathBuf,
+    /// Has a record of each export.
+    records: PathBuf,
 }
 
 impl Layout {
@@ -41,14 +50,16 @@ impl Layout {
             data_dir: data_dir.to_owned(),
             run: data_dir.join("run"),
             mount: data_dir.join("run/exports"),
+            records: data_dir.join("run/export-records"),
         }
     }
 
     /// Frees what a store that has ended left: its mount, its block devices and its writable layers. The VMs that used
     /// them must have ended too.
     pub fn clean(&self) -> Result<(), Error> {
-        fuse::unmount(&self.mount);
-        ublk::remove_devices(self.tag())?;
+        connection::unmount(&self.mount);
+        ublk::remove_devices(self.tag(), &[])?;
+        files::remove(&self.records)?;
         files::remove(&self.run.join(wire::SOCKET))?;
         LayerDir::for_store(self.layers.clone()).remove_scratch_files()
     }
@@ -60,16 +71,22 @@ impl Layout {
     }
 }
 
-/// Logs a request's failure and gives its error number. A guest can repeat a request without end, so at most one a
-/// second is logged.
+/// Logs a request's failure, and gives its error number.
 fn report(error: &Error) -> i32 {
+    if !matches!(error, Error::Abandoned) {
+        log_rarely(|| tracing::error!("a guest's request failed: {}", error.describe()));
+    }
+    error.errno()
+}
+
+/// A guest can repeat a request without end, so at most one a second is logged.
+fn log_rarely(log: impl FnOnce()) {
     static LOGGED: parking_lot::Mutex<Option<Instant>> = parking_lot::Mutex::new(None);
     let mut logged = LOGGED.lock();
     if logged.is_none_or(|at| at.elapsed() >= Duration::from_secs(1)) {
         *logged = Some(Instant::now());
-        tracing::error!("a guest's request failed: {}", error.describe());
+        log();
     }
-    error.errno()
 }
 
 #[cfg(test)]

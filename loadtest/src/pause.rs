@@ -37,6 +37,8 @@ pub(crate) struct Options {
 
 #[derive(Default)]
 struct Samples {
+    default_pause: Vec<Duration>,
+    resume_after_default: Vec<Duration>,
     pause: Vec<Duration>,
     to_local: Vec<Duration>,
     to_committed: Vec<Duration>,
@@ -46,10 +48,14 @@ struct Samples {
     baseline: Vec<Duration>,
 }
 
-/// The figures for one dirty size. The times to a level count from the request, so they include the lingering.
+/// The figures for one dirty size. The times to a level count from a `resident` pause, so they include the lingering.
 #[derive(Debug, Serialize)]
 struct Figures {
     dirty_mib: u32,
+    /// Until it is `local`.
+    default_pause: Summary,
+    resume_after_default: Summary,
+    /// One that asks for `resident`.
     pause: Summary,
     to_local: Summary,
     to_committed: Summary,
@@ -83,6 +89,8 @@ pub(crate) async fn run(bench: &Bench, options: &Options) -> anyhow::Result<Repo
         let of = |times| Summary::of(times).expect("there is at least one round");
         sizes.push(Figures {
             dirty_mib,
+            default_pause: of(samples.default_pause),
+            resume_after_default: of(samples.resume_after_default),
             pause: of(samples.pause),
             to_local: of(samples.to_local),
             to_committed: of(samples.to_committed),
@@ -114,6 +122,12 @@ async fn baseline_snapshot(bench: &Bench, dirty_mib: u32) -> anyhow::Result<Snap
 }
 
 async fn round(bench: &Bench, dirty_mib: u32, linger: Duration, samples: &mut Samples) -> anyhow::Result<()> {
+    let (sandbox, asked) = (bench.dirty_sandbox(dirty_mib, 0).await?, Instant::now());
+    bench.client.pause(&sandbox.sandbox_id, &Pause::default()).await.context("a pause failed")?;
+    samples.default_pause.push(asked.elapsed());
+    samples.resume_after_default.push(resume(bench, &sandbox, dirty_mib).await?);
+    bench.kill_all().await?;
+
     let sandbox = bench.dirty_sandbox(dirty_mib, 0).await?;
     pause(bench, &sandbox.sandbox_id, samples).await?;
     samples.resume_lingering.push(resume(bench, &sandbox, dirty_mib).await?);
@@ -136,10 +150,10 @@ async fn round(bench: &Bench, dirty_mib: u32, linger: Duration, samples: &mut Sa
     Ok(bench.kill_all().await?)
 }
 
-/// Returns when it was asked for.
+/// A `resident` one. Returns when it was asked for.
 async fn pause(bench: &Bench, id: &SandboxId, samples: &mut Samples) -> anyhow::Result<Instant> {
-    let asked = Instant::now();
-    bench.client.pause(id, &Pause::default()).await.context("a pause failed")?;
+    let (pause, asked) = (Pause { durability: Some(Durability::Resident), ..Pause::default() }, Instant::now());
+    bench.client.pause(id, &pause).await.context("a pause failed")?;
     samples.pause.push(asked.elapsed());
     Ok(asked)
 }
@@ -169,12 +183,13 @@ async fn resume(bench: &Bench, sandbox: &Sandbox, dirty_mib: u32) -> anyhow::Res
 }
 
 impl Figures {
-    fn aims(&self) -> [Aim; 3] {
+    fn aims(&self) -> [Aim; 4] {
         let name = |what| format!("{} MiB dirty: {what}", self.dirty_mib);
         let from_disk = [self.resume_from_disk.p50_ms, self.baseline.p50_ms];
         [
-            Aim::under(&name("slowest pause"), self.pause.max_ms, 100.0, " ms"),
+            Aim::under(&name("slowest resident pause"), self.pause.max_ms, 100.0, " ms"),
             Aim::under(&name("slowest resume while lingering"), self.resume_lingering.max_ms, 50.0, " ms"),
+            Aim::under(&name("slowest resume after a default pause"), self.resume_after_default.max_ms, 50.0, " ms"),
             Aim::at_most(&name("p50 resume from disk"), from_disk, "ms", 1.1),
         ]
     }
@@ -188,7 +203,9 @@ impl Findings for Report {
     fn plots(&self) -> Vec<Plot> {
         let plot = |size: &Figures| {
             let rows = [
-                ("pause answers", Some(size.pause)),
+                ("default pause answers", Some(size.default_pause)),
+                ("resume right after it", Some(size.resume_after_default)),
+                ("resident pause answers", Some(size.pause)),
                 ("until local", Some(size.to_local)),
                 ("until committed", Some(size.to_committed)),
                 ("resume while lingering", Some(size.resume_lingering)),

@@ -70,10 +70,10 @@ pub(crate) fn policy(request: &NewSandbox, default_timeout_s: u32, settings: &Se
         (true, Some(false)) => OnDeadline::PauseDisk,
         (true, _) => OnDeadline::Pause,
     };
-    let retention = match request.paused_retention_seconds {
-        Some(asked) => retention(asked)?,
-        None if request.auto_pause.is_some() => Retention::UntilDeleted,
-        None => Retention::UnaskedSeconds(settings.auto_pause_retention_s.into()),
+    let retention = match (request.paused_retention_seconds, request.auto_pause, settings.auto_pause_retention_s) {
+        (Some(asked), ..) => retention(asked)?,
+        (None, None, Some(seconds)) => Retention::UnaskedSeconds(seconds.into()),
+        (None, ..) => Retention::UntilDeleted,
     };
     let timeout_s = first_timeout_s(request.timeout, default_timeout_s, settings)?;
     Ok(Policy::new(on_deadline, auto_resume, timeout_s, retention))

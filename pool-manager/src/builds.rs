@@ -11,6 +11,7 @@ mod jobs;
 mod journal;
 mod origin;
 mod queue;
+mod recapture;
 mod run;
 mod settings;
 mod status;

@@ -3,7 +3,7 @@
 use futures_util::{StreamExt, future::join_all, stream};
 use hotbed_protocol::{
     Error, ErrorKind, SandboxId, SnapshotId, api,
-    node::{self, Capture, Child, Durability, SetDeadline, TakeSnapshot},
+    node::{self, Capture, Child, Durability, SetDeadline, State, Status, TakeSnapshot},
 };
 use jiff::SignedDuration;
 
@@ -56,24 +56,39 @@ impl Manager {
     ) -> Result<Result<Litter, Error>> {
         let ids: Vec<_> = (0..count).map(|_| SandboxId::random()).collect();
         let claim = self.claim_new(&parent.tenant, &ids).await?;
-        let child = |id| Child { id, epoch: 1, lifetime_s, on_deadline: parent.policy.on_deadline };
-        let children = ids.into_iter().take(claim.seats()).map(child).collect();
-        let fork = node::Fork { epoch: parent.epoch, children, whole };
-        // Until their rows exist, the locks keep a report from taking the children for strays. After a failure it does.
+        let started_at = catalog::now();
+        let starting = Status::new(0, State::Running { deadline: started_at });
+        let rows =
+            ids.into_iter().take(claim.seats()).map(|id| parent.child(id, lifetime_s, starting.clone(), started_at));
+        let rows = Vec::from_iter(rows);
+        let on_deadline = parent.policy.on_deadline;
+        let child = |row: &Sandbox| Child {
+            id: row.id.clone(),
+            epoch: 1,
+            lifetime_s,
+            on_deadline,
+            record: self.orphans.record(row),
+        };
+        let fork = node::Fork { epoch: parent.epoch, children: rows.iter().map(child).collect(), whole };
+        // Until their rows exist, the locks keep a report from taking the children for orphans.
         let _changing = join_all(fork.children.iter().map(|child| self.changing.lock(&child.id))).await;
-        let (started_at, runner) = (catalog::now(), self.runner_of(parent)?);
+        let abandon = || fork.children.iter().for_each(|child| self.orphans.abandon(&child.id));
+        let runner = self.runner_of(parent)?;
         let forked = match self.awake(parent, None, || runner.fork(&fork)).await {
             Ok(forked) => forked,
-            Err(error) => return Ok(Err(error)),
+            Err(error) => {
+                abandon();
+                return Ok(Err(error));
+            }
         };
-        let children = fork.children.iter().zip(forked.children);
         let children =
-            children.map(|(child, started)| Ok(parent.child(child.id.clone(), lifetime_s, started?, started_at)));
+            rows.into_iter().zip(forked.children).map(|(row, started)| Ok(Sandbox { status: started?, ..row }));
         let unseated = (claim.seats()..count as usize).map(|_| Err(claim.no_seat()));
         let children: Vec<Result<_>> = children.chain(unseated).collect();
         let started: Vec<_> = children.iter().flatten().collect();
         if let Err(error) = self.catalog.add_sandboxes(&started).await {
-            join_all(started.iter().map(async |child| self.runner_of(child)?.kill().await)).await;
+            abandon();
+            join_all(started.iter().map(|child| self.stop(child))).await;
             return Err(error.into());
         }
         // The children got whatever rules the parent had at the capture, and their rows have those from before it.

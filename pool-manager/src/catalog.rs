@@ -2,8 +2,10 @@
 
 mod access_keys;
 mod activity;
+mod adoption;
 mod builds;
 mod checkpoints;
+mod cluster;
 mod events;
 mod functions;
 mod invocations;
@@ -13,6 +15,7 @@ mod lease;
 mod lookup;
 mod moves;
 mod nodes;
+mod pool;
 mod postgres;
 mod sandboxes;
 mod snapshots;
@@ -30,15 +33,17 @@ use std::{str::FromStr, sync::Arc};
 use hotbed_protocol::{api::Quotas, node::Resources};
 use jiff::Timestamp;
 use sqlx::{
-    AnyPool, Error, Result, Row, SqlSafeStr,
+    Error, Result, Row, SqlSafeStr,
     any::AnyRow,
     migrate::{Migration, MigrationType, Migrator},
 };
 
+use self::pool::Pool;
 pub use self::transfer::move_catalog;
 pub(crate) use self::{
     builds::{Derivation, LogBatch},
     checkpoints::Checkpoint,
+    cluster::{Cluster, Origin},
     events::EventFilter,
     functions::{Function, Rollout, Version},
     invocations::{Claimed, Conclusion, NewInvocation, Stored},
@@ -58,22 +63,23 @@ pub(crate) use self::{
 /// The tenant of whoever runs Hotbed. It owns the nodes, the built-in templates and the first key, and its
 /// keys manage the other tenants.
 pub(crate) const OPERATOR: &str = "default";
-const MIGRATIONS: [(&str, &str); 5] = [
+const MIGRATIONS: [(&str, &str); 6] = [
     ("catalog", include_str!("../migrations/0001_catalog.sql")),
     ("builds", include_str!("../migrations/0002_builds.sql")),
     ("functions", include_str!("../migrations/0003_functions.sql")),
     ("cluster", include_str!("../migrations/0004_cluster.sql")),
     ("events", include_str!("../migrations/0005_events.sql")),
+    ("identity", include_str!("../migrations/0006_identity.sql")),
 ];
 
 #[derive(Clone)]
 pub(crate) struct Catalog {
     /// One connection, so that the changes which go through it come one after the other.
-    writer: AnyPool,
+    writer: Pool,
     /// For changes to sandboxes, which lock their rows. SQLite has one writer and makes others poll, so there it is the
     /// same connection.
-    placers: AnyPool,
-    readers: AnyPool,
+    placers: Pool,
+    readers: Pool,
     /// Only one in PostgreSQL has it.
     journal: Option<Arc<journal::Journal>>,
     outbox: Arc<events::Outbox>,

@@ -40,7 +40,7 @@ impl Manager {
         Ok(self.catalog.set_checkpoints(&self.owned(tenant, id).await?, seconds).await?)
     }
 
-    /// Starts a new sandbox from a lost one's last checkpoint, and says when that was taken.
+    /// Starts a new sandbox from the last checkpoint of one that is lost, or whose node is. Says when that was taken.
     pub(crate) async fn recover(
         &self,
         tenant: &str,
@@ -48,8 +48,10 @@ impl Manager {
         lifetime_s: Option<u32>,
     ) -> Result<(Sandbox, Timestamp)> {
         let conflict = |why: &str| ApiError::new(StatusCode::CONFLICT, format!("sandbox \"{id}\" {why}"));
+        self.living_or_lost(tenant, id).await?;
+        let _changing = self.changing.lock(id).await;
         let lost = self.living_or_lost(tenant, id).await?;
-        if lost.end_reason.is_none() {
+        if lost.end_reason.is_none() && (lost.is_all_committed() || !self.is_lost(&lost.node)) {
             return Err(conflict("is not lost, so there is nothing to recover"));
         }
         let catalog::Checkpoint { shown, last } = self.catalog.checkpoint(id).await?;
@@ -57,6 +59,9 @@ impl Manager {
             last.zip(shown.taken_at).ok_or_else(|| conflict("has no checkpoint"))?;
         let lifetime_s = lifetime_s.unwrap_or(lost.policy.timeout_s);
         let heir = self.start_copy(&lost, (&snapshot, &maker, platform.as_deref()), lifetime_s).await?;
+        // Only now, since its node may still come back with it. Its VM or its pause is then a stray.
+        let cause = format!("its node {} stopped reporting, and it was recovered as sandbox {}", lost.node, heir.id);
+        self.catalog.end(&[lost.ended(EndReason::Lost(cause))], catalog::now()).await?;
         if let Some(seconds) = shown.interval_seconds {
             self.catalog.set_checkpoints(&heir, seconds).await?;
         }

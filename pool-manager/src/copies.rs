@@ -46,17 +46,17 @@ impl Manager {
         let (snapshot, maker, platform) = original;
         let wanted = Wanted::Stored { id: snapshot, maker, committed: true };
         let mut failure = ApiError::unavailable("no node is ready that has the VMM, CPU and labels that it needs");
+        let needs = self.fleet.attainable(Needs { platform, labels: &parent.node_labels });
         let mut refused = Vec::new();
         while refused.len() < MAX_ATTEMPTS {
             let id = SandboxId::random();
             let _seat = self.claim_new(&parent.tenant, std::slice::from_ref(&id)).await?;
-            let Some(choice) = self.fleet.place(wanted, Needs { platform, labels: &parent.node_labels }, &refused)
-            else {
+            let Some(choice) = self.fleet.place(wanted, needs, &refused) else {
                 break;
             };
             let now = catalog::now();
             let deadline = admission::deadline(now, admission::seconds(lifetime_s));
-            let child = parent.child(id, lifetime_s, Status { revision: 0, state: State::Running { deadline } }, now);
+            let child = parent.child(id, lifetime_s, Status::new(0, State::Running { deadline }), now);
             let child = Sandbox { node: choice.node.clone(), ..child };
             match self.begin(&child, snapshot, Default::default(), None, choice.address).await? {
                 Ok(_) => return Ok(child),

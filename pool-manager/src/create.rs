@@ -1,12 +1,17 @@
 //! Creates a sandbox: one commit and one call to a runner, side by side.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use axum::http::StatusCode;
 use hotbed_observe::phase;
 use hotbed_protocol::{
     Error, ErrorKind, SandboxId, Secret, SnapshotId,
-    api::NewSandbox,
+    api::{BASE_TEMPLATE, NewSandbox},
     guest::Identity,
     node::{EndReason, Labels, Start, Started, State, Status},
 };
@@ -22,11 +27,15 @@ use crate::{
     lifecycle,
     network::Network,
     placement::{Needs, Wanted},
+    runners::Target,
     sandbox::{Policy, Sandbox},
 };
 
 /// How many runners a create asks before it gives up.
 pub(crate) const MAX_ATTEMPTS: usize = 8;
+/// How long a create waits for a runner that is restarting to offer its template again.
+const START_TIMEOUT: Duration = Duration::from_secs(5);
+const START_POLL: Duration = Duration::from_millis(50);
 
 /// A create that has passed [`admission`].
 pub(crate) struct Create {
@@ -105,11 +114,20 @@ impl Manager {
     async fn place(&self, create: &Create, key: Option<&IdempotencyKey>, launch: &Launch) -> Result<Created> {
         let (request, found) = (&create.request, &launch.found);
         let (mut refused, mut failure) = (Vec::new(), None::<ApiError>);
+        let mut has_waited = false;
         let needs = self.fleet.attainable(Needs { labels: launch.node_labels(), ..found.needs() });
         while refused.len() < MAX_ATTEMPTS {
             let id = SandboxId::random();
             let _seat = self.claim_new(&create.tenant, std::slice::from_ref(&id)).await?;
-            let Some(choice) = self.fleet.place(found.wanted(), needs, &refused) else { break };
+            let Some(choice) = self.fleet.place(found.wanted(), needs, &refused) else {
+                if refused.is_empty()
+                    && !std::mem::replace(&mut has_waited, true)
+                    && self.wait_until_startable(found.wanted()).await
+                {
+                    continue;
+                }
+                break;
+            };
             refused.push(choice.node.clone());
             let Some(build) = found.template.build_of(&choice.snapshot) else { continue };
             let attempt = match admission::check_size(request.cpu_count, request.memory_mb, build.resources) {
@@ -124,16 +142,30 @@ impl Manager {
             }
         }
         Err(failure.unwrap_or_else(|| {
-            if self.fleet.can_start(found.wanted()) {
+            let is_mismatch = self.roster.mismatch().is_some() && !self.roster.has_live_node();
+            if self.fleet.can_start(found.wanted()) && !is_mismatch {
                 ApiError::unavailable(needs.why_not(&request.template_id))
             } else if matches!(found.wanted(), Wanted::Held(_))
                 && self.fleet.can_start(Wanted::Builtin(found.template.name()))
             {
                 ApiError::not_found(format!("build {} does not exist any more: no runner holds it", found.build.id))
             } else {
-                ApiError::unavailable(self.fleet.why_not(&request.template_id))
+                self.not_ready(&request.template_id)
             }
         }))
+    }
+
+    /// Whether a node offers what is wanted, now or as soon as one that is starting up has prepared `base`.
+    pub(crate) async fn wait_until_startable(&self, wanted: Wanted<'_>) -> bool {
+        let began = Instant::now();
+        while !self.fleet.can_start(wanted) {
+            let is_starting = self.roster.has_live_node() && !self.fleet.can_start(Wanted::Builtin(BASE_TEMPLATE));
+            if !is_starting || began.elapsed() >= START_TIMEOUT {
+                return false;
+            }
+            tokio::time::sleep(START_POLL).await;
+        }
+        true
     }
 
     /// Tries one node. The inner error is that node's.
@@ -168,7 +200,7 @@ impl Manager {
             network: create.network.clone(),
             policy: create.policy,
             started_at: now,
-            status: Status { revision: 0, state: State::Running { deadline } },
+            status: Status::new(0, State::Running { deadline }),
             end_reason: None,
         };
         hotbed_observe::about_sandbox(&sandbox.id);
@@ -212,15 +244,21 @@ impl Manager {
             on_deadline: sandbox.policy.on_deadline,
             egress: sandbox.network.outbound.egress.clone(),
             auto_resume: sandbox.policy.auto_resume,
+            record: self.orphans.record(sandbox),
         };
         let _changing = self.changing.lock(&sandbox.id).await;
         let _starting = self.starting.lock(&sandbox.id).await;
-        let runner = self.runners.at(address, &sandbox.id, sandbox.epoch);
+        // Another node would be quicker than a runner that is restarting.
+        let target =
+            if self.fleet.is_alone(&sandbox.node) { self.target(&sandbox.node) } else { Target::Address(address) };
+        let runner = self.runners.at(target, &sandbox.id, sandbox.epoch);
         let (started, stored) = (runner.start(&start), self.catalog.add_sandbox(sandbox, key));
         let (started, stored) = tokio::join!(phase("runner_start", started), phase("store_record", stored));
+        if stored.is_err() || started.is_err() {
+            self.orphans.abandon(&sandbox.id);
+        }
         if let Err(error) = stored {
-            // If this fails too, the next report finds the stray.
-            let _ = runner.kill().await;
+            self.stop(sandbox).await;
             return Err(error.into());
         }
         if let Err(error) = &started {

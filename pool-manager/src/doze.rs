@@ -15,6 +15,7 @@ use crate::{
     error::Result,
     lifecycle::failed,
     locks::Held,
+    pause::Resumption,
     sandbox::{Policy, Sandbox},
 };
 
@@ -70,7 +71,7 @@ impl Manager {
         if sandbox.pause().is_some() {
             let deadline = sandbox.owed_deadline().ok_or(refusal)?;
             // The call is bound to this placement.
-            self.resume_in_place(sandbox, deadline, true, None).await?;
+            self.resume_in_place(sandbox, Resumption::until(deadline)).await?;
         }
         drop(lock);
         call().await

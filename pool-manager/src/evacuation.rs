@@ -1,4 +1,4 @@
-//! Takes the sandboxes off the nodes that are draining, and off those that are lost.
+//! Takes the sandboxes off the nodes that are draining, and the committed pauses off those that are lost.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -20,6 +20,7 @@ use crate::{
     error::catalog_failed,
     lifecycle::is_gone,
     moves::no_other_node,
+    pause::Resumption,
 };
 
 const TICK: Duration = Duration::from_millis(500);
@@ -28,6 +29,15 @@ const DRAINED_AT_ONCE: usize = 4;
 const RESCUED_AT_ONCE: usize = 16;
 /// How long a node is left alone after a failure, and one that is lost after each look.
 const REST: Duration = Duration::from_secs(15);
+
+/// What becomes of a silent node's sandboxes of which the repository lacks the latest state.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Uncommitted {
+    /// They come back with their node.
+    Wait,
+    /// The operator says that it never will.
+    End,
+}
 
 impl Manager {
     pub(crate) async fn keep_clearing(self: &Arc<Self>) {
@@ -53,7 +63,8 @@ impl Manager {
     }
 
     async fn clear(self: Arc<Self>, node: NodeId, is_lost: bool) {
-        let problem = if is_lost { self.give_up(&node).await } else { self.drain(&node).await }.err();
+        let problem =
+            if is_lost { self.give_up(&node, Uncommitted::Wait).await } else { self.drain(&node).await }.err();
         if let Some(problem) = &problem {
             tracing::warn!("node {node} cannot be cleared yet: {problem}");
         }
@@ -69,12 +80,10 @@ impl Manager {
             .await
     }
 
-    /// Moves the sandboxes of a silent node that have not run since their last commit, and ends the others as lost.
-    pub(crate) async fn give_up(self: &Arc<Self>, node: &NodeId) -> Result<(), Error> {
-        self.with_each(node, RESCUED_AT_ONCE, |manager, node, id| async move { manager.rescue(&node, &id).await })
-            .await?;
-        self.stored.forget_node(node);
-        Ok(())
+    /// Moves the sandboxes of a silent node that have not run since their last commit.
+    pub(crate) async fn give_up(self: &Arc<Self>, node: &NodeId, others: Uncommitted) -> Result<(), Error> {
+        let rescue = |manager: Arc<Self>, node, id| async move { manager.rescue(&node, &id, others).await };
+        self.with_each(node, RESCUED_AT_ONCE, rescue).await
     }
 
     /// Each change runs to its end, also if this is dropped. Gives the first failure.
@@ -98,15 +107,16 @@ impl Manager {
         outcomes.buffer_unordered(at_once).collect::<Vec<_>>().await.into_iter().collect()
     }
 
-    async fn rescue(&self, node: &NodeId, id: &SandboxId) -> Result<(), Error> {
+    async fn rescue(&self, node: &NodeId, id: &SandboxId, others: Uncommitted) -> Result<(), Error> {
         let _changing = self.changing.lock(id).await;
         let sandbox = self.catalog.sandbox(id).await.map_err(catalog_failed)?;
-        let Some(sandbox) = sandbox.filter(|it| it.node == *node && !self.fleet.is_reporting(node)) else {
+        let Some(sandbox) = sandbox.filter(|it| it.node == *node && self.roster.silence_of(node).is_some()) else {
             return Ok(());
         };
         let reason = match sandbox.gone(catalog::now()) {
-            Some(reason) => reason,
             None if sandbox.is_all_committed() => return self.relocate(&sandbox).await.map(drop),
+            _ if others == Uncommitted::Wait => return Ok(()),
+            Some(reason) => reason,
             None => {
                 let how = match sandbox.pause() {
                     None => "while it ran",
@@ -153,13 +163,13 @@ impl Manager {
             self.commit_and_relocate(&sandbox).await
         };
         match moved.await {
-            Ok(moved) => self.resume(moved, deadline, true, None).await.map(drop),
+            Ok(moved) => self.resume(moved, Resumption::until(deadline)).await.map(drop),
             // Its deadline, or its node, has just paused it for a reason of their own.
             Err(error) if error.kind == ErrorKind::Paused => {
                 self.catalog.update(&placed, |row| row.policy.moving = None).await.map(drop).map_err(catalog_failed)
             }
             // The catalog says where it is, since a commit that failed may have been made.
-            Err(error) => self.resume(self.routable(id).await?, deadline, true, None).await.and(Err(error)),
+            Err(error) => self.resume(self.routable(id).await?, Resumption::until(deadline)).await.and(Err(error)),
         }
     }
 }

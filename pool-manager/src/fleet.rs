@@ -57,7 +57,7 @@ impl Fleet {
             address: report.address,
             platform: report.platform.clone(),
             labels: report.labels.clone(),
-            is_open: !closed.contains(&report.node),
+            is_open: !closed.contains(&report.node) && report.membership.problem.is_none(),
             max_sandboxes: report.max_sandboxes,
             headroom: report.max_sandboxes.saturating_sub(running),
             snapshots: report.snapshots.iter().map(|held| (held.id.clone(), held.warm)).collect(),
@@ -65,6 +65,13 @@ impl Fleet {
             heard_at: Instant::now(),
         };
         self.index.lock().insert(node);
+    }
+
+    /// Keeps a node in service while the catalog is slow. One that was silent comes back only with its whole report.
+    pub(crate) fn note_heartbeat(&self, id: &NodeId, now: Instant) {
+        if let Some(node) = self.index.lock().nodes.get_mut(id).filter(|node| node.is_reporting(now)) {
+            node.heard_at = now;
+        }
     }
 
     pub(crate) fn set_open(&self, id: &NodeId, is_open: bool) {
@@ -92,6 +99,12 @@ impl Fleet {
 
     pub(crate) fn is_reporting(&self, id: &NodeId) -> bool {
         self.index.lock().nodes.get(id).is_some_and(|node| node.is_reporting(Instant::now()))
+    }
+
+    /// Whether no other node takes sandboxes.
+    pub(crate) fn is_alone(&self, id: &NodeId) -> bool {
+        let now = Instant::now();
+        !self.index.lock().nodes.values().any(|node| node.id != *id && node.is_open && node.is_reporting(now))
     }
 
     pub(crate) fn takes_more(&self, id: &NodeId) -> bool {
@@ -177,13 +190,12 @@ impl Fleet {
         known.1.entry(wanted.key().into()).or_insert_with(find).share(size, node)
     }
 
-    /// Why no node can start a template.
-    pub(crate) fn why_not(&self, template: &str) -> String {
-        let cause = match self.index.lock().nodes.values().map(|node| node.heard_at.elapsed()).min() {
+    /// Why no node has a template to start.
+    pub(crate) fn why_not(&self) -> String {
+        match self.index.lock().nodes.values().map(|node| node.heard_at.elapsed()).min() {
             None => "no runner has reported yet".into(),
             Some(silence) if silence >= SILENCE => format!("no runner has reported for {} s", silence.as_secs()),
             Some(_) => "no runner has finished preparing it".into(),
-        };
-        format!("template {template:?} is not ready: {cause}")
+        }
     }
 }

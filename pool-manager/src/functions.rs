@@ -21,8 +21,7 @@ use std::{
     sync::Arc,
 };
 
-use base64::{Engine, engine::general_purpose::STANDARD};
-use hotbed_protocol::{Cipher, Secret, SnapshotId};
+use hotbed_protocol::{Secret, SnapshotId};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -32,6 +31,7 @@ pub(crate) use self::{checks::message, redact::Redactor};
 use crate::{
     catalog::{self, Catalog, Function, Version},
     error::{ApiError, Result},
+    sealing::Sealer,
 };
 
 /// A name further than this many edits from every known one gets no suggestion.
@@ -40,7 +40,7 @@ const MAX_TYPOS: usize = 2;
 /// A copy of the catalog's functions, which a change replaces whole, and what is known of them only in memory.
 pub(crate) struct Functions {
     catalog: Catalog,
-    secret_key: Secret,
+    sealer: Sealer,
     index: RwLock<Index>,
     /// Held from a read, through the write that rests on it, until its reload.
     writing: tokio::sync::Mutex<()>,
@@ -79,11 +79,11 @@ impl Index {
 }
 
 impl Functions {
-    pub(crate) async fn open(catalog: Catalog, secret_key: Secret) -> sqlx::Result<Self> {
+    pub(crate) async fn open(catalog: Catalog, sealer: Sealer) -> sqlx::Result<Self> {
         let mut index = Index::default();
         catalog.functions(None).await?.into_iter().for_each(|(id, function)| index.replace(&id, Some(function)));
         let (writing, changes, census, heating, due, stopping) = Default::default();
-        Ok(Self { catalog, secret_key, index: RwLock::new(index), writing, changes, census, heating, due, stopping })
+        Ok(Self { catalog, sealer, index: RwLock::new(index), writing, changes, census, heating, due, stopping })
     }
 
     pub(crate) fn named(&self, tenant: &str, name: &str) -> Result<Arc<Function>> {
@@ -145,20 +145,12 @@ impl Functions {
         Ok(())
     }
 
-    fn seal(&self, label: &str, value: &impl serde::Serialize) -> String {
-        STANDARD.encode(Cipher::new(&self.secret_key, label).seal(serde_json::json!(value).to_string().as_bytes()))
-    }
-
-    fn unseal<T: serde::de::DeserializeOwned>(&self, label: &str, sealed: &str) -> Option<T> {
-        serde_json::from_slice(&Cipher::new(&self.secret_key, label).open(&STANDARD.decode(sealed).ok()?)?).ok()
-    }
-
     /// Gives nothing if they were stored under another `secret_key`.
     fn secrets(&self, version: &Version) -> Option<BTreeMap<String, Secret>> {
         if version.secret_names.is_empty() {
             Some(BTreeMap::new())
         } else {
-            self.unseal(&secrets_label(&version.build_id), &version.secrets)
+            self.sealer.unseal(&secrets_label(&version.build_id), &version.secrets)
         }
     }
 }

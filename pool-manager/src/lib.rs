@@ -23,6 +23,7 @@ mod lifecycle;
 mod locks;
 mod measure;
 mod member;
+mod membership;
 mod moves;
 mod network;
 mod nodes;
@@ -36,6 +37,7 @@ mod removal;
 mod roster;
 mod runners;
 mod sandbox;
+mod sealing;
 mod settings;
 mod templates;
 mod tenants;
@@ -65,8 +67,8 @@ pub use crate::{
 };
 use crate::{
     builds::Builds, catalog::Catalog, events::Events, fleet::Fleet, functions::Functions, keys::Keys, locks::Locks,
-    member::Member, quota::StoredBytes, roster::Roster, runners::Runners, templates::Templates, tenants::Tenants,
-    webhooks::Webhooks,
+    member::Member, membership::Membership, quota::StoredBytes, reconcile::Orphans, roster::Roster, runners::Runners,
+    sealing::Sealer, templates::Templates, tenants::Tenants, webhooks::Webhooks,
 };
 
 /// The file in the data directory that holds the owner's copy of the API key.
@@ -116,6 +118,8 @@ struct Manager {
     pool_book: Mutex<pools::Book>,
     peers: Mutex<peers::Peers>,
     pace: Mutex<reconcile::Pace>,
+    membership: Membership,
+    orphans: Orphans,
     roster: Roster,
     fleet: Fleet,
     runners: Runners,
@@ -183,14 +187,20 @@ impl Manager {
     /// Nobody else may be using the catalog.
     async fn open(setup: &Setup, catalog: Catalog) -> Result<Arc<Self>, OpenError> {
         let Setup { settings, builds, data_dir, cluster_token, secret_key, link } = setup.clone();
+        if settings.auto_pause_retention_s.is_none() {
+            catalog.lift_default_retention().await?;
+        }
+        let sealer = Sealer(secret_key.clone());
         let manager = Self {
+            membership: Membership::open(catalog.clone(), settings.cluster_id.as_ref()).await?,
+            orphans: Orphans::new(sealer.clone()),
             keys: Keys::open(&catalog, &data_dir.join(API_KEY_FILE)).await?,
             tenants: Tenants::open(&catalog).await?,
             stored: StoredBytes::default(),
             templates: Templates::open(catalog.clone()).await?,
             builds: Builds::open(builds, &data_dir, &cluster_token)?,
-            webhooks: Webhooks::new(secret_key.clone()),
-            functions: Functions::open(catalog.clone(), secret_key).await?,
+            webhooks: Webhooks::new(secret_key),
+            functions: Functions::open(catalog.clone(), sealer).await?,
             events: Events::default(),
             pool_book: Mutex::default(),
             peers: Mutex::default(),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hotbed_protocol::{
-    Error, ErrorKind, SandboxId,
+    Error, ErrorKind, NodeId, SandboxId,
     node::{EndReason, SetDeadline, State, Status},
 };
 use jiff::SignedDuration;
@@ -12,7 +12,7 @@ use crate::{
     Manager, admission, catalog,
     error::{ApiError, Result},
     locks::Held,
-    runners::Remote,
+    runners::{Remote, Target},
     sandbox::{Sandbox, is_news},
 };
 
@@ -20,6 +20,9 @@ use crate::{
 const GLANCE: Duration = Duration::from_secs(2);
 /// How long a kill waits for its turn.
 const KILL_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Why a sandbox is lost whose runner says that it does not have it.
+pub(crate) const MISSING: &str = "its node no longer has it";
 
 /// A new deadline, counted from now.
 #[derive(Debug, Clone, Copy)]
@@ -69,11 +72,10 @@ impl Manager {
     /// The tenant's sandbox, with what its runner says now, if that answers.
     pub(crate) async fn current(&self, tenant: &str, id: &SandboxId) -> Result<Sandbox> {
         let mut sandbox = self.owned(tenant, id).await?;
-        let ask = async { self.runner_of(&sandbox)?.status().await };
-        match (tokio::time::timeout(GLANCE, ask).await, &mut sandbox.status.state) {
-            (Ok(Ok(status)), _) => return Ok(self.follow(sandbox, &status).await),
+        match (self.glance(&sandbox).await, &mut sandbox.status.state) {
+            (Ok(status), _) => return Ok(self.follow(sandbox, &status).await),
             // The runner has the pause and cannot read it.
-            (Ok(Err(error)), State::Paused(pause)) if error.kind == ErrorKind::Internal => {
+            (Err(error), State::Paused(pause)) if error.kind == ErrorKind::Internal => {
                 pause.failure = Some(error.message);
             }
             _ => {}
@@ -81,8 +83,27 @@ impl Manager {
         Ok(sandbox)
     }
 
+    /// Its status, if its runner gives that at once.
+    pub(crate) async fn glance(&self, sandbox: &Sandbox) -> Result<Status, Error> {
+        let late = || Error::new(ErrorKind::Unavailable, format!("node {} does not answer", sandbox.node));
+        tokio::time::timeout(GLANCE, self.runner_now(sandbox)?.status()).await.map_err(|_| late())?
+    }
+
+    /// Calls wait while it restarts. It fails if its node is silent.
     pub(crate) fn runner_of<'a>(&'a self, sandbox: &'a Sandbox) -> Result<Remote<'a>, Error> {
-        Ok(self.runners.at(self.fleet.address(&sandbox.node)?, &sandbox.id, sandbox.epoch))
+        let target = self.target(&sandbox.node);
+        target.check()?;
+        Ok(self.runners.at(target, &sandbox.id, sandbox.epoch))
+    }
+
+    /// The same for calls that can do without it, and so do not wait.
+    pub(crate) fn runner_now<'a>(&'a self, sandbox: &'a Sandbox) -> Result<Remote<'a>, Error> {
+        self.target(&sandbox.node).check()?;
+        Ok(self.runners.at(Target::Address(self.fleet.address(&sandbox.node)?), &sandbox.id, sandbox.epoch))
+    }
+
+    pub(crate) fn target<'a>(&'a self, id: &'a NodeId) -> Target<'a> {
+        Target::Node { id, fleet: &self.fleet, roster: &self.roster }
     }
 
     /// Records what a runner has done. It is done whether or not the commit works, so a failure here fails no call:
@@ -137,7 +158,7 @@ impl Manager {
 
     /// Tells the runner of a sandbox whose row ends.
     pub(crate) async fn stop(&self, sandbox: &Sandbox) {
-        if let Err(error) = async { self.runner_of(sandbox)?.kill().await }.await
+        if let Err(error) = async { self.runner_now(sandbox)?.kill().await }.await
             && !is_gone(&error)
         {
             tracing::warn!("sandbox {} will be stopped when its node next reports: {error}", sandbox.id);
@@ -147,7 +168,7 @@ impl Manager {
 
 /// Why a sandbox that its runner does not have is gone.
 pub(crate) fn missing(sandbox: &Sandbox) -> EndReason {
-    sandbox.gone(catalog::now()).unwrap_or_else(|| EndReason::Lost("its node no longer has it".into()))
+    sandbox.gone(catalog::now()).unwrap_or_else(|| EndReason::Lost(MISSING.into()))
 }
 
 /// Whether a runner's error says that it does not have that placement.

@@ -19,13 +19,15 @@ use crate::{
     Manager,
     error::{ApiError, catalog_failed},
     lifecycle::{failed, not_found},
+    pause::Resumption,
     placement::{Needs, Wanted},
+    runners::Target,
     sandbox::{Policy, Sandbox, is_news},
 };
 
 /// How many nodes one move asks.
 const MAX_ATTEMPTS: usize = 3;
-/// How long a node may take to answer before its pause is taken from it, and to let go of one that has left.
+/// How long a node may take to let go of a pause that has left.
 const GLANCE: Duration = Duration::from_secs(2);
 const SETTLE_INTERVAL: Duration = Duration::from_secs(1);
 const SETTLED_AT_ONCE: usize = 16;
@@ -37,7 +39,7 @@ impl Manager {
         if !self.catalog.is_shared() || !sandbox.is_all_committed() {
             return Ok(sandbox);
         }
-        if self.fleet.takes_more(&sandbox.node) && self.is_answered_for(&sandbox).await {
+        if self.fleet.takes_more(&sandbox.node) && !is_silence(&self.glance(&sandbox).await) {
             return Ok(sandbox);
         }
         let stuck = match self.relocate(&sandbox).await {
@@ -49,11 +51,6 @@ impl Manager {
             ErrorKind::Unavailable => Error::new(error.kind, format!("{error}, and the sandbox cannot move: {stuck}")),
             _ => error,
         })
-    }
-
-    async fn is_answered_for(&self, sandbox: &Sandbox) -> bool {
-        let ask = async { self.runner_of(sandbox)?.status().await };
-        matches!(timeout(GLANCE, ask).await, Ok(answer) if !is_silence(&answer))
     }
 
     /// Moves a paused sandbox off a node that answers, once that has committed it. The caller holds its lock.
@@ -79,7 +76,7 @@ impl Manager {
             && let Some(choice) = self.fleet.place(wanted, needs, &passed)
         {
             let epoch = self.catalog.reserve_placement(sandbox, &choice.node).await.map_err(catalog_failed)?;
-            let there = self.runners.at(choice.address, &sandbox.id, epoch);
+            let there = self.runners.at(Target::Address(choice.address), &sandbox.id, epoch);
             match there.arrive(Arrive { epoch, from_epoch: sandbox.epoch, paused_at: pause.at }).await {
                 Ok(status) => {
                     // After a failure it is not known which copy counts, so both stay until their nodes report.
@@ -108,8 +105,7 @@ impl Manager {
     async fn leave(&self, old: &Sandbox, heir: &NodeId) {
         let remains = Remains { pauses: vec![Placed { id: old.id.clone(), epoch: old.epoch }], holds_of: None };
         let clear = async { self.runners.clear_remains(self.fleet.address(heir)?, &remains).await };
-        let kill =
-            async { if self.fleet.is_reporting(&old.node) { self.runner_of(old)?.kill().await } else { Ok(()) } };
+        let kill = async { self.runner_now(old)?.kill().await };
         let _ = timeout(GLANCE, async { tokio::join!(clear, kill) }).await;
     }
 
@@ -179,7 +175,7 @@ impl Manager {
             return Ok(());
         }
         if let Some(deadline) = sandbox.policy.moving {
-            return self.resume(sandbox, deadline, true, None).await.map(drop);
+            return self.resume(sandbox, Resumption::until(deadline)).await.map(drop);
         }
         let status = self.ask_in_turn(&sandbox, Durability::Resident).await?;
         self.settle(sandbox, &status).await;

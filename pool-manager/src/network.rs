@@ -62,7 +62,10 @@ impl Manager {
     pub(crate) async fn set_outbound(&self, tenant: &str, id: &SandboxId, outbound: &Outbound) -> Result<()> {
         let (changing, sandbox) = self.hold(tenant, id).await?;
         let runner = self.runner_of(&sandbox)?;
-        let set = self.awake(&sandbox, Some(&changing), || runner.set_egress(&outbound.egress)).await;
+        let mut changed = sandbox.clone();
+        changed.network.outbound = outbound.clone();
+        let set_egress = || runner.set_egress(&outbound.egress, self.orphans.record(&changed));
+        let set = self.awake(&sandbox, Some(&changing), set_egress).await;
         set.map_err(|error| failed(id, error))?;
         match self.catalog.update(&[(id, sandbox.epoch)], |row| row.network.outbound = outbound.clone()).await {
             Ok(changed) if changed.is_empty() => Err(not_found(id.as_str(), None)),
@@ -91,7 +94,8 @@ impl Manager {
 
     /// Gives the runner the rules of a row. The caller holds the sandbox's lock.
     pub(crate) async fn resend_egress(&self, sandbox: &Sandbox) {
-        let send = async { self.runner_of(sandbox)?.set_egress(&sandbox.network.outbound.egress).await };
+        let (egress, record) = (&sandbox.network.outbound.egress, self.orphans.record(sandbox));
+        let send = async { self.runner_now(sandbox)?.set_egress(egress, record).await };
         if let Err(error) = send.await {
             tracing::warn!("sandbox {} will get its network rules when its node next reports: {error}", sandbox.id);
         }

@@ -16,6 +16,7 @@ use crate::{
     Manager,
     catalog::Standing,
     error::{ApiError, Result},
+    evacuation::Uncommitted,
 };
 
 /// How many pauses a runner is asked to remove in one call.
@@ -37,6 +38,18 @@ impl Manager {
         Ok(node)
     }
 
+    /// Whether a node has been silent for `lost_after_s`.
+    pub(crate) fn is_lost(&self, id: &NodeId) -> bool {
+        self.nodes().iter().any(|node| node.node_id == *id && node.status == NodeStatus::Lost)
+    }
+
+    /// The error for a template that no node can start.
+    pub(crate) fn not_ready(&self, template: &str) -> ApiError {
+        let cause =
+            self.membership.refusal().or_else(|| self.roster.mismatch()).unwrap_or_else(|| self.fleet.why_not());
+        ApiError::unavailable(format!("template {template:?} is not ready: {cause}"))
+    }
+
     pub(crate) async fn set_standing(&self, id: &str, standing: Standing) -> Result<api::Node> {
         let _administering = self.administering.lock().await;
         self.stand(&self.node(id).await?.node_id, standing).await?;
@@ -56,7 +69,7 @@ impl Manager {
             return conflict("no other runner is reporting, and one has to clear the repository".into());
         };
         let helper = self.fleet.address(&helper)?;
-        if let Err(error) = self.give_up(&node).await {
+        if let Err(error) = self.give_up(&node, Uncommitted::End).await {
             return conflict(format!("node {id} still has a sandbox, which must move or be deleted first: {error}"));
         }
         for pauses in self.catalog.past_placements(&node).await?.chunks(PAUSES_AT_ONCE) {

@@ -27,9 +27,26 @@ pub(crate) struct Revival {
     /// With zero, a running sandbox keeps its deadline, and a paused one lives as if it were woken.
     pub(crate) lifetime: SignedDuration,
     pub(crate) memory: bool,
+    pub(crate) allow_unsynced_disk: bool,
     pub(crate) auto_pause: Option<bool>,
     /// Whether it is an error if the sandbox runs already.
     pub(crate) only_if_paused: bool,
+}
+
+/// What a runner is asked for in a resume. See [`node::Resume`].
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Resumption {
+    deadline: Timestamp,
+    memory: bool,
+    allow_unsynced_disk: bool,
+    on_deadline: Option<OnDeadline>,
+}
+
+impl Resumption {
+    /// With its memory and its policy.
+    pub(crate) fn until(deadline: Timestamp) -> Self {
+        Self { deadline, memory: true, allow_unsynced_disk: false, on_deadline: None }
+    }
 }
 
 impl Manager {
@@ -41,6 +58,14 @@ impl Manager {
         let pause = || runner.pause(node::Pause { epoch: sandbox.epoch, memory, strict });
         // A doze serves as a pause that keeps the memory, so only the other kind has to wake it.
         let paused = if memory { pause().await } else { self.awake(&sandbox, Some(&changing), pause).await };
+        let level = request.durability.unwrap_or(Durability::Local);
+        let save = || runner.wait(node::Wait { epoch: sandbox.epoch, durability: Durability::Local, hurry: true });
+        // Asked for before the pause is stored, so that the catalog commits once.
+        let paused = match paused {
+            Ok(status) if level == Durability::Local => Ok(save().await.unwrap_or(status)),
+            other => other,
+        };
+        let is_new = paused.is_ok();
         let (sandbox, answer) = match paused {
             Ok(status) => (self.settle(sandbox, &status).await, Ok(())),
             Err(error) if error.kind == ErrorKind::Paused => match self.amend_doze(&sandbox, None).await? {
@@ -56,9 +81,15 @@ impl Manager {
             Err(error) if error.kind == ErrorKind::Unresponsive => return Err(ApiError::unavailable(error.message)),
             Err(error) => return Err(failed(id, error)),
         };
-        drop(changing);
-        let Some(level) = request.durability.filter(|&level| level > Durability::Resident) else { return answer };
-        match self.wait(sandbox, level, true).await?.pause() {
+        if level == Durability::Resident {
+            return answer;
+        }
+        // No resume gets ahead of a local save. A commit may take as long as the repository is away.
+        let _changing = (level == Durability::Local).then_some(changing);
+        let is_answered = |pause: &node::Paused| pause.durability >= level || pause.failure.is_some();
+        let is_done = is_new && level == Durability::Local && sandbox.pause().is_some_and(is_answered);
+        let sandbox = if is_done { sandbox } else { self.wait(sandbox, level, true).await? };
+        match sandbox.pause() {
             Some(pause) if pause.durability >= level => answer,
             Some(pause) => {
                 let cause = pause.failure.as_deref().unwrap_or("its runner gave no reason");
@@ -112,7 +143,8 @@ impl Manager {
         // A connect never boots a sandbox that runs, and so not one that dozes.
         let memory = how.memory || (owed.is_some() && !how.only_if_paused);
         let on_deadline = how.auto_pause.map(|pause| if pause { OnDeadline::Pause } else { OnDeadline::Kill });
-        let resumed = self.resume(sandbox, deadline, memory, on_deadline).await;
+        let resumption = Resumption { deadline, memory, allow_unsynced_disk: how.allow_unsynced_disk, on_deadline };
+        let resumed = self.resume(sandbox, resumption).await;
         let (mut sandbox, was_paused) = resumed.map_err(|error| failed(id, error))?;
         if let Some(on_deadline) = on_deadline {
             let change = |policy: &mut Policy| {
@@ -143,7 +175,7 @@ impl Manager {
                 };
                 let _seat = self.claim_again(&sandbox.tenant, id).await.map_err(refused)?;
                 let deadline = self.wake_deadline(&sandbox);
-                Ok(self.resume(sandbox, deadline, true, None).await?.0)
+                Ok(self.resume(sandbox, Resumption::until(deadline)).await?.0)
             }
             Some(_) => Err(Error::new(ErrorKind::Paused, format!("a request does not wake sandbox {id}"))),
         }
@@ -164,30 +196,19 @@ impl Manager {
     }
 
     /// One that does not fit its node is tried on another. The caller holds its lock.
-    pub(crate) async fn resume(
-        &self,
-        sandbox: Sandbox,
-        deadline: Timestamp,
-        memory: bool,
-        on_deadline: Option<OnDeadline>,
-    ) -> Result<(Sandbox, bool), Error> {
-        let full = match self.resume_in_place(sandbox.clone(), deadline, memory, on_deadline).await {
+    pub(crate) async fn resume(&self, sandbox: Sandbox, how: Resumption) -> Result<(Sandbox, bool), Error> {
+        let full = match self.resume_in_place(sandbox.clone(), how).await {
             Err(error) if error.kind == ErrorKind::Full && self.has_room_elsewhere(&sandbox) => error,
             done => return done,
         };
         self.fleet.pass_over(&sandbox.node);
         let moved = Box::pin(self.commit_and_relocate(&sandbox)).await.map_err(|_| full)?;
-        self.resume_in_place(moved, deadline, memory, on_deadline).await
+        self.resume_in_place(moved, how).await
     }
 
-    pub(crate) async fn resume_in_place(
-        &self,
-        sandbox: Sandbox,
-        deadline: Timestamp,
-        memory: bool,
-        on_deadline: Option<OnDeadline>,
-    ) -> Result<(Sandbox, bool), Error> {
-        let resume = node::Resume { epoch: sandbox.epoch, deadline, memory, on_deadline };
+    pub(crate) async fn resume_in_place(&self, sandbox: Sandbox, how: Resumption) -> Result<(Sandbox, bool), Error> {
+        let Resumption { deadline, memory, allow_unsynced_disk, on_deadline } = how;
+        let resume = node::Resume { epoch: sandbox.epoch, deadline, memory, allow_unsynced_disk, on_deadline };
         let runner = self.runner_of(&sandbox)?;
         self.stir(&sandbox).await?;
         let resumed = runner.resume(resume).await?;

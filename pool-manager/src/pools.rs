@@ -80,8 +80,8 @@ impl Manager {
             for (tenant, left) in reservations {
                 all += seats.take(&tenant, left).await?;
             }
-            let [minimum, all] =
-                [least, all].map(|size| self.fleet.pool_target(pool.wanted(), pool.needs(), size, node));
+            let [minimum, all] = [least, all]
+                .map(|size| self.fleet.pool_target(pool.wanted(), self.fleet.attainable(pool.needs()), size, node));
             let (demand, mib) = self.pool_book.lock().demand(node, &pool.build.snapshot, now);
             wants.push(Want { minimum, reserved: all.saturating_sub(minimum), demand, mib });
         }

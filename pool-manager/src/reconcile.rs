@@ -3,6 +3,7 @@
 //! A report is old by the time it is read, and changes go on meanwhile. So a difference is only a suspicion, which is
 //! checked again under the sandbox's lock. A sandbox whose lock is taken waits for the next report.
 
+mod orphans;
 mod pace;
 
 use std::{
@@ -17,12 +18,13 @@ use hotbed_protocol::{
 };
 use jiff::SignedDuration;
 
-pub(crate) use self::pace::Pace;
+pub(crate) use self::{orphans::Orphans, pace::Pace};
 use crate::{
     Manager,
     catalog::{self, DEFAULT_TAG, NodeRecord, Placement},
     lifecycle,
     placement::Wanted,
+    runners::Target,
     sandbox::{Sandbox, is_news},
     templates::Found,
 };
@@ -62,7 +64,7 @@ impl Manager {
         let (pools, plans) = (self.pool_targets(report).await?, self.plans_for(report).await?);
         // A new holder of the lease would otherwise tell the first who reports that it is alone.
         let peers = self.peers.lock().hear(report, Instant::now()).filter(|_| self.roster.is_first_round_over());
-        Ok(Orders { pools, strays, deleted_snapshots, plans, peers })
+        Ok(Orders { pools, strays, deleted_snapshots, plans, peers, invitation: None })
     }
 
     /// Brings a node's rows up to date, and gives its strays.
@@ -71,7 +73,7 @@ impl Manager {
         self.stored.hear(report, &placements);
         self.follow_report(report, &placements).await?;
         self.end_missing(report, &placements).await?;
-        let strays = self.strays(report, &placements).await?;
+        let strays = self.sort_orphans(report, &placements).await?;
         self.pace.lock().note(report, Instant::now());
         Ok(strays)
     }
@@ -159,7 +161,8 @@ impl Manager {
                 && let Some(sandbox) = self.still_on(report, &placement.id).await?
             {
                 // An ending destroys data, so it rests on what the runner says now.
-                let status = self.runners.at(report.address, &sandbox.id, sandbox.epoch).status().await;
+                let status =
+                    self.runners.at(Target::Address(report.address), &sandbox.id, sandbox.epoch).status().await;
                 let ending = match status {
                     Ok(status) => {
                         let sandbox = self.follow(sandbox, &status).await;
@@ -183,28 +186,6 @@ impl Manager {
             }
         }
         self.catalog.end(&endings, catalog::now()).await
-    }
-
-    /// The reported sandboxes that have no row. A pause is one only if its row says so: a catalog that was lost or
-    /// restored from a backup must not cost the users their data as well.
-    async fn strays(&self, report: &Report, placements: &[Placement]) -> sqlx::Result<Vec<Placed>> {
-        let placed: HashSet<_> = placements.iter().map(|placement| (&placement.id, placement.epoch)).collect();
-        let mut strays = Vec::new();
-        for held in report.sandboxes.iter().filter(|held| !placed.contains(&(&held.id, held.epoch))) {
-            let Some(_lock) = self.changing.try_lock(&held.id) else { continue };
-            let is_stray = match self.catalog.sandbox(&held.id).await? {
-                // A move whose commit seemed to fail may still be made. A write waits for it, where a read does not.
-                Some(row) if row.end_reason.is_none() && row.epoch < held.epoch => {
-                    !self.catalog.update(&[(&row.id, row.epoch)], |_| ()).await?.is_empty()
-                }
-                Some(row) => row.end_reason.is_some() || row.node != report.node || row.epoch != held.epoch,
-                None => matches!(held.status.state, State::Running { .. }),
-            };
-            if is_stray {
-                strays.push(Placed { id: held.id.clone(), epoch: held.epoch });
-            }
-        }
-        Ok(strays)
     }
 
     async fn still_on(&self, report: &Report, id: &SandboxId) -> sqlx::Result<Option<Sandbox>> {
@@ -231,9 +212,11 @@ impl Manager {
         self.tidy_functions(now).await?;
         self.tidy_checkpoints(now).await?;
         self.catalog.prune_events(now - RETENTION).await?;
-        // A silent node has yet to learn what was deleted, so its rows stay.
+        self.orphans.tidy();
+        // A silent node has yet to learn what was deleted, so the rows of all that it has ever had stay.
+        let silent = self.roster.silent();
         for node in self.fleet.reporting().into_iter().chain(self.roster.removed()) {
-            self.catalog.prune(&node, now - RETENTION).await?;
+            self.catalog.prune(&node, now - RETENTION, &silent).await?;
         }
         Ok(())
     }

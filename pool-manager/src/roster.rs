@@ -43,7 +43,10 @@ struct Entry {
     standing: Standing,
     heard_at: Instant,
     counts: Option<Counts>,
+    /// Why it cannot be cleared.
     problem: Option<String>,
+    /// Why its repository is not the cluster's.
+    mismatch: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -61,7 +64,7 @@ impl Roster {
     pub(crate) fn new(nodes: Vec<(NodeRecord, Standing)>) -> Self {
         let now = Instant::now();
         let entry = |(record, standing): (NodeRecord, _)| {
-            (record.id.clone(), Entry { record, standing, heard_at: now, counts: None, problem: None })
+            (record.id.clone(), Entry { record, standing, heard_at: now, counts: None, problem: None, mismatch: None })
         };
         let entries = BTreeMap::from_iter(nodes.into_iter().map(entry));
         let expected =
@@ -91,6 +94,46 @@ impl Roster {
         self.book.lock().entries.get(&record.id).is_some_and(|entry| entry.record == *record)
     }
 
+    /// Counts a report as a sign of life, however long the catalog then takes over it.
+    pub(crate) fn note_heartbeat(&self, node: &NodeId, now: Instant) {
+        let mut book = self.book.lock();
+        if now.saturating_duration_since(std::mem::replace(&mut book.heard_at, now)) > DEAF {
+            book.hearing_since = now;
+        }
+        if let Some(entry) = book.entries.get_mut(node) {
+            entry.heard_at = now;
+        }
+    }
+
+    /// For how long a node has been silent, if that is too long for a restart of its runner.
+    pub(crate) fn silence_of(&self, node: &NodeId) -> Option<Duration> {
+        Some(self.book.lock().entries.get(node)?.heard_at.elapsed()).filter(|&silence| silence >= SILENCE)
+    }
+
+    pub(crate) fn silent(&self) -> Vec<NodeId> {
+        self.with(|entry| {
+            entry.standing != Standing::Removed && (entry.counts.is_none() || entry.heard_at.elapsed() >= SILENCE)
+        })
+    }
+
+    /// Whether the cluster has this node and no other.
+    pub(crate) fn is_only(&self, node: &NodeId) -> bool {
+        self.with(|entry| entry.standing != Standing::Removed) == std::slice::from_ref(node)
+    }
+
+    /// Whether a node that has no problem is reporting, or may be about to.
+    pub(crate) fn has_live_node(&self) -> bool {
+        let is_live = |entry: &Entry| entry.mismatch.is_none() && entry.heard_at.elapsed() < SILENCE;
+        self.book.lock().entries.values().any(|entry| entry.standing == Standing::Open && is_live(entry))
+    }
+
+    /// Why some node's repository is not the cluster's.
+    pub(crate) fn mismatch(&self) -> Option<String> {
+        let book = self.book.lock();
+        let mut reporting = book.entries.iter().filter(|(_, entry)| entry.heard_at.elapsed() < SILENCE);
+        reporting.find_map(|(id, entry)| Some(format!("node {id}: {}", entry.mismatch.as_ref()?)))
+    }
+
     pub(crate) fn hear(&self, record: NodeRecord, report: &Report, now: Instant) {
         let is_running = |state: &State| matches!(state, State::Running { .. });
         let running = report.sandboxes.iter().filter(|held| is_running(&held.status.state)).count() as u32;
@@ -104,13 +147,10 @@ impl Roster {
             uncommitted: own.filter(|held| held.durability < Durability::Committed).count() as u32,
             memory: report.memory,
         });
-        let mut book = self.book.lock();
-        if now.saturating_duration_since(std::mem::replace(&mut book.heard_at, now)) > DEAF {
-            book.hearing_since = now;
-        }
+        let (mut book, mismatch) = (self.book.lock(), report.membership.problem.clone());
         let (standing, problem) =
             book.entries.remove(&report.node).map(|it| (it.standing, it.problem)).unwrap_or_default();
-        book.entries.insert(report.node.clone(), Entry { record, standing, heard_at: now, counts, problem });
+        book.entries.insert(report.node.clone(), Entry { record, standing, heard_at: now, counts, problem, mismatch });
         self.unheard.send_if_modified(|unheard| unheard.remove(&report.node));
     }
 
@@ -158,15 +198,15 @@ impl Roster {
         let is_sure =
             |limit: &Duration| since(book.heard_at) <= DEAF && since(book.hearing_since) >= SECOND_CHANCE.min(*limit);
         let lost_after = lost_after.filter(is_sure);
-        let show = |Entry { record, standing, heard_at, counts, problem }: &Entry| {
+        let show = |Entry { record, standing, heard_at, counts, problem, mismatch }: &Entry| {
             let Counts { max_sandboxes, running, paused, warm, instances, uncommitted, memory } =
                 counts.unwrap_or_default();
             let status = match standing {
                 Standing::Removed => return None,
                 _ if lost_after.is_some_and(|limit| since(*heard_at) >= limit) => NodeStatus::Lost,
                 _ if counts.is_none() || since(*heard_at) >= SILENCE => NodeStatus::Silent,
-                Standing::Open => NodeStatus::Ready,
-                Standing::Cordoned => NodeStatus::Cordoned,
+                Standing::Open if mismatch.is_none() => NodeStatus::Ready,
+                Standing::Open | Standing::Cordoned => NodeStatus::Cordoned,
                 Standing::Draining if running + paused + instances + uncommitted == 0 => NodeStatus::Drained,
                 Standing::Draining => NodeStatus::Draining,
             };
@@ -187,7 +227,10 @@ impl Roster {
                 uncommitted,
                 memory,
                 silent_seconds: since(*heard_at).as_secs(),
-                problem: problem.clone().filter(|_| matches!(status, NodeStatus::Draining | NodeStatus::Lost)),
+                problem: problem
+                    .clone()
+                    .filter(|_| matches!(status, NodeStatus::Draining | NodeStatus::Lost))
+                    .or_else(|| mismatch.clone()),
             })
         };
         book.entries.values().filter_map(show).collect()

@@ -1,19 +1,21 @@
 //! Calls to runners, over connections that are kept open.
 
-use std::{collections::VecDeque, net::SocketAddr, time::Duration};
+use std::{collections::VecDeque, convert::identity, fmt::Display, net::SocketAddr, time::Duration};
 
 use hotbed_link::Link;
 use hotbed_protocol::{
-    Error, ErrorKind, LogEntry, Metric, SandboxId, Secret, SnapshotId,
+    Error, ErrorKind, LogEntry, Metric, NodeId, SandboxId, Secret, SnapshotId,
     function::{CALLS_PATH, Call, Fault, Outcome},
     network::Egress,
     node::{
-        Arrive, BUILDS_PATH, BuildEvent, BuildOrder, Epoch, Fork, Forked, Pause, Remains, Resume, Resumed, Rollback,
-        SetDeadline, SetEgress, SnapshotTaken, Start, Started, Status, TakeSnapshot, Wait,
+        Arrive, BUILDS_PATH, BuildEvent, BuildOrder, Epoch, Fork, Forked, KeptRecord, Pause, Remains, Resume, Resumed,
+        Rollback, SetDeadline, SetEgress, SnapshotTaken, Start, Started, Status, TakeSnapshot, Wait,
     },
 };
 use reqwest::{Client, Method, RequestBuilder, Response};
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{fleet::Fleet, roster::Roster};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Long enough for a hundred forks, to save a large guest or to fetch one, on a host that is emulated and busy.
@@ -22,6 +24,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(900);
 const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(120);
+const RESTART_POLL: Duration = Duration::from_millis(50);
 const MAX_EVENT_BYTES: usize = 1 << 20;
 
 pub(crate) struct Runners {
@@ -33,9 +36,43 @@ pub(crate) struct Runners {
 /// One sandbox on one runner. A runner that does not answer reads as `Unavailable`.
 pub(crate) struct Remote<'a> {
     runners: &'a Runners,
-    address: SocketAddr,
+    target: Target<'a>,
     id: &'a SandboxId,
     epoch: Epoch,
+}
+
+/// Which runner a call goes to.
+#[derive(Clone, Copy)]
+pub(crate) enum Target<'a> {
+    /// The call is tried once.
+    Address(SocketAddr),
+    /// The call waits for a runner that is restarting, until its node counts as silent.
+    Node { id: &'a NodeId, fleet: &'a Fleet, roster: &'a Roster },
+}
+
+impl Target<'_> {
+    /// Waits for a node that has yet to report to this pool manager.
+    pub(crate) async fn address(self) -> Result<SocketAddr, Error> {
+        let (id, fleet, roster) = match self {
+            Self::Address(address) => return Ok(address),
+            Self::Node { id, fleet, roster } => (id, fleet, roster),
+        };
+        while roster.is_expected(id) {
+            tokio::time::sleep(RESTART_POLL).await;
+        }
+        fleet.address(id)
+    }
+
+    /// Fails if its node is silent.
+    pub(crate) fn check(self) -> Result<(), Error> {
+        if let Self::Node { id, roster, .. } = self
+            && let Some(silence) = roster.silence_of(id)
+        {
+            let message = format!("its node {id} has not reported for {} s", silence.as_secs());
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        Ok(())
+    }
 }
 
 /// The news of a build. Dropping it calls the build off.
@@ -51,8 +88,8 @@ impl Runners {
         Ok(Self { client: client.connect_timeout(CONNECT_TIMEOUT).timeout(CALL_TIMEOUT).build()?, link, cluster_token })
     }
 
-    pub(crate) fn at<'a>(&'a self, address: SocketAddr, id: &'a SandboxId, epoch: Epoch) -> Remote<'a> {
-        Remote { runners: self, address, id, epoch }
+    pub(crate) fn at<'a>(&'a self, target: Target<'a>, id: &'a SandboxId, epoch: Epoch) -> Remote<'a> {
+        Remote { runners: self, target, id, epoch }
     }
 
     pub(crate) async fn delete_snapshot(&self, address: SocketAddr, id: &SnapshotId) -> Result<(), Error> {
@@ -114,73 +151,114 @@ impl Events {
 
 impl Remote<'_> {
     pub(crate) async fn start(&self, start: &Start) -> Result<Started, Error> {
-        self.read(self.request(Method::PUT, "").json(start)).await
+        read(self.send(Method::PUT, "", |request| request.json(start)).await?).await
     }
 
     pub(crate) async fn status(&self) -> Result<Status, Error> {
-        self.read(self.request(Method::GET, &format!("?epoch={}", self.epoch)).timeout(STATUS_TIMEOUT)).await
+        self.look("").await
+    }
+
+    pub(crate) async fn record(&self) -> Result<Option<KeptRecord>, Error> {
+        self.look("/record").await
     }
 
     pub(crate) async fn kill(&self) -> Result<(), Error> {
-        send(self.address, self.request(Method::DELETE, &format!("?epoch={}", self.epoch))).await.map(drop)
+        self.send(Method::DELETE, &format!("?epoch={}", self.epoch), identity).await.map(drop)
     }
 
     pub(crate) async fn set_deadline(&self, deadline: SetDeadline) -> Result<Status, Error> {
-        self.read(self.request(Method::PUT, "/deadline").json(&deadline)).await
+        read(self.send(Method::PUT, "/deadline", |request| request.json(&deadline)).await?).await
     }
 
-    pub(crate) async fn set_egress(&self, egress: &Egress) -> Result<(), Error> {
-        let change = SetEgress { epoch: self.epoch, egress: egress.clone() };
-        send(self.address, self.request(Method::PUT, "/egress").json(&change)).await.map(drop)
+    pub(crate) async fn set_egress(&self, egress: &Egress, record: Option<String>) -> Result<(), Error> {
+        let change = SetEgress { epoch: self.epoch, egress: egress.clone(), record };
+        self.send(Method::PUT, "/egress", |request| request.json(&change)).await.map(drop)
     }
 
     pub(crate) async fn pause(&self, pause: Pause) -> Result<Status, Error> {
-        self.read(self.request(Method::POST, "/pause").json(&pause)).await
+        self.post("/pause", &pause).await
     }
 
     pub(crate) async fn wait(&self, wait: Wait) -> Result<Status, Error> {
-        self.read(self.request(Method::POST, "/wait").json(&wait)).await
+        self.post("/wait", &wait).await
     }
 
     pub(crate) async fn resume(&self, resume: Resume) -> Result<Resumed, Error> {
-        self.read(self.request(Method::POST, "/resume").json(&resume)).await
+        self.post("/resume", &resume).await
     }
 
     pub(crate) async fn fork(&self, fork: &Fork) -> Result<Forked, Error> {
-        self.read(self.request(Method::POST, "/fork").json(fork)).await
+        self.post("/fork", fork).await
     }
 
     pub(crate) async fn take_snapshot(&self, take: &TakeSnapshot) -> Result<SnapshotTaken, Error> {
-        self.read(self.request(Method::POST, "/snapshots").json(take)).await
+        self.post("/snapshots", take).await
     }
 
     pub(crate) async fn rollback(&self, rollback: &Rollback) -> Result<Status, Error> {
-        self.read(self.request(Method::POST, "/rollback").json(rollback)).await
+        self.post("/rollback", rollback).await
     }
 
     pub(crate) async fn arrive(&self, arrive: Arrive) -> Result<Status, Error> {
-        self.read(self.request(Method::POST, "/arrival").json(&arrive)).await
+        self.post("/arrival", &arrive).await
     }
 
     pub(crate) async fn metrics(&self) -> Result<Vec<Metric>, Error> {
-        self.read(self.request(Method::GET, "/metrics")).await
+        read(self.send(Method::GET, "/metrics", identity).await?).await
     }
 
     pub(crate) async fn logs(&self) -> Result<Vec<LogEntry>, Error> {
-        self.read(self.request(Method::GET, "/logs")).await
+        read(self.send(Method::GET, "/logs", identity).await?).await
     }
 
-    fn request(&self, method: Method, rest: &str) -> RequestBuilder {
-        self.runners.request(method, self.address, &format!("/v1/sandboxes/{}{rest}", self.id))
+    async fn look<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
+        let rest = format!("{path}?epoch={}", self.epoch);
+        read(self.send(Method::GET, &rest, |request| request.timeout(STATUS_TIMEOUT)).await?).await
     }
 
-    async fn read<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, Error> {
-        send(self.address, request).await?.json().await.map_err(|error| no_answer(self.address, error))
+    async fn post<T: DeserializeOwned>(&self, path: &str, body: &(impl Serialize + Sync)) -> Result<T, Error> {
+        read(self.send(Method::POST, path, |request| request.json(body)).await?).await
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        rest: &str,
+        complete: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response, Error> {
+        let path = format!("/v1/sandboxes/{}{rest}", self.id);
+        loop {
+            let address = self.target.address().await?;
+            self.target.check()?;
+            match attempt(address, complete(self.runners.request(method.clone(), address, &path))).await {
+                Err(error) if error.kind == ErrorKind::Restarting && matches!(self.target, Target::Node { .. }) => {
+                    tokio::time::sleep(RESTART_POLL).await;
+                }
+                outcome => return outcome.map_err(without_retry),
+            }
+        }
     }
 }
 
+async fn read<T: DeserializeOwned>(response: Response) -> Result<T, Error> {
+    let url = response.url().authority().to_owned();
+    response.json().await.map_err(|error| no_answer(url, error))
+}
+
 async fn send(address: SocketAddr, request: RequestBuilder) -> Result<Response, Error> {
-    let response = request.send().await.map_err(|error| no_answer(address, error))?;
+    attempt(address, request).await.map_err(without_retry)
+}
+
+fn without_retry(error: Error) -> Error {
+    if error.kind == ErrorKind::Restarting { Error::new(ErrorKind::Unavailable, error.message) } else { error }
+}
+
+/// Fails with `Restarting` if the runner has done nothing, and the next one may.
+async fn attempt(address: SocketAddr, request: RequestBuilder) -> Result<Response, Error> {
+    let response = request.send().await.map_err(|error| {
+        let kind = if error.is_connect() { ErrorKind::Restarting } else { ErrorKind::Unavailable };
+        Error::new(kind, no_answer(address, error).message)
+    })?;
     let status = response.status();
     if status.is_success() {
         return Ok(response);
@@ -189,7 +267,7 @@ async fn send(address: SocketAddr, request: RequestBuilder) -> Result<Response, 
     Err(response.json().await.unwrap_or_else(unreadable))
 }
 
-fn no_answer(address: SocketAddr, error: reqwest::Error) -> Error {
+fn no_answer(address: impl Display, error: reqwest::Error) -> Error {
     let cause = Error::from_cause(ErrorKind::Unavailable, &error.without_url());
     Error::new(cause.kind, format!("the runner at {address} did not answer: {cause}"))
 }

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{admission, catalog, doze::Amendment, network::Network};
 
-/// A sandbox and its newest placement.
-#[derive(Debug, Clone)]
+/// A sandbox and its newest placement. Its runner keeps it as JSON, so a new field needs a default.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Sandbox {
     pub(crate) id: SandboxId,
     pub(crate) tenant: String,
@@ -72,8 +72,8 @@ impl Policy {
 pub(crate) enum Retention {
     UntilDeleted,
     Seconds(u64),
-    /// Nobody asked for its deadline to pause it, so such a pause is kept this many seconds. Any other is kept until it
-    /// is deleted.
+    /// Nobody asked for its deadline to pause it, and the operator keeps such a pause for this many seconds. Any other is
+    /// kept until it is deleted.
     UnaskedSeconds(u64),
 }
 
@@ -179,5 +179,5 @@ fn is_resumed_by_its_node(pause: &Paused) -> bool {
 
 /// Whether a status is worth a commit. A new revision alone is not, or each create would cost two.
 pub(crate) fn is_news(status: &Status, known: &Status) -> bool {
-    status.revision >= known.revision && status.state != known.state
+    status.revision >= known.revision && (status.state != known.state || status.stalled != known.stalled)
 }

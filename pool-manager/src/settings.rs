@@ -5,7 +5,7 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
 };
 
-use hotbed_protocol::Secret;
+use hotbed_protocol::{ClusterId, Secret};
 use hotbed_sizing::MAX_DEMAND;
 use serde::{Deserialize, Serialize};
 
@@ -22,9 +22,11 @@ pub struct Settings {
     pub listen: SocketAddr,
     /// The PostgreSQL database that has the catalog. Unset, that is a file in the data directory.
     pub database_url: Option<Secret>,
+    /// Makes the catalog that of this cluster, in place of one that is lost.
+    pub cluster_id: Option<ClusterId>,
     /// After how many seconds of silence another pool manager takes over.
     pub lease_s: u32,
-    /// After how many seconds of silence a node is given up, if the catalog is in PostgreSQL.
+    /// After how many seconds of silence a node's committed pauses move to other nodes, if the catalog is in PostgreSQL.
     pub lost_after_s: u32,
     /// The domain that clients are told to reach guest ports under. Unset, they use their own `E2B_DOMAIN`.
     pub domain: Option<String>,
@@ -38,8 +40,8 @@ pub struct Settings {
     pub max_timeout_s: u32,
     /// Whether a deadline pauses a sandbox whose create does not say. If not, it kills.
     pub auto_pause: bool,
-    /// How long such a pause is kept, in seconds.
-    pub auto_pause_retention_s: u32,
+    /// How long such a pause is kept, in seconds. Unset, until it is deleted.
+    pub auto_pause_retention_s: Option<u32>,
     /// Whether tenants' webhooks may be on private addresses, as the operator's may.
     pub private_webhooks: bool,
 }
@@ -49,6 +51,7 @@ impl Default for Settings {
         Self {
             listen: (Ipv4Addr::LOCALHOST, 9090).into(),
             database_url: None,
+            cluster_id: None,
             lease_s: 6,
             lost_after_s: 120,
             domain: None,
@@ -57,7 +60,7 @@ impl Default for Settings {
             max_pool_size: 64,
             max_timeout_s: 7 * 24 * 3600,
             auto_pause: true,
-            auto_pause_retention_s: 24 * 3600,
+            auto_pause_retention_s: None,
             private_webhooks: false,
         }
     }
@@ -76,7 +79,7 @@ impl Settings {
         if self.max_timeout_s == 0 {
             return Err("pool_manager.max_timeout_s must be at least 1".into());
         }
-        if self.auto_pause_retention_s == 0 {
+        if self.auto_pause_retention_s == Some(0) {
             return Err("pool_manager.auto_pause_retention_s must be at least 1".into());
         }
         if self.pool_sizes.values().chain([&self.pool_size]).any(|&size| size > MAX_POOL_SIZE) {

@@ -9,10 +9,12 @@ mod doze;
 mod events;
 mod functions;
 mod isolation;
+mod membership;
 mod network;
 mod pools;
 mod quota;
 mod repository;
+mod restore;
 mod rig;
 mod tags;
 mod tenants;
@@ -50,11 +52,12 @@ async fn a_sandbox_that_is_starting_is_neither_stray_nor_lost_nor_listed() {
 }
 
 #[tokio::test]
-async fn a_row_with_no_vm_ends_and_a_vm_with_no_row_is_a_stray() {
+async fn a_row_with_no_vm_ends_and_a_vm_whose_create_failed_is_a_stray() {
     let rig = Rig::new().await;
     let runner = rig.runner().await;
     let (lost, kept, stray) = (rig.create().await, rig.create().await, SandboxId::random());
     let status = runner.vms.lock().remove(&lost).unwrap();
+    rig.manager.orphans.abandon(&stray);
     runner.vms.lock().insert(stray.clone(), status);
     assert_eq!(rig.hear(&runner.report()).await.strays, [Placed { id: stray, epoch: 1 }]);
     let (status, body) = rig.get(&format!("/sandboxes/{lost}")).await;

@@ -26,6 +26,8 @@ pub enum ErrorKind {
     PortClosed,
     /// A part that the request needs is starting, stopping or out of reach. Nothing was done.
     Unavailable,
+    /// The runner is stopping, and the next one may take the same request. Nothing was done.
+    Restarting,
     /// A fault of Hotbed or its host.
     #[serde(other)]
     Internal,
@@ -43,7 +45,7 @@ impl ErrorKind {
             Self::Full => 429,
             Self::Internal => 500,
             Self::PortClosed => 502,
-            Self::Unavailable => 503,
+            Self::Unavailable | Self::Restarting => 503,
         }
     }
 }

@@ -84,6 +84,11 @@ id!(
     "node"
 );
 id!(
+    /// Names a catalog, and the repository and the nodes that belong with it.
+    ClusterId,
+    "cluster"
+);
+id!(
     /// Names a snapshot's manifest.
     SnapshotId,
     "snapshot"

@@ -29,6 +29,6 @@ mod telemetry;
 #[cfg(feature = "cipher")]
 pub use cipher::Cipher;
 pub use error::{Error, ErrorKind};
-pub use id::{InvalidId, LayerId, NodeId, SandboxId, SnapshotId, VmId, random_bytes};
+pub use id::{ClusterId, InvalidId, LayerId, NodeId, SandboxId, SnapshotId, VmId, random_bytes};
 pub use secret::Secret;
 pub use telemetry::{LogEntry, LogLevel, Metric};

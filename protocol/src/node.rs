@@ -9,6 +9,7 @@
 //! | pool manager | `GET /internal/v1/uploads/{tenant}/{hash}` | | The bytes that a client uploaded |
 //! | pool manager | `GET /internal/v1/nodes/{id}` | | [`Node`](crate::api::Node) |
 //! | pool manager | `PUT /internal/v1/nodes/{id}` | Whether it is to be drained | The same |
+//! | pool manager | `GET /internal/v1/recaptures/{snapshot}` | | The [`BuildOrder`] that boots a built snapshot again |
 //! | runner | `POST /v1/builds` | [`BuildOrder`] | A [`BuildEvent`] on each line |
 //! | runner | `GET /v1/report` | | [`Report`] |
 //! | runner | `PUT /v1/sandboxes/{id}` | [`Start`] | [`Started`] |
@@ -24,6 +25,7 @@
 //! | runner | `POST /v1/sandboxes/{id}/rollback` | [`Rollback`] | [`Status`] |
 //! | runner | `POST /v1/sandboxes/{id}/arrival` | [`Arrive`] | [`Status`], once the repository has the pause under its new epoch |
 //! | runner | `POST /v1/remains` | [`Remains`] | 204, once the repository has lost them |
+//! | runner | `GET /v1/sandboxes/{id}/record?epoch=N` | | [`KeptRecord`], or null |
 //! | runner | `GET /v1/sandboxes/{id}/metrics` | | a list of [`Metric`](crate::Metric) |
 //! | runner | `GET /v1/sandboxes/{id}/logs` | | a list of [`LogEntry`](crate::LogEntry) |
 //! | runner | `GET /v1/sandboxes/{id}/usage` | | [`Usage`] |
@@ -44,7 +46,7 @@ use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 pub use build::{
     Action, BASE_STEP, BUILD_PULSE, BUILDS_PATH, BuildEvent, BuildOrder, BuildOrigin, Built, CopyFiles, DriveOrder,
-    FINAL_STEP, ImageSource, MAX_DRIVES, Step, UPLOADS_PATH,
+    FINAL_STEP, ImageSource, MAX_DRIVES, RECAPTURES_PATH, Step, UPLOADS_PATH,
 };
 pub use capture::{
     Arrive, BareCapture, Capture, Child, Fork, Forked, MAX_CHILDREN, Pause, Remains, Resume, Resumed, Rollback,
@@ -57,7 +59,7 @@ use sha2::{Digest, Sha256};
 pub use status::{Durability, OnDeadline, PauseCause, Paused, State, Status};
 
 use crate::{
-    NodeId, SandboxId, SnapshotId,
+    ClusterId, NodeId, SandboxId, SnapshotId,
     function::{HeldService, Plan},
     guest::Identity,
     network::Egress,
@@ -139,6 +141,29 @@ pub struct Report {
     /// How much memory it has left.
     #[serde(default)]
     pub memory: Option<MemoryUse>,
+    /// How it stands with its cluster.
+    #[serde(default)]
+    pub membership: Membership,
+}
+
+/// What a node knows of its cluster.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Membership {
+    /// The cluster that it has joined, or else the one that its repository belongs to.
+    pub cluster: Option<ClusterId>,
+    /// Whether it has still to find that its repository is the cluster's.
+    pub is_joining: bool,
+    /// Why its repository is not the cluster's. Such a node gets nothing new.
+    pub problem: Option<String>,
+}
+
+/// What a node that is joining is told.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Invitation {
+    /// The catalog's cluster.
+    pub cluster: ClusterId,
+    /// Whether it may give an empty repository to that cluster.
+    pub may_initialize: bool,
 }
 
 /// The runners that share chunks with each other.
@@ -261,7 +286,7 @@ pub struct Orders {
     /// How many warm VMs to keep of each snapshot. One that is not named gets none.
     pub pools: BTreeMap<SnapshotId, u32>,
     /// Reported sandboxes that the catalog does not place on this node at that epoch. The runner kills them.
-    /// A paused one is named only if the catalog knows that it has ended, so that a lost catalog costs no data.
+    /// One that may be newer than the catalog is never named.
     pub strays: Vec<Placed>,
     /// Reported snapshots that the catalog knows to be deleted. The runner removes them.
     pub deleted_snapshots: Vec<SnapshotId>,
@@ -271,6 +296,9 @@ pub struct Orders {
     /// Its peers, if it shares chunks and they are not those that it knows.
     #[serde(default)]
     pub peers: Option<Members>,
+    /// For a node that is joining.
+    #[serde(default)]
+    pub invitation: Option<Invitation>,
 }
 
 /// Starts a sandbox from a warm VM, or else by restoring the snapshot. Fails with `Full` if the node has no room.
@@ -290,6 +318,19 @@ pub struct Start {
     pub egress: Egress,
     /// Whether a request wakes it, so that the node may pause it when it is idle and memory is short.
     pub auto_resume: bool,
+    /// The pool manager's own record of it, encrypted. The runner keeps that with the sandbox, for a catalog that has
+    /// been restored from an earlier backup.
+    #[serde(default)]
+    pub record: Option<String>,
+}
+
+/// What a catalog needs to adopt a sandbox that it does not know.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KeptRecord {
+    /// The last [`Start::record`] or [`SetEgress::record`].
+    pub record: String,
+    /// What its deadline does now.
+    pub on_deadline: OnDeadline,
 }
 
 /// A sandbox has its identity, and envd is usable.
@@ -315,6 +356,9 @@ pub struct SetEgress {
     pub epoch: Epoch,
     /// The new rules.
     pub egress: Egress,
+    /// Replaces its [`Start::record`].
+    #[serde(default)]
+    pub record: Option<String>,
 }
 
 /// The host memory of a running sandbox's VMM.

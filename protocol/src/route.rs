@@ -16,8 +16,9 @@
 //!
 //! An edge on the runner's host can borrow the runner's own socket instead. It connects to the abstract Unix socket
 //! [`lender_name`] and sends a [`Loan`] as one line of JSON. The answer is one byte with the socket's descriptor, or
-//! an error as JSON. The loan lasts until either side closes that connection: the edge when it is done, and the runner
-//! when it would close a tunnel.
+//! an error as JSON. The edge ends the loan by closing that connection, and the runner, when it would close a tunnel, by
+//! sending [`LOAN_CUT`]. If the connection closes without that, the runner has gone and the socket is still good. The edge
+//! then renews the loan with the next runner: after [`LOAN_SHOW`] it sends the socket, and is answered with one byte alone.
 //!
 //! If nothing listens on the guest's address, the runner may try its loopback. It connects to envd's [`RELAY_PORT`] and
 //! sends the port as two bytes, big-endian. envd answers with one byte. After [`RELAY_OPEN`] comes the plain stream.
@@ -41,6 +42,11 @@ pub const INTERNAL_PREFIX: &str = "/internal/";
 pub const TUNNEL_PROTOCOL: &str = "hotbed-tunnel";
 /// The value of `Upgrade` with which a sandbox's owner asks the edge for plain TCP, at `/sandboxes/{id}/ports/{port}`.
 pub const FORWARD_PROTOCOL: &str = "hotbed-tcp";
+
+/// Asks an edge that renews a loan for its socket.
+pub const LOAN_SHOW: u8 = b'?';
+/// Ends a loan.
+pub const LOAN_CUT: u8 = b'!';
 
 /// The relay has connected.
 pub const RELAY_OPEN: u8 = 0;
@@ -72,6 +78,9 @@ pub struct Loan {
     pub port: u16,
     /// Whether a server on the guest's loopback may answer.
     pub localhost: bool,
+    /// Whether the edge has the socket already, from an earlier runner.
+    #[serde(default)]
+    pub is_renewal: bool,
 }
 
 /// Where a sandbox is, and what admits a request to it.
@@ -92,6 +101,9 @@ pub struct Route {
     /// Whether it is paused only to move to another node. A wake then waits until it has.
     #[serde(default)]
     pub moving: bool,
+    /// Whether its node has stopped reporting, so that no request waits for its runner.
+    #[serde(default)]
+    pub is_node_silent: bool,
     /// What holds for its other ports.
     pub ingress: Ingress,
 }

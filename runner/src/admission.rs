@@ -1,6 +1,12 @@
 //! Whether the node has room for one more running sandbox.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 use hotbed_protocol::node::Resources;
 use parking_lot::Mutex;
@@ -32,6 +38,8 @@ pub(crate) struct Admission {
     settings: Settings,
     data_dir: PathBuf,
     load: Mutex<Load>,
+    /// Tells the store how much of the disk is kept for the pauses of that load.
+    reserved_bytes: Arc<AtomicU64>,
     pub(crate) memory: Ledger,
 }
 
@@ -51,9 +59,21 @@ impl Node {
 }
 
 impl Admission {
-    pub(crate) fn new(settings: Settings, memory: MemorySettings, data_dir: PathBuf) -> Arc<Self> {
+    pub(crate) fn new(
+        settings: Settings,
+        memory: MemorySettings,
+        data_dir: PathBuf,
+        reserved_bytes: Arc<AtomicU64>,
+    ) -> Arc<Self> {
         let memory = Ledger::new(memory, settings.min_free_memory_mib);
-        Arc::new(Self { settings, data_dir, load: Mutex::default(), memory })
+        let admission = Self { settings, data_dir, load: Mutex::default(), reserved_bytes, memory };
+        admission.carry(&mut admission.load.lock(), Load::default());
+        Arc::new(admission)
+    }
+
+    fn carry(&self, load: &mut Load, new: Load) {
+        *load = new;
+        self.reserved_bytes.store(reserve_mib(new, &self.settings) << 20, Ordering::Relaxed);
     }
 
     pub(crate) fn max_sandboxes(&self) -> u32 {
@@ -70,7 +90,7 @@ impl Admission {
         let mut load = self.load.lock();
         let with = Load { count: load.count + 1, memory_mib: load.memory_mib + memory_mib };
         decide(with, arrival, free_disk_mib, &self.settings)?;
-        *load = with;
+        self.carry(&mut load, with);
         Ok(Seat { admission: self.clone(), memory_mib, account })
     }
 
@@ -87,7 +107,8 @@ impl Admission {
 impl Drop for Seat {
     fn drop(&mut self) {
         let mut load = self.admission.load.lock();
-        *load = Load { count: load.count - 1, memory_mib: load.memory_mib - self.memory_mib };
+        let without = Load { count: load.count - 1, memory_mib: load.memory_mib - self.memory_mib };
+        self.admission.carry(&mut load, without);
     }
 }
 
@@ -99,9 +120,12 @@ fn decide(load: Load, arrival: Arrival, free_disk_mib: u64, settings: &Settings)
     if arrival == Arrival::New { check_disk(load, free_disk_mib, settings) } else { Ok(()) }
 }
 
+fn reserve_mib(load: Load, settings: &Settings) -> u64 {
+    u64::from(settings.min_free_disk_mib) + load.memory_mib * u64::from(settings.disk_reserve_percent) / 100
+}
+
 fn check_disk(load: Load, free_mib: u64, settings: &Settings) -> Result<(), Error> {
-    let needed_mib =
-        u64::from(settings.min_free_disk_mib) + load.memory_mib * u64::from(settings.disk_reserve_percent) / 100;
+    let needed_mib = reserve_mib(load, settings);
     if free_mib >= needed_mib {
         return Ok(());
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::{
     Json, Router,
-    extract::{Path, Query, Request, State},
+    extract::{DefaultBodyLimit, Path, Query, Request, State},
     http::{StatusCode, header::AUTHORIZATION},
     middleware::{self, Next},
     response::{IntoResponse, Response},
@@ -14,14 +14,17 @@ use hotbed_observe::Role;
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, Metric, SandboxId, Secret, SnapshotId, guest,
     node::{
-        Arrive, BareCapture, Baseline, Capture, Epoch, Fork, Forked, Pause, Remains, Resume, Resumed, Rollback,
-        SetDeadline, SetEgress, SnapshotTaken, Start, Started, Status, TakeSnapshot, Usage, Wait,
+        Arrive, BareCapture, Baseline, Capture, Epoch, Fork, Forked, KeptRecord, Pause, Remains, Resume, Resumed,
+        Rollback, SetDeadline, SetEgress, SnapshotTaken, Start, Started, Status, TakeSnapshot, Usage, Wait,
     },
 };
 use serde::Deserialize;
 use tracing::Instrument;
 
 use crate::{baseline, error::blocking, node::Node, process, sandbox::Guest, tunnel, working_set};
+
+/// Each child comes with its record, which holds its metadata.
+const MAX_FORK: usize = 64 << 20;
 
 pub(crate) fn router(node: Arc<Node>, token: Secret) -> Router {
     Router::new()
@@ -31,10 +34,11 @@ pub(crate) fn router(node: Arc<Node>, token: Secret) -> Router {
         .route("/v1/sandboxes/{id}/pause", post(pause))
         .route("/v1/sandboxes/{id}/wait", post(wait))
         .route("/v1/sandboxes/{id}/resume", post(resume))
-        .route("/v1/sandboxes/{id}/fork", post(fork))
+        .route("/v1/sandboxes/{id}/fork", post(fork).layer(DefaultBodyLimit::max(MAX_FORK)))
         .route("/v1/sandboxes/{id}/snapshots", post(take_snapshot))
         .route("/v1/sandboxes/{id}/rollback", post(roll_back))
         .route("/v1/sandboxes/{id}/arrival", post(arrive))
+        .route("/v1/sandboxes/{id}/record", get(record))
         .route("/v1/remains", post(clear_remains))
         .route("/v1/sandboxes/{id}/usage", get(usage))
         .route("/v1/snapshots/{id}", delete(delete_snapshot))
@@ -102,6 +106,10 @@ async fn status(State(node): Shared, Path(id): Id, Query(at): Query<AtEpoch>) ->
     Ok(Json(node.sandbox(&id, Some(at.epoch))?.status()))
 }
 
+async fn record(State(node): Shared, Path(id): Id, Query(at): Query<AtEpoch>) -> Answer<Option<KeptRecord>> {
+    Ok(Json(node.sandbox(&id, Some(at.epoch))?.record()))
+}
+
 async fn kill(State(node): Shared, Path(id): Id, Query(at): Query<AtEpoch>) -> Result<StatusCode, Failure> {
     node.kill(&id, at.epoch).await?;
     Ok(StatusCode::NO_CONTENT)
@@ -112,7 +120,7 @@ async fn set_deadline(State(node): Shared, Path(id): Id, Json(change): Json<SetD
 }
 
 async fn set_egress(State(node): Shared, Path(id): Id, Json(change): Json<SetEgress>) -> Result<StatusCode, Failure> {
-    node.sandbox(&id, Some(change.epoch))?.set_egress(change.egress).await?;
+    node.sandbox(&id, Some(change.epoch))?.set_egress(change).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -14,7 +14,6 @@ use crate::{
     library::Key,
     node::Node,
     sandbox::{self, Beginning, Doing, Note},
-    vm::check_platform,
 };
 
 const ERASURES_AT_ONCE: usize = 8;
@@ -29,9 +28,17 @@ impl Node {
             // It left while this node was out of reach, and no report has been answered since.
             earlier.kill().await;
         }
-        let (node, from, to) = (self.clone(), Key::pause(&id, arrive.from_epoch), Key::pause(&id, arrive.epoch));
+        let (node, sandbox, to) = (self.clone(), id.clone(), Key::pause(&id, arrive.epoch));
         let key = to.clone();
-        let inherited = apart(move || node.library.inherit(&from, key, |manifest| node.make_own(manifest, arrive)));
+        let inherited = apart(move || {
+            let inherit =
+                |epoch| node.library.inherit(&Key::pause(&sandbox, epoch), key.clone(), |it| node.make_own(it, arrive));
+            match inherit(arrive.from_epoch)? {
+                // It may have moved since the backup that the catalog was restored from.
+                None => node.library.newest_pause(&sandbox)?.map_or(Ok(None), inherit),
+                found => Ok(found),
+            }
+        });
         let missing =
             || Error::new(ErrorKind::NotFound, format!("this node's repository has no pause of sandbox {id}"));
         let (stored, note) = inherited.await?.ok_or_else(missing)?;
@@ -53,11 +60,11 @@ impl Node {
             Purpose::Pause(note) => serde_json::from_value::<Note>(note.clone()).ok(),
             _ => None,
         };
-        let is_meant = |note: &Note| matches!(note.doing, Doing::Paused(pause) if pause.at == arrive.paused_at);
+        let is_meant = |note: &Note| matches!(note.doing, Doing::Paused(pause) if pause.at >= arrive.paused_at);
         let other = || crate::Error::Unsupported("the repository has another pause of it than its last".into());
         let mut note = note.filter(is_meant).ok_or_else(other)?;
         if !manifest.memory.is_empty() {
-            check_platform(&manifest.platform, &self.launcher.platform(&[]))?;
+            self.launcher.platforms.vmm_for(&manifest.platform)?;
         }
         (note.facts.epoch, note.revision) = (arrive.epoch, self.next_revision());
         manifest.purpose = Purpose::Pause(serde_json::json!(note));

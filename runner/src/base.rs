@@ -13,7 +13,7 @@ use hotbed_images::{
 use hotbed_protocol::{SnapshotId, guest::CONTROL_VERSION, node::Durability};
 
 use crate::{
-    GuestSettings,
+    GuestSettings, Setup,
     error::{Error, blocking, describe},
     host::{self, lacks},
     library::{Disk, Image, Key, Stored, ids},
@@ -65,7 +65,7 @@ pub(crate) struct BootSource {
 
 impl BootSource {
     /// Finds or builds the assets. It blocks.
-    pub(crate) fn find(
+    fn find(
         settings: &GuestSettings,
         data_dir: &Path,
         envd: &'static [u8],
@@ -90,15 +90,14 @@ impl BootSource {
 
 /// Makes sure that the library has the snapshot of this guest, envd and VMM, and no older one. For as long as the result
 /// is held, the snapshot's memory stays in the page cache, also while it has no VM.
-pub(crate) async fn prepare(
-    node: &Node,
-    settings: &GuestSettings,
-    progress: &dyn Progress,
-) -> Result<Arc<Export>, Error> {
-    let (launcher, resources) = (node.launcher.clone(), settings.resources());
+pub(crate) async fn prepare(node: &Node, setup: &Arc<Setup>) -> Result<Arc<Export>, Error> {
+    let (launcher, own_setup, resources) = (node.launcher.clone(), setup.clone(), setup.guest.resources());
     let gather = blocking(move || {
-        let (files, assets) = (launcher.boot.read("")?, &launcher.boot.assets);
-        let (platform, root) = (launcher.platform(&files.kernel), launcher.layers.lease(&assets.root_layer));
+        let boot = BootSource::find(&own_setup.guest, &own_setup.data_dir, own_setup.envd, &*own_setup.progress)?;
+        let _ = launcher.layers.prepacked.set((boot.assets.root_layer.clone(), boot.assets.packs()));
+        let _ = launcher.boot.set(boot);
+        let (files, assets) = (launcher.boot()?.read("")?, &launcher.boot()?.assets);
+        let (platform, root) = (launcher.platforms.current(&files.kernel), launcher.layers.lease(&assets.root_layer));
         launcher.layers.dir.link_from(&assets.layers(), &root.id)?;
         let recipe =
             hash(serde_json::json!((REVISION, &platform, hash(&files.initramfs), &root.id, resources)).to_string());
@@ -121,11 +120,11 @@ pub(crate) async fn prepare(
     let image = match current {
         Some(image) => image,
         None => {
-            progress.step("Booting the guest and taking its snapshot");
+            setup.progress.step("Booting the guest and taking its snapshot");
             build(node, &unbooted, purpose).await?.image().await?
         }
     };
-    let store = node.launcher.store.get()?;
+    let store = node.launcher.store.clone();
     blocking(move || store.memory(ids(&image.memory), resources).map(|(memory, _)| memory)).await
 }
 

@@ -34,10 +34,11 @@ impl Node {
         {
             return Err(full.clone());
         }
-        let Captured { image, cost, facts } = source.capture(true).await?;
+        let Captured { image, cost, facts } = source.capture(true, false).await?;
         let children = fork.children.into_iter().zip(seats).map(|(child, seat)| {
             let identity = Identity { sandbox_id: child.id, ..facts.identity.clone() };
-            let facts = Facts { epoch: child.epoch, identity, on_deadline: child.on_deadline, ..facts.clone() };
+            let (epoch, on_deadline, record) = (child.epoch, child.on_deadline, child.record);
+            let facts = Facts { epoch, identity, on_deadline, record, ..facts.clone() };
             let (node, source) = (self.clone(), Source::Fork(image.clone()));
             let lifetime = SignedDuration::from_secs(child.lifetime_s.into());
             async move {
@@ -62,8 +63,8 @@ impl Node {
             return Err(Error::new(ErrorKind::Conflict, format!("snapshot {} exists already", request.snapshot)));
         }
         self.admission.admit_snapshot()?;
-        let Captured { image, cost, facts } = source.capture(request.memory).await?;
-        let stored = self.library.keep(key.clone(), image, Purpose::Taken { env: facts.identity.env });
+        let Captured { image, cost, facts } = source.capture(request.memory, true).await?;
+        let stored = self.library.keep(key.clone(), image, Purpose::Taken { env: facts.identity.env, synced: true });
         match stored.reach(request.durability).await {
             Ok(durability) => Ok(SnapshotTaken { capture: cost, durability }),
             Err(error) => {

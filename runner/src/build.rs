@@ -10,6 +10,7 @@ mod guest;
 mod job;
 mod log;
 mod origin;
+mod recapture;
 mod source;
 mod steps;
 mod unpack;
@@ -27,8 +28,11 @@ use futures_util::stream;
 use hotbed_images::snapshot::hash;
 use hotbed_protocol::node::{BASE_STEP, BUILD_PULSE, BUILDS_PATH, BuildEvent, BuildOrder, Built, FINAL_STEP};
 
-pub(crate) use self::job::Works;
 use self::{job::Job, log::Log, origin::Origin};
+pub(crate) use self::{
+    job::Works,
+    recapture::{make_runnable, recapture_recent},
+};
 use crate::{Error, api::Shared, node::Node};
 
 const MAX_ORDER: usize = 16 << 20;

@@ -17,7 +17,6 @@ use crate::{
     error::{apart, blocking},
     library::Key,
     node::Node,
-    store::Store,
 };
 
 pub(crate) fn routes() -> Router<Arc<Node>> {
@@ -36,13 +35,8 @@ struct Size {
     repository_bytes: u64,
 }
 
-fn store_of(node: &Node) -> Result<Arc<Store>, Error> {
-    let old = || Error::new(ErrorKind::Unavailable, "the node's store is of an earlier release, and has no cache");
-    Some(node.launcher.store.get()?).filter(|store| store.has_cache).ok_or_else(old)
-}
-
 async fn usage(State(node): Shared) -> Answer<CacheUsage> {
-    let store = store_of(&node)?;
+    let store = node.launcher.store.clone();
     Ok(Json(blocking(move || store.client.usage()).await?))
 }
 
@@ -60,13 +54,13 @@ async fn size(State(node): Shared, Path(id): Path<SnapshotId>) -> Answer<Size> {
 }
 
 async fn fetch(State(node): Shared, Path(id): Path<SnapshotId>) -> Result<StatusCode, Failure> {
-    let (store, snapshot) = (store_of(&node)?, node.snapshot(&id).await?);
+    let (store, snapshot) = (node.launcher.store.clone(), node.snapshot(&id).await?);
     apart(move || store.client.complete(&snapshot.layer_ids())).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn evict(State(node): Shared, Path(id): Path<SnapshotId>) -> Result<StatusCode, Failure> {
-    let (store, key) = (store_of(&node)?, Key::Snapshot(id.clone()));
+    let (store, key) = (node.launcher.store.clone(), Key::Snapshot(id.clone()));
     let Some(snapshot) = node.library.get(&key) else { return Ok(StatusCode::NO_CONTENT) };
     if snapshot.saved().borrow().durability < Durability::Committed {
         return Err(Error::new(ErrorKind::Conflict, format!("snapshot {id} is not in the repository")).into());

@@ -99,9 +99,24 @@ pub enum Error {
     /// The runner is stopping.
     #[error("the node is stopping")]
     Stopping,
-    /// The store is not running.
-    #[error("the node's store is restarting or stopping")]
-    StoreDown,
+    /// A guest cannot go on, for this reason.
+    #[error("the sandbox is stalled: {0}")]
+    Stalled(String),
+    /// A paused guest's disk cannot be used without its memory, for this reason.
+    #[error(
+        "its disk may lack files that only its memory has, and they cannot be written out: {0}; to boot from the disk \
+         as it is, resume with \"allowUnsyncedDisk\": true"
+    )]
+    Unsynced(Box<Error>),
+    /// The node has stopped, and this many sandboxes or snapshots are not on its disk.
+    #[error(
+        "{0} sandboxes or snapshots could not be saved, as the log says; any VM among them is left for the next start, \
+         and would be lost with the host"
+    )]
+    LeftUnsaved(usize),
+    /// A VM's disk has been closed, since its VMM has ended.
+    #[error("the VM has ended")]
+    VmEnded,
 }
 
 impl From<oci::Error> for Error {
@@ -112,17 +127,24 @@ impl From<oci::Error> for Error {
 
 impl From<Error> for hotbed_protocol::Error {
     fn from(error: Error) -> Self {
-        let kind = match error {
-            Error::Full(_) => ErrorKind::Full,
-            Error::Unresponsive(_) => ErrorKind::Unresponsive,
-            Error::Unsupported(_) | Error::Build(_) | Error::Program(_) => ErrorKind::Invalid,
-            Error::Images(hotbed_images::Error::Image(oci::Error::Refused(_))) => ErrorKind::Invalid,
-            Error::Images(hotbed_images::Error::Image(_)) => ErrorKind::Unavailable,
-            Error::Images(hotbed_images::Error::Repository(_)) => ErrorKind::Unavailable,
-            Error::StoreDown | Error::Stopping | Error::Uncommitted(_) | Error::Unreadable(_) => ErrorKind::Unavailable,
+        Self::from_cause(error.kind(), &error)
+    }
+}
+
+impl Error {
+    fn kind(&self) -> ErrorKind {
+        use hotbed_images::Error as Images;
+        match self {
+            Self::Full(_) => ErrorKind::Full,
+            Self::Unresponsive(_) => ErrorKind::Unresponsive,
+            Self::Unsupported(_) | Self::Build(_) | Self::Program(_) => ErrorKind::Invalid,
+            Self::Images(Images::Image(oci::Error::Refused(_) | oci::Error::Denied(_))) => ErrorKind::Invalid,
+            Self::Images(Images::Image(_) | Images::Repository(_) | Images::Lost(_)) => ErrorKind::Unavailable,
+            Self::Stopping => ErrorKind::Restarting,
+            Self::VmEnded | Self::Stalled(_) | Self::Uncommitted(_) | Self::Unreadable(_) => ErrorKind::Unavailable,
+            Self::Unsynced(cause) => cause.kind(),
             _ => ErrorKind::Internal,
-        };
-        Self::from_cause(kind, &error)
+        }
     }
 }
 

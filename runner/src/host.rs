@@ -1,6 +1,7 @@
 //! What this host offers, and the choice of VMM and disk export that follows from it.
 
 mod checks;
+mod releases;
 
 use std::{
     fs::{self, File},
@@ -17,6 +18,7 @@ use hotbed_images::{
 
 use crate::{
     Error, ExportChoice, Settings, VmmChoice, confine,
+    platform::Platforms,
     vmm::{
         Version, Vmm,
         firecracker::{self, Firecracker, cpu::CpuTemplate, release::PINNED},
@@ -26,10 +28,8 @@ use crate::{
 
 /// The VMM and the disk export that a node uses, each with the reason for it.
 pub(crate) struct Host {
-    pub(crate) vmm: Arc<dyn Vmm>,
+    pub(crate) platforms: Arc<Platforms>,
     pub(crate) emulated: bool,
-    /// The CPU as guests see it.
-    pub(crate) cpu: String,
     pub(crate) transport: Transport,
     vmm_reason: String,
     transport_reason: String,
@@ -37,29 +37,38 @@ pub(crate) struct Host {
 
 impl Host {
     /// Makes both choices. Where Firecracker is chosen and no binary is named, gets the pinned one into `cache`.
-    pub(crate) async fn probe(settings: &Settings, cache: &Path, progress: &dyn Progress) -> Result<Self, Error> {
+    pub(crate) async fn probe(
+        settings: &Settings,
+        data_dir: &Path,
+        cache: &Path,
+        progress: &dyn Progress,
+    ) -> Result<Self, Error> {
         let (emulated, vmm_reason) = choose_emulation(settings.vmm, kvm())?;
         let (transport, transport_reason) = choose_transport(settings.disk_export, Path::new(UBLK_CONTROL).exists())?;
         let cpu_template = settings.cpu_template.as_deref().map(CpuTemplate::read).transpose()?;
         let vendor = field("/proc/cpuinfo", "vendor_id").unwrap_or_default();
         let cpu = cpu_template.as_ref().map_or_else(cpu_model, |template| template.shown(&vendor));
-        let vmm: Arc<dyn Vmm> = match (emulated, &settings.firecracker) {
-            (true, _) if cpu_template.is_some() => {
+        let platforms = if emulated {
+            if cpu_template.is_some() {
                 return Err(Error::Setting("runner.cpu_template needs Firecracker, and this node runs QEMU".into()));
             }
-            (true, _) => Arc::new(find_qemu(settings)?),
-            (false, Some(program)) => Arc::new(Firecracker { cpu_template, ..find_firecracker(program)? }),
-            (false, None) => {
-                let program = PINNED.install(&settings.firecracker_releases, cache, progress).await?;
-                Arc::new(Firecracker { cpu_template, ..find_firecracker(&program)? })
-            }
+            Platforms { vmm: Arc::new(find_qemu(settings)?), kept: Vec::new(), cpu, host_kernel: None }
+        } else {
+            let program = match &settings.firecracker {
+                Some(program) => program.clone(),
+                None => PINNED.install(&settings.firecracker_releases, cache, progress).await?,
+            };
+            let vmm = Firecracker { cpu_template, ..find_firecracker(&program)? };
+            let kept = releases::keep(&vmm, data_dir)?.into_iter().map(|it| Arc::new(it) as Arc<dyn Vmm>).collect();
+            let (major, minor) = hotbed_images::kernel_series();
+            Platforms { vmm: Arc::new(vmm), kept, cpu, host_kernel: Some(format!("{major}.{minor}")) }
         };
-        Ok(Self { vmm, emulated, cpu, transport, vmm_reason, transport_reason })
+        Ok(Self { platforms: Arc::new(platforms), emulated, transport, vmm_reason, transport_reason })
     }
 
     /// The VMM's name and version.
     pub(crate) fn vmm_label(&self) -> String {
-        format!("{} {}", self.vmm.name(), self.vmm.version())
+        format!("{} {}", self.platforms.vmm.name(), self.platforms.vmm.version())
     }
 
     /// The choices, as lines for the operator.

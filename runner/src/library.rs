@@ -3,6 +3,7 @@
 mod compaction;
 mod image;
 mod layers;
+mod membership;
 mod remote;
 mod stored;
 mod tally;
@@ -19,22 +20,23 @@ use std::{
 
 use hotbed_images::{
     layer::LayerDir,
+    oci::Registries,
     repository::{CacheSettings, Holds, Repository, RepositorySettings, Shelf},
-    snapshot::{Purpose, SnapshotDir},
+    snapshot::{Purpose, SnapshotDir, recaptured_from},
     store::Layout,
 };
 use hotbed_protocol::{
-    LayerId, NodeId, SandboxId, SnapshotId,
+    NodeId, SandboxId, SnapshotId,
     node::{Durability, Epoch},
 };
 use parking_lot::Mutex;
 
-use self::remote::Remote;
 pub(crate) use self::{
     image::{Disk, Image},
     layers::{Layers, Lease, ids, shorten},
     stored::{Saved, Stored},
 };
+use self::{membership::Enrollment, remote::Remote};
 use crate::error::{Error, blocking, describe, gently};
 
 /// How often unused layers are looked for.
@@ -55,6 +57,14 @@ impl Key {
     /// that counts. No random id has a zero in it.
     pub(crate) fn pause(id: &SandboxId, epoch: Epoch) -> Self {
         Self::Pause(format!("{id}0{epoch}").parse().ok().filter(|_| epoch > 1).unwrap_or_else(|| id.clone()))
+    }
+
+    /// The epoch of the placement of `sandbox` that the entry with this id is the pause of, if it is one.
+    fn epoch_of(entry: &SnapshotId, sandbox: &SandboxId) -> Option<Epoch> {
+        match entry.as_str().strip_prefix(sandbox.as_str())? {
+            "" => Some(1),
+            rest => rest.strip_prefix('0')?.parse().ok(),
+        }
     }
 
     fn at(shelf: Shelf, id: SnapshotId) -> Self {
@@ -82,14 +92,13 @@ pub(crate) struct Plan<'a> {
     pub(crate) repository: &'a RepositorySettings,
     pub(crate) cache: &'a CacheSettings,
     pub(crate) secret_key: Option<hotbed_protocol::Secret>,
-    /// The base image's layer, and the folder in which its packs are kept ready.
-    pub(crate) prepacked: Option<(LayerId, PathBuf)>,
 }
 
 /// All that is stored on this node. An entry keeps its layers, and leaves only when its manifest has been removed.
 pub(crate) struct Library {
     pub(crate) node: NodeId,
     pub(crate) layers: Arc<Layers>,
+    pub(crate) enrollment: Enrollment,
     data_dir: PathBuf,
     remote: Arc<Remote>,
     /// The most committed entries that stay although nothing uses them.
@@ -115,13 +124,14 @@ impl Library {
         dir.remove_scratch_files()?;
         dir.set_repository(repository.clone());
         let holds = Holds::new(repository.clone(), &plan.node, dir.uploaded()?);
-        let layers = Arc::new(Layers::new(dir, plan.max_layers as usize, holds, plan.prepacked));
-        remote::check_location(&plan.repository.location(), data_dir, &layers)?;
+        let layers = Arc::new(Layers::new(dir, plan.max_layers as usize, holds));
+        let enrollment = Enrollment::open(repository.clone(), layers.clone(), data_dir, plan.repository.location())?;
         let present = layers.lease_all(&layers.dir.ids()?);
         let keep_steps = Duration::from_secs(plan.repository.keep_steps_s.into());
         let library = Self {
             node: plan.node,
             layers,
+            enrollment,
             remote: Arc::new(Remote::open(repository, data_dir, keep_steps)?),
             data_dir: plan.data_dir,
             max_idle: plan.cache.max_snapshots as usize,
@@ -233,13 +243,23 @@ impl Library {
         .await
     }
 
-    /// Waits until every entry is on disk, or has failed to get there.
-    pub(crate) async fn settle(&self) {
-        for (_, stored) in self.entries() {
+    /// The steps in which this node has captured a snapshot again.
+    pub(crate) fn recaptures_of(&self, snapshot: &SnapshotId) -> Vec<Key> {
+        let is_its =
+            |key: &&Key| matches!(key, Key::Step(id) if recaptured_from(id.as_str()) == Some(snapshot.as_str()));
+        self.stored.lock().keys().filter(is_its).cloned().collect()
+    }
+
+    /// Waits until every entry is on disk, or has failed to get there. Says how many of the users' snapshots have failed.
+    pub(crate) async fn settle(&self) -> usize {
+        let mut unsaved = 0;
+        for (key, stored) in self.entries() {
             if let Err(error) = stored.reach(Durability::Local).await {
                 tracing::error!(snapshot = %stored.id, "{}", describe(&error));
+                unsaved += usize::from(matches!(key, Key::Snapshot(_)) && !stored.is_builtin());
             }
         }
+        unsaved
     }
 
     /// Removes an entry from this node alone, if the repository has it and nothing uses it. It blocks.
@@ -272,7 +292,7 @@ impl Library {
 
     /// Collects unused layers here and in the repository, tallies the rest and compacts deep stacks, for as long as it is
     /// polled. Whatever uses a layer must hold its lease by now.
-    pub(crate) async fn keep_house(self: &Arc<Self>) {
+    pub(crate) async fn keep_house(self: &Arc<Self>, registries: &Registries) {
         let sweep = async {
             loop {
                 let library = self.clone();
@@ -290,7 +310,11 @@ impl Library {
                 }
             }
         };
-        tokio::join!(sweep, compact, self.keep_erasing(), self.keep_collecting());
+        let in_repository = async {
+            self.enrollment.join().await;
+            tokio::join!(self.keep_erasing(), self.keep_collecting(), self.keep_copying(registries));
+        };
+        tokio::join!(sweep, compact, in_repository);
     }
 
     fn tidy(&self) -> Result<(), Error> {

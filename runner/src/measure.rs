@@ -19,9 +19,8 @@ pub(crate) async fn keep_measuring(node: &Node) {
         scrapes.next().await;
         measure_vms(node);
         measure_uncommitted(node);
-        if let Some(store) = node.launcher.store.get().ok().filter(|store| store.has_cache)
-            && let Ok(usage) = blocking(move || store.client.usage()).await
-        {
+        let store = node.launcher.store.clone();
+        if let Ok(usage) = blocking(move || store.client.usage()).await {
             measure_cache(usage, &mut fetched);
         }
     }
@@ -34,6 +33,7 @@ fn measure_vms(node: &Node) {
     gauge!(names::VMS, "use" => "warm").set(report.snapshots.iter().map(|held| held.warm).sum::<u32>());
     gauge!(names::VMS, "use" => "function").set(report.services.iter().map(|held| held.instances.total()).sum::<u32>());
     gauge!(names::PAUSED).set((report.sandboxes.len() - running) as f64);
+    gauge!(names::STALLED).set(report.sandboxes.iter().filter(|held| held.status.stalled.is_some()).count() as f64);
     gauge!(names::MAX_SANDBOXES).set(report.max_sandboxes);
     if let Some(memory) = report.memory {
         gauge!(names::MEMORY_BYTES).set(memory.capacity_mib as f64 * MIB);

@@ -1,11 +1,12 @@
 //! A VM's network: a namespace of its own, with one tap in it.
 //!
 //! The namespace has no name and no link to the host's. It ends, tap and all, with the last descriptor and process that
-//! hold it, so there is never anything to clean up. No packet leaves it: the runner takes the guest's flows there, and
-//! makes those that are allowed again from its own namespace.
+//! hold it, so there is never anything to clean up. No packet leaves it: the [egress proxy](egress) takes the guest's
+//! flows there, and makes those that are allowed again from its own namespace.
 
 mod datagram;
 mod dns;
+pub(crate) mod egress;
 mod exit;
 mod inspect;
 mod link;
@@ -24,25 +25,26 @@ use std::{
     fs::{self, File},
     io,
     net::SocketAddr,
-    os::fd::AsFd,
+    os::{
+        fd::{AsFd, FromRawFd},
+        unix::fs::MetadataExt,
+    },
     sync::Arc,
 };
 
 use hotbed_protocol::{guest::GUEST_ADDR, network::Egress};
-use parking_lot::Mutex;
 use rustix::{
-    process::{Resource, getrlimit},
+    process::{Pid, Resource, getrlimit},
     thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe},
 };
 pub use settings::NetworkSettings;
 use tokio::{
     net::{TcpSocket, TcpStream},
-    sync::{OnceCell, Semaphore, watch},
+    sync::Semaphore,
 };
-use tokio_util::task::AbortOnDropHandle;
 
 use self::{
-    exit::{Exit, Rules},
+    egress::{Attachment, EgressProxies, Traffic},
     link::Link,
     names::Names,
     policy::NodePolicy,
@@ -54,7 +56,7 @@ pub(crate) const TAP: &str = "tap0";
 const THIS_NAMESPACE: &str = "/proc/thread-self/ns/net";
 const NAMES_OF_A_NODE: usize = 200_000;
 
-/// What the node's slots share.
+/// What the guests of one egress proxy share.
 pub(crate) struct Uplink {
     settings: NetworkSettings,
     policy: NodePolicy,
@@ -103,64 +105,45 @@ fn enter_new_namespace(tap_owner: u32) -> io::Result<()> {
     tap::configure()
 }
 
-/// One namespace, with the host's end of the link set up.
-pub(crate) struct NetSlot {
-    namespace: Arc<Namespace>,
-    /// There while the way out is open. The guest's flows end with it.
-    relay: Mutex<Option<Relay>>,
-}
-
-struct Namespace {
+/// A network namespace, which lasts at least as long as this.
+pub(crate) struct Namespace {
     file: File,
-    uplink: Arc<Uplink>,
-    link: OnceCell<Arc<Link>>,
+    /// Tells it from every other that exists.
+    inode: u64,
 }
 
-struct Relay {
-    rules: watch::Sender<Arc<Rules>>,
-    _task: AbortOnDropHandle<()>,
+/// One VM's network, as its runner uses it.
+pub(crate) struct NetSlot {
+    namespace: Namespace,
+    egress: Arc<Attachment>,
 }
 
 impl NetSlot {
-    /// Moves the calling thread into a new namespace for good, so that what it starts runs there. `owner` is the user
-    /// that may attach to the tap.
-    pub(crate) fn enter_new(owner: u32, uplink: &Arc<Uplink>) -> io::Result<Self> {
-        enter_new_namespace(owner)?;
-        Ok(Self::new(File::open(THIS_NAMESPACE)?, uplink))
-    }
-
-    /// The namespace that a VMM runs in.
-    pub(crate) fn of(vmm: rustix::process::Pid, uplink: &Arc<Uplink>) -> io::Result<Self> {
-        Ok(Self::new(File::open(format!("/proc/{}/ns/net", vmm.as_raw_nonzero()))?, uplink))
-    }
-
-    fn new(file: File, uplink: &Arc<Uplink>) -> Self {
-        let namespace = Arc::new(Namespace { file, uplink: uplink.clone(), link: OnceCell::new() });
-        // This is done while the VMM starts. After a failure, opening the way out tries again and reports it.
-        let early = namespace.clone();
-        tokio::spawn(async move { drop(early.link().await) });
-        Self { namespace, relay: Mutex::default() }
+    /// The slot of the VMM that runs in `namespace`. An earlier runner's VM keeps the egress that it has.
+    pub(crate) fn new(namespace: Namespace, vmm: Pid, proxies: &Arc<EgressProxies>) -> Self {
+        Self { egress: proxies.attach(vmm, namespace.inode), namespace }
     }
 
     /// Lets the guest out under these rules from now on, and ends the flows that they forbid. Until the first call, what
     /// it sends waits.
     pub(crate) async fn open_egress(&self, egress: &Egress) -> io::Result<()> {
-        let link = self.namespace.link().await?;
-        match &mut *self.relay.lock() {
-            Some(relay) if relay.rules.borrow().egress == *egress => {}
-            Some(relay) => drop(relay.rules.send_replace(Rules::new(egress))),
-            closed @ None => {
-                let (rules, watched) = watch::channel(Rules::new(egress));
-                let exit = Exit::new(self.namespace.uplink.clone(), link, watched);
-                *closed = Some(Relay { rules, _task: AbortOnDropHandle::new(tokio::spawn(relay::serve(exit))) });
-            }
-        }
-        Ok(())
+        self.egress.set(Traffic::Allowed(egress.clone())).await
     }
 
     /// The guest has been paused, which resets its connections. [`Self::open_egress`] follows if it is continued.
-    pub(crate) fn close_egress(&self) {
-        *self.relay.lock() = None;
+    pub(crate) async fn close_egress(&self) -> io::Result<()> {
+        self.egress.set(Traffic::Cut).await
+    }
+
+    /// Whether a socket was made in this slot.
+    pub(crate) fn has_socket(&self, socket: impl AsFd) -> io::Result<bool> {
+        const SIOCGSKNS: libc::Ioctl = 0x894c;
+        // SAFETY: the request takes no argument.
+        match unsafe { libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(&socket.as_fd()), SIOCGSKNS) } {
+            ..0 => Err(io::Error::last_os_error()),
+            // SAFETY: it has returned a new descriptor, which nothing else owns.
+            namespace => Ok(unsafe { File::from_raw_fd(namespace) }.metadata()?.ino() == self.namespace.inode),
+        }
     }
 
     /// Connects to a port of the guest. Dropping the stream resets it.
@@ -174,18 +157,21 @@ impl NetSlot {
 }
 
 impl Namespace {
-    async fn link(self: &Arc<Self>) -> io::Result<Arc<Link>> {
-        let open = || async {
-            let this = self.clone();
-            let open = move || {
-                let (Uplink { ruleset, settings, .. }, began) = (&*this.uplink, std::time::Instant::now());
-                let link = this.visit(|| Link::open(ruleset, settings.max_flows));
-                tracing::debug!(took = ?began.elapsed(), "link set up");
-                link
-            };
-            tokio::task::spawn_blocking(open).await?.map(Arc::new)
-        };
-        self.link.get_or_try_init(open).await.cloned()
+    /// Moves the calling thread into a new namespace for good, so that what it starts runs there. `owner` is the user
+    /// that may attach to the tap.
+    pub(crate) fn enter_new(owner: u32) -> io::Result<Self> {
+        enter_new_namespace(owner)?;
+        Self::open(THIS_NAMESPACE)
+    }
+
+    /// The namespace that a VMM runs in.
+    pub(crate) fn of(vmm: Pid) -> io::Result<Self> {
+        Self::open(&format!("/proc/{}/ns/net", vmm.as_raw_nonzero()))
+    }
+
+    fn open(path: &str) -> io::Result<Self> {
+        let file = File::open(path)?;
+        Ok(Self { inode: file.metadata()?.ino(), file })
     }
 
     /// Runs `work` inside. A socket stays in the namespace that it was made in, so the thread need only visit.

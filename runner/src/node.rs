@@ -5,7 +5,7 @@ use std::{
     net::SocketAddr,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
     },
     time::Duration,
 };
@@ -24,14 +24,15 @@ use crate::{
     OnStop,
     admission::{Admission, Arrival, Seat},
     base,
-    build::Works,
+    build::{self, Works},
     function::Functions,
     host::Host,
     library::{Key, Library, Stored},
     peers::Peers,
+    platform::needs,
     pool::Pool,
     sandbox::{self, Askers, Beginning, Facts, Handle, Source, not_found},
-    vm::{Launcher, needs},
+    vm::Launcher,
     working_set,
 };
 
@@ -56,6 +57,10 @@ pub(crate) struct Node {
     /// Woken when the pool manager should not wait for the next report.
     pub(crate) news: Notify,
     pub(crate) revision: AtomicU64,
+    /// Until it is set, any `base` that the library has may be of another guest, and is not reported.
+    pub(crate) has_base: AtomicBool,
+    /// How many sandboxes a stop was to pause, and could not.
+    pub(crate) unsaved: AtomicUsize,
     pub(crate) sandboxes: Mutex<Sandboxes>,
 }
 
@@ -71,8 +76,18 @@ impl Node {
         self.revision.fetch_add(1, Ordering::Relaxed)
     }
 
-    /// A snapshot of this node, or else of the repository.
-    pub(crate) async fn snapshot(&self, id: &SnapshotId) -> Result<Arc<Stored>, Error> {
+    pub(crate) fn count_unsaved(&self) {
+        self.unsaved.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// A snapshot of this node, or else of the repository, in a form that runs here if it can have one.
+    pub(crate) async fn snapshot(self: &Arc<Self>, id: &SnapshotId) -> Result<Arc<Stored>, Error> {
+        let stored = self.find_snapshot(id).await?;
+        build::make_runnable(self, &stored).await?;
+        Ok(stored)
+    }
+
+    async fn find_snapshot(&self, id: &SnapshotId) -> Result<Arc<Stored>, Error> {
         let key = Key::Snapshot(id.clone());
         hotbed_observe::phase("find_snapshot", self.library.find(&key)).await?.ok_or_else(|| {
             match self.library.damage(&key) {
@@ -92,6 +107,9 @@ impl Node {
         }
         self.library.discard(key).await?;
         self.pool.remove(id);
+        for recapture in self.library.recaptures_of(id) {
+            self.library.discard(recapture).await?;
+        }
         Ok(())
     }
 
@@ -115,6 +133,7 @@ impl Node {
             on_deadline: start.on_deadline,
             egress: start.egress,
             auto_resume: start.auto_resume,
+            record: start.record,
         };
         let (_, warm) = self.begin(facts, seat, Source::Snapshot(stored), start.deadline).await?;
         Ok(Started { warm })
@@ -155,6 +174,10 @@ impl Node {
         }
     }
 
+    pub(crate) fn all_sandboxes(&self) -> Vec<Handle> {
+        self.sandboxes.lock().live.values().cloned().collect()
+    }
+
     pub(crate) async fn kill(&self, id: &SandboxId, epoch: Epoch) -> Result<(), Error> {
         let pause = Key::pause(id, epoch);
         match self.sandbox(id, Some(epoch)) {
@@ -192,7 +215,9 @@ impl Node {
             durability: stored.saved().borrow().durability,
             stored_bytes: self.library.stored_bytes(&Key::Snapshot(stored.id.clone())),
         };
-        let snapshots = self.library.snapshots().iter().map(held).collect();
+        let offers_base = self.has_base.load(Ordering::Acquire) && *self.library.enrollment.readiness().borrow();
+        let snapshots =
+            self.library.snapshots().iter().filter(|it| offers_base || !it.is_builtin()).map(held).collect();
         let (pools, services, memory) =
             (self.pool.usage(self), self.functions.held(), self.admission.memory.last_use());
         let sandboxes = self.sandboxes.lock();
@@ -214,16 +239,20 @@ impl Node {
             ended: sandboxes.ended.clone(),
             pools,
             services,
-            platform: Some(needs(&self.launcher.platform(&[]))),
+            platform: Some(needs(&self.launcher.platforms.current(&[]))),
             labels: self.labels.clone(),
             peers: self.peers.digest(&self.launcher.store),
             memory,
+            membership: self.library.enrollment.membership(),
         }
     }
 
     /// Carries out the answer to `report`, which must be the last one that was sent.
     pub(crate) async fn obey(self: &Arc<Self>, report: &Report, orders: &Orders) {
         self.sandboxes.lock().ended.drain(..report.ended.len());
+        if let Some(invitation) = &orders.invitation {
+            self.library.enrollment.invite(invitation);
+        }
         self.pool.forget_starts(&report.pools);
         self.functions.obey(self, &report.services, &orders.plans);
         let pools = orders.pools.iter().filter(|(_, size)| **size > 0);

@@ -1,10 +1,6 @@
 //! Keeps the store told of the runners that it may share chunks with.
 
-use std::{
-    net::SocketAddr,
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::{net::SocketAddr, time::Duration};
 
 use hotbed_images::peers::{PeerSettings, Sharing};
 use hotbed_protocol::{Secret, node::Members};
@@ -12,14 +8,14 @@ use parking_lot::Mutex;
 
 use crate::{
     error::{blocking, describe},
-    store::{CurrentStore, Store},
+    store::Store,
 };
 
 pub(crate) struct Peers {
     /// With no members. `None` if this node does not share.
     sharing: Option<Sharing>,
-    /// The store that was last told, and the digest of what it was told. That is 0 after a failure.
-    told: Mutex<(Weak<Store>, u64)>,
+    /// The generation of the store that was last told, and the digest of what it was told. That is 0 after a failure.
+    told: Mutex<Option<(u64, u64)>>,
 }
 
 impl Peers {
@@ -30,14 +26,13 @@ impl Peers {
     }
 
     /// For a report.
-    pub(crate) fn digest(&self, store: &CurrentStore) -> Option<u64> {
-        self.sharing.as_ref().map(|_| store.get().ok().and_then(|store| self.told(&store)).unwrap_or(0))
+    pub(crate) fn digest(&self, store: &Store) -> Option<u64> {
+        self.sharing.as_ref().map(|_| self.told(store).unwrap_or(0))
     }
 
     /// A store outlives its runner, so one that is not to share is told that too.
-    pub(crate) async fn obey(&self, store: &CurrentStore, members: Option<&Members>) {
-        let Ok(store) = store.get() else { return };
-        let (told, client) = (self.told(&store), store.client.clone());
+    pub(crate) async fn obey(&self, store: &Store, members: Option<&Members>) {
+        let (generation, told, client) = (store.generation(), self.told(store), store.client.clone());
         let sharing = match (self.sharing.clone(), members) {
             (Some(sharing), Some(members)) => Some(Sharing { members: members.addresses.clone(), ..sharing }),
             (None, _) if told.is_none() => None,
@@ -47,11 +42,10 @@ impl Peers {
         if let Some(error) = outcome.as_ref().err().filter(|_| self.sharing.is_some() && told != Some(0)) {
             tracing::warn!("cannot share with peers, and will keep trying: {}", describe(error));
         }
-        *self.told.lock() = (Arc::downgrade(&store), outcome.ok().and(members).map_or(0, |members| members.digest));
+        *self.told.lock() = Some((generation, outcome.ok().and(members).map_or(0, |members| members.digest)));
     }
 
-    fn told(&self, store: &Arc<Store>) -> Option<u64> {
-        let told = self.told.lock();
-        (told.0.as_ptr() == Arc::as_ptr(store)).then_some(told.1)
+    fn told(&self, store: &Store) -> Option<u64> {
+        self.told.lock().filter(|(generation, _)| *generation == store.generation()).map(|(_, digest)| digest)
     }
 }

@@ -19,7 +19,7 @@ use tokio_util::{
 use self::console::Console;
 pub(crate) use self::{
     spawn::{Entrance, Program, SOCKET_FD},
-    watch::{Exit, Recorded, Watched, wait_until_gone},
+    watch::{Exit, Recorded, Suspended, Watched, wait_until_gone},
 };
 use crate::{
     error::{Doing, Error},
@@ -33,6 +33,15 @@ pub(crate) static SPAWNING: RwLock<()> = RwLock::new(());
 const LAST_OUTPUT: Duration = Duration::from_millis(500);
 /// When the host runs out of memory, the kernel takes one VM before it takes the store or the runner, and so all.
 const OOM_SCORE: &str = "500";
+
+/// A VMM that has not ended this long after it was killed waits for one of its disks.
+const STUCK: Duration = Duration::from_millis(500);
+
+/// What a VMM needs for as long as it lives.
+pub(crate) trait Holdings: Send + 'static {
+    /// Gives what fails the VMM's waiting requests, so that it can end. That may block.
+    fn unblocker(&self) -> Box<dyn Fn() + Send + Sync>;
+}
 
 /// A running VMM. Dropping it kills the process.
 pub(crate) struct Process {
@@ -54,7 +63,7 @@ impl Process {
         cgroup: &[Entrance],
         dir: &Path,
         kill: CancellationToken,
-        held: impl Send + 'static,
+        held: impl Holdings,
         alive: TaskTrackerToken,
     ) -> Result<Self, Error> {
         let (reader, writer) = std::io::pipe().doing("make a pipe for the console")?;
@@ -74,7 +83,7 @@ impl Process {
     pub(crate) fn adopt(
         recorded: Recorded,
         kill: CancellationToken,
-        held: impl Send + 'static,
+        held: impl Holdings,
         alive: TaskTrackerToken,
     ) -> Result<Self, Error> {
         // Opening a pipe by this name gives its other end, if that is the one asked for.
@@ -88,18 +97,22 @@ impl Process {
         mut watched: Watched,
         output: Option<pipe::Receiver>,
         kill: CancellationToken,
-        held: impl Send + 'static,
+        held: impl Holdings,
         alive: TaskTrackerToken,
     ) -> Self {
         let (exited, exit) = tokio::sync::watch::channel(None);
         let (console, leave) = (Arc::<Console>::default(), CancellationToken::new());
         let (own_console, own_kill, own_leave) = (console.clone(), kill.clone(), leave.clone());
         // Only the process's end frees these. The runner's own end must not.
-        let held = ManuallyDrop::new(held);
+        let (unblock, held) = (Arc::<dyn Fn() + Send + Sync>::from(held.unblocker()), ManuallyDrop::new(held));
         tokio::spawn(async move {
             let wait = async {
                 if own_kill.run_until_cancelled(watched.wait()).await.is_none() {
                     watched.kill();
+                    while tokio::time::timeout(STUCK, watched.wait()).await.is_err() {
+                        let unblock = unblock.clone();
+                        let _ = tokio::task::spawn_blocking(move || unblock()).await;
+                    }
                 }
                 watched.wait().await
             };

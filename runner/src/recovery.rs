@@ -2,9 +2,12 @@
 
 use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, future::try_join_all, stream};
 use hotbed_images::{files, snapshot::Purpose};
-use hotbed_protocol::{SandboxId, node::PauseCause};
+use hotbed_protocol::{
+    ErrorKind, SandboxId,
+    node::{Durability, PauseCause, State, Wait},
+};
 use jiff::SignedDuration;
 
 use crate::{
@@ -63,13 +66,12 @@ pub(crate) async fn recover(node: &Arc<Node>) -> Result<Vec<Interrupted>, Error>
             Place::Pause(_, stored) => beginnings.push((note.doing, Beginning::Stored { note, stored })),
         }
     }
-    let store = node.launcher.store.get()?;
     for (vm, note) in node.launcher.adopt(vms).await? {
         let seat = node.admission.admit(vm.resources(), Arrival::Adopted)?;
         tracing::info!(sandbox = %note.facts.identity.sandbox_id, "adopted");
         beginnings.push((note.doing, Beginning::Adopted { note, seat, vm: Box::new(vm) }));
     }
-    store.take_over();
+    node.launcher.store.take_over();
     let launcher = node.launcher.clone();
     let _ = tokio::task::spawn_blocking(move || vm::sweep(&launcher.confinement, &launcher.dir)).await;
 
@@ -84,6 +86,38 @@ pub(crate) async fn recover(node: &Arc<Node>) -> Result<Vec<Interrupted>, Error>
         }
     }
     Ok(interrupted)
+}
+
+/// Replaces a store that cannot be taken over, which is that of release 0.1.0. Its VMs are paused for that. After a failure
+/// the old store and the rest of its VMs go on.
+pub(crate) async fn replace_store(node: &Node) -> Result<Vec<Interrupted>, Error> {
+    let save = async |handle: Handle| {
+        let was_running = match handle.suspend().await {
+            Err(error) if error.kind == ErrorKind::Paused => false,
+            suspended => suspended.map(|_| true)?,
+        };
+        let status = handle.wait(Wait { epoch: handle.epoch, durability: Durability::Local, hurry: true }).await?;
+        match status.state {
+            State::Paused(pause) if pause.durability >= Durability::Local => {
+                Ok(was_running.then_some((handle, pause.left)))
+            }
+            State::Paused(pause) => {
+                Err(hotbed_protocol::Error::new(ErrorKind::Internal, pause.failure.unwrap_or_default()))
+            }
+            State::Running { .. } => Err(hotbed_protocol::Error::new(ErrorKind::Internal, "it runs again")),
+        }
+    };
+    let saved = node.all_sandboxes().into_iter().map(async |handle| match save(handle).await {
+        Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
+        saved => {
+            saved.map_err(|error| Error::Unsaved(format!("a sandbox has to be paused to upgrade its store: {error}")))
+        }
+    });
+    let interrupted = try_join_all(saved).await?;
+    node.launcher.store.replace().await?;
+    // The next one keeps the new store's mount.
+    node.launcher.egress.end_all().await;
+    Ok(interrupted.into_iter().flatten().collect())
 }
 
 /// One that cannot be resumed stays paused.

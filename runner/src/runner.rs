@@ -7,7 +7,7 @@ use std::{
     net::SocketAddr,
     path::{Path, PathBuf},
     process::Command,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
@@ -27,12 +27,13 @@ use tokio_util::sync::CancellationToken;
 use self::parts::{assemble, launcher, lock, look_around};
 use crate::{
     GuestSettings, LimitSettings, MemorySettings, NetworkSettings, Settings, api, base,
-    build::Works,
+    build::{self, Works},
     confine::Confinement,
     departure::Departure,
     error::{Doing, Error, blocking},
     host::{self, Host},
     measure,
+    net::egress::EgressProxies,
     node::Node,
     peers::Peers,
     pressure, recovery,
@@ -75,6 +76,8 @@ pub struct Setup {
     pub envd: &'static [u8],
     /// Makes a command that runs [`hotbed_images::store::serve`] on the data directory that it is given.
     pub store_command: fn(&Path) -> Command,
+    /// Makes a command that runs [`serve_egress`](crate::serve_egress) on the socket that it is given.
+    pub egress_command: fn(&Path) -> Command,
     /// Shows the slow steps of the start.
     pub progress: Arc<dyn Progress + Send>,
     /// What a stop does to the sandboxes.
@@ -112,7 +115,8 @@ impl Runner {
         files::create_private_dir(&setup.data_dir.join("run"))?;
         setup.data_dir = setup.data_dir.canonicalize().context("find", &setup.data_dir)?;
         let lock = lock(&setup.data_dir)?;
-        let host = Host::probe(&setup.settings, &setup.guest.assets_dir(&setup.data_dir), &*setup.progress).await?;
+        let assets_dir = setup.guest.assets_dir(&setup.data_dir);
+        let host = Host::probe(&setup.settings, &setup.data_dir, &assets_dir, &*setup.progress).await?;
         let confinement = Confined(Arc::new(Confinement::open(&setup.limits, &setup.settings, &setup.data_dir)?));
         Ok(Self {
             setup,
@@ -164,10 +168,7 @@ impl Runner {
         let (setup, address) = (Arc::new(setup), listener.local_addr().doing("read the listening address")?);
         let (own_setup, reporter) = (setup.clone(), Reporter::new(pool_manager, cluster_token.clone())?);
         let own_confinement = confinement.0.clone();
-        let (boot, library, running) = match blocking(move || look_around(&own_setup, &own_confinement)).await {
-            Err(Error::Images(hotbed_images::Error::Cancelled)) => return Ok(()),
-            other => other?,
-        };
+        let (library, predecessor) = blocking(move || look_around(&own_setup, &own_confinement)).await?;
 
         let (own_setup, stop_store) = (setup.clone(), CancellationToken::new());
         let command = Box::new(move || (own_setup.store_command)(&own_setup.data_dir));
@@ -177,65 +178,112 @@ impl Runner {
             settings: Configuration { repository, cache, registries, secret_key: Some(setup.secret_key.clone()) },
         };
         let (store, supervise) =
-            store::start(Layout::new(&setup.data_dir), running, recipe, stop_store.clone()).await?;
+            store::start(Layout::new(&setup.data_dir), predecessor, recipe, stop_store.clone()).await?;
+        let mut proxies = None;
         let run = async {
             let _stop_store = stop_store.drop_guard();
-            let launcher = launcher(&setup, &host, confinement.0.clone(), boot, &library, store)?;
+            let egress = EgressProxies::start(&setup.data_dir, &setup.network, setup.egress_command, store.clone());
+            let egress = proxies.insert(egress.await?).clone();
+            let launcher = launcher(&setup, &host, confinement.0.clone(), &library, store.clone(), egress.clone());
             let works = Works::new(&setup, pool_manager, cluster_token.clone())?;
             let place = (address, Peers::new(&peers, address, cluster_token.clone()));
             let node = Arc::new(assemble(&setup, host, launcher, library, works, place, stop.child_token())?);
-            let interrupted = recovery::recover(&node).await?;
-            let serve = async {
-                let Some(base) = told.run_until_cancelled(base::prepare(&node, &setup.guest, &*setup.progress)).await
-                else {
-                    return Ok(());
-                };
-                let _base = base?;
-                let departure = Departure { node: &node.id, data_dir: &setup.data_dir, reporter: &reporter };
-                let depart = async {
-                    if let Some(limit) = leaves_within {
-                        return departure.drain(limit).await;
-                    }
-                    told.run_until_cancelled(departure.come_back()).await;
-                    told.cancelled().await;
-                    if drain_s > 0
-                        && let Err(error) = departure.drain(Duration::from_secs(drain_s.into())).await
-                    {
-                        tracing::warn!("{error}");
-                    }
-                    Ok(())
-                };
-                recovery::resume(interrupted).await;
-                tunnel::lend::start(node.clone(), cluster_token.clone());
-                let listener = Listener::new(listener, link);
-                tokio::select! {
-                    served = axum::serve(listener, api::router(node.clone(), cluster_token)) => served.doing("serve")?,
-                    departed = depart => departed?,
-                    () = node.pool.keep_full(&node) => {}
-                    () = node.library.keep_house() => {}
-                    () = pressure::keep_watch(&node) => {}
-                    () = measure::keep_measuring(&node) => {}
-                    () = reporter.keep_reporting(&node) => {}
-                    () = reporter.keep_telling(&node.functions.logbook) => {}
+            let departure = Departure { node: &node.id, data_dir: &setup.data_dir, reporter: &reporter };
+            let depart = async {
+                if let Some(limit) = leaves_within {
+                    return departure.drain(limit).await;
+                }
+                told.run_until_cancelled(departure.come_back()).await;
+                told.cancelled().await;
+                if drain_s > 0
+                    && let Err(error) = departure.drain(Duration::from_secs(drain_s.into())).await
+                {
+                    tracing::warn!("{error}");
                 }
                 Ok(())
             };
-            let served = stop.run_until_cancelled(serve).await;
-            wind_down(&node, &reporter).await;
-            served.unwrap_or(Ok(()))
+            let live = async {
+                let interrupted = recovery::recover(&node).await?;
+                let work = work(&node, &setup, interrupted, Listener::new(listener, link), cluster_token);
+                // From here on it reports, whatever else it is busy with. Silence would have its node given up.
+                let serve = async {
+                    tokio::select! {
+                        worked = work => worked,
+                        departed = depart => departed,
+                        () = reporter.keep_reporting(&node) => Ok(()),
+                        () = reporter.keep_telling(&node.functions.logbook) => Ok(()),
+                    }
+                };
+                let served = stop.run_until_cancelled(serve).await;
+                let wound_down = wind_down(&node, &reporter).await;
+                served.unwrap_or(Ok(())).and(wound_down)
+            };
+            tokio::select! { outcome = live => outcome, () = egress.keep_running() => Ok(()) }
         };
-        tokio::join!(run, supervise).0
+        let (outcome, ()) = tokio::join!(run, supervise);
+        if let Some(proxies) = proxies.filter(|_| !store.is_needed()) {
+            proxies.end_all().await;
+        }
+        outcome
     }
 }
 
-async fn wind_down(node: &Node, reporter: &Reporter) {
+/// Serves the node's sandboxes, and meanwhile prepares `base`. It returns only after a failure.
+async fn work(
+    node: &Arc<Node>,
+    setup: &Arc<Setup>,
+    mut interrupted: Vec<recovery::Interrupted>,
+    listener: Listener,
+    cluster_token: Secret,
+) -> Result<(), Error> {
+    if node.launcher.store.connection().is_none() {
+        interrupted.extend(recovery::replace_store(node).await?);
+    }
+    let prepare = async {
+        let _base = match base::prepare(node, setup).await {
+            Err(Error::Images(hotbed_images::Error::Cancelled)) => return std::future::pending().await,
+            prepared => prepared?,
+        };
+        node.has_base.store(true, Ordering::Release);
+        node.news.notify_one();
+        build::recapture_recent(node).await;
+        std::future::pending().await
+    };
+    let serve = async {
+        // Requests wait in the listener's queue, so none finds these sandboxes paused.
+        recovery::resume(interrupted).await;
+        tunnel::lend::start(node.clone(), cluster_token.clone());
+        tokio::select! {
+            served = axum::serve(listener, api::router(node.clone(), cluster_token)) => served.doing("serve"),
+            failure = prepare => failure,
+        }
+    };
+    let announce_readiness = async {
+        let mut readiness = node.library.enrollment.readiness();
+        while readiness.changed().await.is_ok() {
+            node.news.notify_one();
+        }
+    };
+    tokio::select! {
+        failure = serve => failure,
+        () = announce_readiness => Ok(()),
+        () = node.pool.keep_full(node) => Ok(()),
+        () = node.library.keep_house(&node.works.registries) => Ok(()),
+        () = pressure::keep_watch(node) => Ok(()),
+        () = measure::keep_measuring(node) => Ok(()),
+    }
+}
+
+/// Fails if anything that was to be saved is not on disk.
+async fn wind_down(node: &Node, reporter: &Reporter) -> Result<(), Error> {
     node.stopping.cancel();
     node.pool.set_targets([]);
     node.tasks.close();
     node.tasks.wait().await;
-    node.library.settle().await;
+    let unsaved = node.library.settle().await + node.unsaved.load(Ordering::Relaxed);
     // Without it, the pool manager learns the same from the first report of the next start.
     let (report, logbook) = (node.report(), &node.functions.logbook);
     let last_words = async { tokio::join!(reporter.send(&report), reporter.tell(logbook)) };
     let _ = tokio::time::timeout(Duration::from_secs(2), last_words).await;
+    if unsaved == 0 { Ok(()) } else { Err(Error::LeftUnsaved(unsaved)) }
 }

@@ -9,25 +9,25 @@
 //!
 //! The task takes its commands in order. A kill goes past them, and works in every state.
 
+mod adopted;
 mod askers;
 mod note;
 mod paused;
+mod pausing;
 mod pressed;
 mod reclaim;
 mod running;
+mod stalled;
 mod task;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicI64, Ordering},
-};
+use std::sync::Arc;
 
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, SandboxId,
-    network::Egress,
-    node::{Capture, Epoch, Pause, Resources, Resume, Resumed, State, Status, Wait},
+    node::{Capture, Durability, Epoch, KeptRecord, Pause, Resources, Resume, Resumed, SetEgress, State, Status, Wait},
 };
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use rustix::process::Pid;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
@@ -49,6 +49,8 @@ pub(crate) struct Guest {
     pub(crate) tunnels: Arc<Semaphore>,
     /// Cancelled when the sandbox pauses, rolls back or ends.
     pub(crate) cut: CancellationToken,
+    /// Cancelled instead when the runner stops, and leaves the guest running.
+    pub(crate) left: CancellationToken,
     /// What the host has to add to the guest's log.
     pub(crate) events: Vec<LogEntry>,
 }
@@ -65,13 +67,19 @@ type Reply<T> = oneshot::Sender<Result<T, Error>>;
 enum Command {
     Reach(Reply<Arc<Guest>>),
     SetDeadline(Timestamp, Reply<Status>),
-    SetEgress(Egress, Reply<()>),
+    SetEgress(SetEgress, Reply<()>),
     Pause(Pause, Reply<Status>),
-    /// Ends a pause's lingering.
-    Hurry(Reply<()>),
+    /// Pauses it as a stop of its node would.
+    Suspend(Reply<Status>),
+    /// Starts a pause's capture now. With `release`, its VM lingers no longer either.
+    Hurry {
+        release: bool,
+        reply: Reply<()>,
+    },
     Resume(Resume, Reply<Resumed>),
     Capture {
         memory: bool,
+        sync: bool,
         reply: Reply<Captured>,
     },
     Rollback {
@@ -81,13 +89,35 @@ enum Command {
     },
 }
 
+impl Command {
+    fn refuse(self, error: Error) {
+        match self {
+            Self::Reach(reply) => drop(reply.send(Err(error))),
+            Self::SetDeadline(_, reply)
+            | Self::Pause(_, reply)
+            | Self::Suspend(reply)
+            | Self::Rollback { reply, .. } => drop(reply.send(Err(error))),
+            Self::SetEgress(_, reply) | Self::Hurry { reply, .. } => drop(reply.send(Err(error))),
+            Self::Resume(_, reply) => drop(reply.send(Err(error))),
+            Self::Capture { reply, .. } => drop(reply.send(Err(error))),
+        }
+    }
+}
+
+/// What can be read of a sandbox's facts without waiting for its task.
+#[derive(Clone)]
+struct Published {
+    egress_digest: i64,
+    record: Option<KeptRecord>,
+}
+
 /// The way to a sandbox's task.
 #[derive(Clone)]
 pub(crate) struct Handle {
     id: SandboxId,
     pub(crate) epoch: Epoch,
     pub(crate) resources: Resources,
-    egress_digest: Arc<AtomicI64>,
+    published: Arc<Mutex<Published>>,
     commands: mpsc::Sender<Command>,
     askers: Askers,
     status: watch::Receiver<Status>,
@@ -102,7 +132,11 @@ impl Handle {
     }
 
     pub(crate) fn egress_digest(&self) -> i64 {
-        self.egress_digest.load(Ordering::Relaxed)
+        self.published.lock().egress_digest
+    }
+
+    pub(crate) fn record(&self) -> Option<KeptRecord> {
+        self.published.lock().record.clone()
     }
 
     pub(crate) async fn guest(&self) -> Result<Arc<Guest>, Error> {
@@ -123,17 +157,22 @@ impl Handle {
         self.ask(|reply| Command::SetDeadline(deadline, reply)).await
     }
 
-    pub(crate) async fn set_egress(&self, egress: Egress) -> Result<(), Error> {
-        self.ask(|reply| Command::SetEgress(egress, reply)).await
+    pub(crate) async fn set_egress(&self, change: SetEgress) -> Result<(), Error> {
+        self.ask(|reply| Command::SetEgress(change, reply)).await
     }
 
     pub(crate) async fn pause(&self, pause: Pause) -> Result<Status, Error> {
         self.ask(|reply| Command::Pause(pause, reply)).await
     }
 
+    pub(crate) async fn suspend(&self) -> Result<Status, Error> {
+        self.ask(Command::Suspend).await
+    }
+
     pub(crate) async fn wait(&self, wait: Wait) -> Result<Status, Error> {
         if wait.hurry {
-            self.ask(Command::Hurry).await?;
+            let release = wait.durability == Durability::Committed;
+            self.ask(|reply| Command::Hurry { release, reply }).await?;
         }
         let settled = |status: &Status| match &status.state {
             State::Running { .. } => true,
@@ -149,11 +188,13 @@ impl Handle {
     /// Resumes it with the time that it had left, and with no other change.
     pub(crate) async fn resume_for(&self, left: jiff::SignedDuration) -> Result<Resumed, Error> {
         let deadline = Timestamp::now().saturating_add(left).unwrap_or(Timestamp::MAX);
-        self.resume(Resume { epoch: self.epoch, deadline, memory: true, on_deadline: None }).await
+        self.resume(Resume { epoch: self.epoch, deadline, memory: true, allow_unsynced_disk: false, on_deadline: None })
+            .await
     }
 
-    pub(crate) async fn capture(&self, memory: bool) -> Result<Captured, Error> {
-        self.ask(|reply| Command::Capture { memory, reply }).await
+    /// With `sync`, its disks get every file that its guest has written.
+    pub(crate) async fn capture(&self, memory: bool, sync: bool) -> Result<Captured, Error> {
+        self.ask(|reply| Command::Capture { memory, sync, reply }).await
     }
 
     pub(crate) async fn roll_back(&self, image: Image, deadline: Timestamp) -> Result<Status, Error> {

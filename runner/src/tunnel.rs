@@ -17,6 +17,7 @@ use axum::{
     },
     response::{IntoResponse, Response},
 };
+use futures_util::future::select;
 use hotbed_protocol::{
     Error, ErrorKind,
     guest::{ENVD_PORT, RELAY_PORT},
@@ -36,7 +37,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     net::NetSlot,
-    sandbox::{Handle, MAX_TUNNELS},
+    sandbox::{Guest, Handle, MAX_TUNNELS},
 };
 
 const BUFFER: usize = 64 << 10;
@@ -52,6 +53,7 @@ const RETRIES: [Duration; 3] = [Duration::from_millis(50), Duration::from_millis
 struct Tunnel {
     inside: TcpStream,
     cut: CancellationToken,
+    left: CancellationToken,
     permit: OwnedSemaphorePermit,
 }
 
@@ -59,12 +61,10 @@ impl Tunnel {
     /// `localhost` says whether a server on the guest's loopback may answer.
     async fn open(sandbox: &Handle, port: u16, localhost: bool) -> Result<Self, Error> {
         let guest = sandbox.guest().await?;
-        let full =
-            |_| Error::new(ErrorKind::Full, format!("the sandbox has {MAX_TUNNELS} connections, which is the limit"));
-        let permit = guest.tunnels.clone().try_acquire_owned().map_err(full)?;
+        let permit = admit(&guest)?;
         let connected = tokio::time::timeout(CONNECT_LIMIT, connect(guest.envd.slot(), port, localhost));
         let (kind, message) = match sandbox.unless_cut(&guest, connected).await? {
-            Ok(Ok(inside)) => return Ok(Self { inside, cut: guest.cut.clone(), permit }),
+            Ok(Ok(inside)) => return Ok(Self { inside, cut: guest.cut.clone(), left: guest.left.clone(), permit }),
             Ok(Err(error)) if is_refused(&error) => (ErrorKind::PortClosed, format!("nothing listens on port {port}")),
             Ok(Err(error)) if error.kind() == io::ErrorKind::QuotaExceeded => {
                 (ErrorKind::Full, "the sandbox has reached its limit of connections to its loopback".into())
@@ -74,6 +74,21 @@ impl Tunnel {
         };
         Err(Error::new(kind, message))
     }
+
+    /// Takes over a connection that an earlier runner made, unless the sandbox has had another VM since.
+    async fn adopt(sandbox: &Handle, inside: TcpStream) -> Result<Self, Error> {
+        let guest = sandbox.guest().await?;
+        if !guest.envd.slot().has_socket(&inside).unwrap_or(false) {
+            return Err(Error::new(ErrorKind::PortClosed, "the connection leads to an earlier VM"));
+        }
+        Ok(Self { inside, cut: guest.cut.clone(), left: guest.left.clone(), permit: admit(&guest)? })
+    }
+}
+
+fn admit(guest: &Guest) -> Result<OwnedSemaphorePermit, Error> {
+    let full =
+        |_| Error::new(ErrorKind::Full, format!("the sandbox has {MAX_TUNNELS} connections, which is the limit"));
+    guest.tunnels.clone().try_acquire_owned().map_err(full)
 }
 
 /// Connects to the port, and answers `request` so that its connection becomes the other end.
@@ -81,18 +96,18 @@ pub(crate) async fn open(sandbox: &Handle, port: u16, localhost: bool, request: 
     if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != TUNNEL_PROTOCOL) {
         return Err(Error::new(ErrorKind::Invalid, format!("this route needs Upgrade: {TUNNEL_PROTOCOL}")));
     }
-    let Tunnel { inside, cut, permit } = Tunnel::open(sandbox, port, localhost).await?;
+    let Tunnel { inside, cut, left, permit } = Tunnel::open(sandbox, port, localhost).await?;
     tokio::spawn(async move {
         let _permit = permit;
         if let Ok(outside) = hyper::upgrade::on(request).await {
             // Either side may go away at any time, which the other then sees.
-            let _ = carry(TokioIo::new(outside), inside, cut).await;
+            let _ = carry(TokioIo::new(outside), inside, select(pin!(cut.cancelled()), pin!(left.cancelled()))).await;
         }
     });
     Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, TUNNEL_PROTOCOL)]).into_response())
 }
 
-async fn carry(outside: impl AsyncRead + AsyncWrite, mut inside: TcpStream, cut: CancellationToken) -> io::Result<()> {
+async fn carry(outside: impl AsyncRead + AsyncWrite, mut inside: TcpStream, cut: impl Future) -> io::Result<()> {
     let socket = inside.as_fd().try_clone_to_owned()?;
     let ((from_edge, to_edge), (from_guest, to_guest)) = (tokio::io::split(outside), inside.split());
     let mut outward = pin!(copy(from_guest, to_edge));
@@ -101,7 +116,8 @@ async fn carry(outside: impl AsyncRead + AsyncWrite, mut inside: TcpStream, cut:
         let outward = async { outward.as_mut().await.inspect(|()| drained = true) };
         tokio::try_join!(copy(from_edge, to_guest), outward)
     };
-    match cut.run_until_cancelled(both).await {
+    let outcome = tokio::select! { outcome = both => Some(outcome), _ = cut => None };
+    match outcome {
         // Both sides ended in good order, so what is still on its way to the guest must arrive.
         Some(outcome) => outcome.and_then(|_| Ok(set_socket_linger(&socket, None)?)),
         None if drained => Ok(()),

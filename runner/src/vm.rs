@@ -22,19 +22,19 @@ use jiff::Timestamp;
 use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use self::{
-    adopt::{free, sweep},
+    adopt::{Inherited, free, sweep},
     first_reads::FirstReads,
-    launch::{Launcher, Urgency, check_platform, needs},
+    launch::{Launcher, Urgency},
     record::read_note,
 };
 use self::{first_reads::Lesson, record::Record};
 use crate::{
     confine::Group,
     envd::{self, Envd},
-    error::{Error, blocking, describe, within},
+    error::{Error, blocking, describe, longer, within},
     library::{Disk, Lease},
     process::Process,
-    store::Store,
+    store::StallWatch,
     vmm::Machine,
 };
 
@@ -56,9 +56,11 @@ pub(crate) struct Vm {
     memory_below: Option<Vec<Lease>>,
     /// Repeats a message that a slow guest has not answered yet. Nothing may overtake it.
     owed: Option<AbortOnDropHandle<()>>,
+    /// Whether its vCPUs may be stopped. A request to stop them that has failed may still take effect.
+    pub(crate) is_halted: bool,
+    pub(crate) stalls: StallWatch,
     lesson: Option<Lesson>,
     launcher: Arc<Launcher>,
-    store: Arc<Store>,
 }
 
 impl Vm {
@@ -82,8 +84,15 @@ impl Vm {
         // The message waits in the tap for the guest, and so need not wait for the VMM's reply.
         let claim =
             async { tokio::try_join!(call("vmm resume", self.machine.resume()), self.envd.adopt(identity, false)) };
-        match phase("claim", step(&self.process, self.launcher.patience, "giving the VM its identity", claim)).await {
+        let claim = step(
+            &self.process,
+            self.launcher.patience,
+            "giving the VM its identity",
+            self.stalls.unless_failing(claim),
+        );
+        match phase("claim", claim).await {
             Ok(_) => {
+                self.is_halted = false;
                 tracing::debug!(sandbox = %identity.sandbox_id, took = ?asked.elapsed(), "claimed");
                 self.lesson.take().into_iter().for_each(Lesson::finish);
                 Ok(())
@@ -104,9 +113,35 @@ impl Vm {
         self.continue_with(thaw).await
     }
 
+    /// Repeats [`Self::carry_on`] until the VMM has obeyed or ended.
+    pub(crate) async fn keep_continuing(&mut self) {
+        let mut backoff = Duration::ZERO;
+        while let Err(error) = self.carry_on().await
+            && self.process.is_alive()
+        {
+            tracing::warn!("cannot continue a VM yet: {}", describe(&error));
+            backoff = longer(backoff);
+            tokio::time::sleep(backoff).await;
+        }
+    }
+
     /// Stops the users' processes and then the vCPUs. With `sync`, the guest writes its caches to its disk in between.
-    /// If envd does not answer, it fails with `Unresponsive` and the VM goes on.
+    /// If envd does not answer, it fails with `Unresponsive` and the VM goes on. After any other failure the caller
+    /// has to [continue](Self::carry_on) it, or drop it.
     pub(crate) async fn halt(&mut self, sync: bool) -> Result<(), Error> {
+        let mut outcome = self.freeze().await;
+        if sync && outcome.is_ok() {
+            outcome = self.sync(self.launcher.patience).await;
+        }
+        if outcome.is_err() {
+            self.thaw_soon();
+            return outcome;
+        }
+        self.stop().await
+    }
+
+    /// Stops the users' processes. Some may be stopped after a failure too.
+    pub(crate) async fn freeze(&mut self) -> Result<(), Error> {
         let freeze = async {
             if let Some(owed) = &mut self.owed {
                 let _ = owed.await;
@@ -114,21 +149,46 @@ impl Vm {
             self.owed = None;
             self.envd.call(&Request::Freeze).await
         };
-        let mut outcome = phase("freeze", within(self.launcher.freeze_limit, "freezing its processes", freeze)).await;
-        if sync && outcome.is_ok() {
-            outcome = self.envd.call_within(self.launcher.patience, &Request::Sync).await;
-        }
-        if let Err(error) = outcome {
-            self.owe(thaw);
-            return Err(Error::Unresponsive(describe(&error)));
-        }
-        self.stop().await
+        let outcome = phase("freeze", within(self.launcher.freeze_limit, "freezing its processes", freeze)).await;
+        outcome.map(drop).map_err(|error| self.explain_silence(&error))
+    }
+
+    /// Has the guest write all that it has cached to its disks.
+    pub(crate) async fn sync(&self, limit: Duration) -> Result<(), Error> {
+        let sync = self.stalls.unless_failing(self.envd.call_within(limit, &Request::Sync));
+        phase("sync", sync).await.map(drop).map_err(|error| self.explain_silence(&error))
+    }
+
+    /// Undoes [`Self::freeze`] as soon as the guest listens.
+    pub(crate) fn thaw_soon(&mut self) {
+        self.owe(thaw);
+    }
+
+    fn explain_silence(&self, error: &Error) -> Error {
+        self.stalls.reason().map_or_else(|| Error::Unresponsive(describe(error)), Error::Stalled)
+    }
+
+    /// Fails if the guest waits for its disks or its memory, since its VMM could then not be stopped.
+    pub(crate) fn check_not_stalled(&self) -> Result<(), Error> {
+        self.stalls.reason().map_or(Ok(()), |reason| Err(Error::Stalled(reason)))
+    }
+
+    /// Says whether the guest is being paused, so that its last writes may use the space that is kept for pauses.
+    pub(crate) async fn allow_overdraft(&self, allowed: bool) {
+        let disks = self.disks.clone();
+        let allow = move || disks.iter().filter_map(Weak::upgrade).for_each(|disk| disk.allow_overdraft(allowed));
+        let _ = tokio::task::spawn_blocking(allow).await;
     }
 
     /// Stops the vCPUs without the guest's help.
     pub(crate) async fn stop(&mut self) -> Result<(), Error> {
-        self.owed = None;
+        (self.owed, self.is_halted) = (None, true);
         step(&self.process, self.launcher.patience, "stopping the VM", call("vmm pause", self.machine.pause())).await
+    }
+
+    /// Whether its guest hands the pages that it frees back to the host by itself.
+    pub(crate) fn reports_free_pages(&self) -> bool {
+        self.launcher.platforms.vmm_for(&self.record.platform).is_ok_and(|vmm| vmm.reports_free_pages())
     }
 
     /// Waits until the VM ends by itself.
@@ -139,7 +199,7 @@ impl Vm {
     /// Why a VM that has ended by itself did.
     pub(crate) async fn cause_of_end(&self) -> String {
         let exit = self.process.exited().await;
-        if self.store.ended.is_cancelled() {
+        if self.launcher.store.kill_vms.is_cancelled() {
             return "the store that served its disk ended".into();
         }
         if self.group.ran_out_of_memory() {
@@ -152,7 +212,7 @@ impl Vm {
 
     /// Leaves the VM as it is, with all that it holds, for the next runner to adopt.
     pub(crate) fn leave(self) {
-        self.store.leave_running();
+        self.launcher.store.leave_running();
         self.process.leave();
         std::mem::forget((self.disks_below, self.memory_below));
     }
@@ -176,6 +236,7 @@ impl Vm {
         self.owe(request);
         step(&self.process, self.launcher.patience, "continuing the VM", call("vmm resume", self.machine.resume()))
             .await?;
+        self.is_halted = false;
         if let Some(owed) = &mut self.owed
             && phase("thaw", tokio::time::timeout(self.launcher.freeze_limit, owed)).await.is_ok()
         {
@@ -194,7 +255,7 @@ impl Vm {
             let mut pause = Duration::ZERO;
             while envd.call(&request()).await.is_err() {
                 tokio::time::sleep(pause).await;
-                pause = crate::error::longer(pause);
+                pause = longer(pause);
             }
         })));
     }
@@ -222,7 +283,7 @@ pub(crate) async fn step<T>(
     let reason = match (tokio::time::timeout(Duration::from_millis(50), process.exited()).await, error) {
         (Ok(exit), _) => format!("the VMM ended ({}) during {what}", exit.status),
         (_, Some(error @ Error::Timeout { .. })) => describe(&error),
-        (_, error) => return Err(error.unwrap_or(Error::StoreDown)),
+        (_, error) => return Err(error.unwrap_or(Error::VmEnded)),
     };
     Err(Error::Vm { reason, console: process.console() })
 }

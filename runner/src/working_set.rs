@@ -11,7 +11,7 @@ use crate::{
     library::Stored,
     node::Node,
     pool::stand_in,
-    store::CurrentStore,
+    store::Store,
     vm::{Urgency, step},
 };
 
@@ -24,7 +24,7 @@ const LESSON: Duration = Duration::from_secs(10);
 const REHEARSAL_LIMIT: Duration = Duration::from_secs(60);
 
 /// Notes what is read of a new build from now on.
-pub(crate) struct Recording(Arc<Stored>, Result<Option<Watch>, Error>);
+pub(crate) struct Recording(Arc<Stored>, Result<Watch, Error>);
 
 impl Recording {
     pub(crate) async fn begin(node: &Node, snapshot: &Arc<Stored>) -> Self {
@@ -35,7 +35,7 @@ impl Recording {
     pub(crate) async fn keep(self) {
         let Self(snapshot, watch) = self;
         let keep = async {
-            let Some(watch) = watch? else { return Ok(()) };
+            let watch = watch?;
             keep(snapshot.clone(), blocking(move || watch.finish()).await?, MOST).await
         };
         if let Err(error) = keep.await {
@@ -69,15 +69,16 @@ pub(crate) fn anticipate(node: &Arc<Node>, snapshot: &Arc<Stored>) {
     if matches!(snapshot.purpose, Purpose::Builtin { .. }) {
         return;
     }
-    fetch_ahead(&node.launcher.store, snapshot);
-    if !snapshot.is_first_start() {
+    let recaptured = snapshot.recaptured.get();
+    fetch_ahead(&node.launcher.store, recaptured.unwrap_or(snapshot));
+    if recaptured.is_some() || !snapshot.is_first_start() {
         return;
     }
     let (node, snapshot) = (node.clone(), snapshot.clone());
     let learn = async move {
         let watch = watch(&node, &snapshot).await?;
         // The lesson keeps neither the node from stopping nor the snapshot from leaving.
-        let (Some(watch), weak) = (watch, Arc::downgrade(&snapshot)) else { return Ok(()) };
+        let weak = Arc::downgrade(&snapshot);
         drop((node, snapshot));
         tokio::time::sleep(LESSON).await;
         let read = blocking(move || watch.finish()).await?;
@@ -90,17 +91,17 @@ pub(crate) fn anticipate(node: &Arc<Node>, snapshot: &Arc<Stored>) {
 }
 
 /// Has the store fetch what it lacks of a snapshot's working set. It returns at once.
-pub(crate) fn fetch_ahead(store: &CurrentStore, snapshot: &Arc<Stored>) {
-    let (Ok(store), snapshot) = (store.get(), snapshot.clone()) else { return };
+pub(crate) fn fetch_ahead(store: &Arc<Store>, snapshot: &Arc<Stored>) {
+    let (store, snapshot) = (store.clone(), snapshot.clone());
     tokio::task::spawn_blocking(move || match snapshot.working_set() {
-        chunks if store.has_cache && !chunks.is_empty() => store.client.prefetch(chunks),
+        chunks if !chunks.is_empty() => store.client.prefetch(chunks),
         _ => Ok(()),
     });
 }
 
-async fn watch(node: &Node, snapshot: &Stored) -> Result<Option<Watch>, Error> {
-    let (store, layers) = (node.launcher.store.get()?, snapshot.layer_ids());
-    blocking(move || store.has_cache.then(|| store.client.watch(&layers)).transpose()).await
+async fn watch(node: &Node, snapshot: &Stored) -> Result<Watch, Error> {
+    let (store, layers) = (node.launcher.store.clone(), snapshot.layer_ids());
+    blocking(move || store.client.watch(&layers)).await
 }
 
 async fn keep(snapshot: Arc<Stored>, read: Vec<(LayerId, usize)>, most: usize) -> Result<(), Error> {

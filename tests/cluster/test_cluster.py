@@ -161,11 +161,11 @@ def test_running_sandboxes_are_served_while_the_api_is_down(fleet, sandbox, down
     assert sandbox.files.read("log").split() == ["before"] + ["during"] * 8
 
 
-def test_a_lost_node_gives_up_what_is_committed_and_is_fenced_when_it_returns(fleet):
+def test_a_lost_node_gives_up_what_is_committed_or_recovered_and_returns_with_the_rest(fleet):
     old, rng = fleet.runners[1], random.Random(3)
     with fleet.only(old):
-        running, paused = Sandbox.create(timeout=900), Sandbox.create()
-    early, kept = Witness.plant(running, rng), Witness.plant(paused, rng)
+        running, paused, waiting = (Sandbox.create(timeout=900) for _ in range(3))
+    early, kept, untouched = (Witness.plant(sandbox, rng) for sandbox in (running, paused, waiting))
     commit(fleet, paused)
     fleet.cli("checkpoints", running.sandbox_id, "--every", "1h")
     wait_for(lambda: json.loads(fleet.cli("checkpoints", running.sandbox_id).stdout)["takenAt"])
@@ -174,16 +174,19 @@ def test_a_lost_node_gives_up_what_is_committed_and_is_fenced_when_it_returns(fl
     with old.host.cut_off():
         kept = kept.change(paused.connect(timeout=900), rng)
         assert fleet.runner_of(paused.sandbox_id) is not old
-        wait_for(lambda: fleet.state(running.sandbox_id) == "gone", 3 * LOST_AFTER_S)
-        assert "stopped reporting while it ran" in fleet.http.get(f"/sandboxes/{running.sandbox_id}").json()["message"]
-        assert fleet.statuses()[old.address] == "lost"
+        wait_for(lambda: fleet.statuses()[old.address] == "lost", 3 * LOST_AFTER_S)
+        assert "has not reported" in fleet.stall(waiting.sandbox_id)
+        assert fleet.http.post(f"/sandboxes/{waiting.sandbox_id}/pause", json={}).status_code == 503
+        assert fleet.http.get("/health", headers={"Host": f"49983-{waiting.sandbox_id}.localhost"}).status_code == 503
         heir = Sandbox.connect(fleet.cli("recover", running.sandbox_id, "-q").stdout.decode().strip())
         assert heir.sandbox_id != running.sandbox_id
         early.check(heir)
         commit(fleet, paused)
-        assert len(fleet.ask(old, "/v1/report")["sandboxes"]) == 2
+        assert len(fleet.ask(old, "/v1/report")["sandboxes"]) == 3
 
     fleet.wait_until_whole()
+    untouched.check(waiting)
+    assert waiting.kill()
     wait_for(lambda: fleet.ask(old, "/v1/report")["sandboxes"] == [])
     assert fleet.state(running.sandbox_id) == "gone"
     # What the old node has removed was its own, so a third can still take the pause from the repository.
@@ -214,7 +217,7 @@ def test_a_node_goes_on_with_its_sandboxes_once_its_catalog_is_in_postgres(fleet
     sandbox = Sandbox.create(timeout=900, **node.sdk)
     witness = Witness.plant(sandbox, random.Random(4))
     fleet.postgres.ask("CREATE DATABASE moved")
-    node.variables["HOTBED_POOL_MANAGER_DATABASE_URL"] = fleet.postgres.url.removesuffix("postgres") + "moved"
+    node.variables["HOTBED_POOL_MANAGER_DATABASE_URL"] = fleet.postgres.url_of("moved")
     assert "is in use" in node.spawn("move-catalog").failure()
     node.stop()
     move = node.spawn("move-catalog")

@@ -40,11 +40,9 @@ def partition(fleet, ledger, rng):
         running, paused = (wait_for(lambda: own.create("base")) for _ in range(2))
     assert wait_for(lambda: own.append(running)) and wait_for(lambda: own.append(paused))
     wait_for(lambda: own.commit(paused) or ledger.sandboxes[paused].committed)
-    ledger.silenced.add(victim.id)
     with victim.host.cut_off(*(manager.host for manager in fleet.managers)):
         wait_for(lambda: fleet.statuses().get(victim.address) == "lost", 4 * LOST_AFTER_S)
-        for name in (paused, running):
-            wait_for(lambda name=name: name not in own.living or (own.connect(name) and own.append(name)))
+        wait_for(lambda: paused not in own.living or (own.connect(paused) and own.append(paused)))
     return own
 
 
@@ -143,18 +141,17 @@ def test_nothing_acknowledged_is_lost_and_nothing_leaks(fleet):
     assert all(done[what] for what in ("create", "append", "pause", "snapshot", "delete"))
 
 
-def test_the_checker_names_each_kind_of_violation_and_no_loss_that_is_allowed():
+def test_the_checker_names_each_kind_of_violation():
     sandboxes = {"ran": History(["1", "3"], {"2"}), "paused": History(committed=True), "other": History()}
-    ledger, lost = Ledger(sandboxes, silenced={"n"}), "it was lost: its node n stopped reporting while it ran"
+    ledger, lost = Ledger(sandboxes), "it was lost: its node n stopped reporting while it ran"
     for log in (["1", "3"], ["1", "2", "3"]):
         ledger.saw_log("ran", sandboxes["ran"], log)
-    ledger.saw_gone("ran", lost)
     ledger.saw_running({"n": ["ran"], "m": ["other"]})
     assert ledger.violations == []
 
     ledger.saw_log("ran", sandboxes["ran"], ["3"])
     ledger.saw_gone("paused", lost)
-    ledger.saw_gone("other", lost.replace("node n", "node m"))
+    ledger.saw_gone("other", lost)
     ledger.saw_running({"n": ["ran"], "m": ["ran"]})
     ledger.saw_left(["VMM 7"])
     kinds = ["has the log", "committed pause", "is forgotten", "runs on", "leaked"]

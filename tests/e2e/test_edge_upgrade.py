@@ -79,13 +79,14 @@ def test_an_http2_stream_is_finished_by_the_old_edge_and_the_next_goes_to_the_ne
     upload += ["--header", "Content-Type: application/octet-stream", "--request", "POST", "--upload-file", "-"]
     curl = ["curl", "--silent", "--fail", "--http2-prior-knowledge", f"http://127.0.0.1:{edge.port}/files?path=a"]
     with subprocess.Popen([*curl, *upload], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as client:
-        client.stdin.write(b"x" * 200_000)
+        client.stdin.write(b"x" * 2_000_000)
         client.stdin.flush()
-        wait_for(lambda: sandbox.files.exists("a"))
+        # envd keeps so large an upload in a file with no name.
+        wait_for(lambda: "/home/user/#" in sandbox.commands.run("ls -l /proc/1/fd || true", user="root").stdout)
         edge.start("--take-over")
         wait_for(lambda: "another edge has taken over" in old.log)
         client.communicate(b"y", PATIENCE)
-    assert client.returncode == 0 and sandbox.files.read("a") == "x" * 200_000 + "y"
+    assert client.returncode == 0 and sandbox.files.read("a") == "x" * 2_000_000 + "y"
     assert old.process.wait(PATIENCE) == 0
     assert subprocess.run([*curl, *upload], input=b"z", stdout=subprocess.DEVNULL).returncode == 0
 

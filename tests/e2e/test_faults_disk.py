@@ -105,17 +105,27 @@ def offsets_of(path, part):
     return found
 
 
-def test_a_guest_that_would_fill_the_hosts_disk_is_refused_first_and_leaves_room_for_its_neighbour(small_node, planted):
+def test_a_guest_that_would_fill_the_hosts_disk_waits_for_room_and_leaves_its_neighbour_a_pause(small_node, planted):
     neighbour, witness = planted
-    write = "dd if=/dev/zero of=big bs=1M count={} oflag=direct"
-    with Sandbox.create(timeout=3600, **small_node.sdk) as greedy, full_disk(small_node, left_mib=80):
-        greedy.commands.run(write.format(40), timeout=120 * SLOWDOWN)
-        with pytest.raises(CommandExitException, match="Input/output error"):
-            greedy.commands.run(write.format(200), timeout=120 * SLOWDOWN)
-        neighbour.commands.run(write.format(4), timeout=120 * SLOWDOWN)
-        witness.change(neighbour, random.Random(6)).check(neighbour)
-        neighbour.set_timeout(3000)
-        assert greedy.kill()
+    write = "set -o pipefail; yes | dd of=big bs=1M count=400 iflag=fullblock oflag=direct; sync; tail -c 4 big"
+    with Sandbox.create(timeout=3600, **small_node.sdk) as greedy:
+        with full_disk(small_node, left_mib=300):
+            writing = greedy.commands.run(write, background=True, timeout=0)
+            assert FULL.search(wait_for(lambda: small_node.stall(greedy.sandbox_id), 120))
+            assert neighbour.pause()
+        assert writing.wait().stdout == "y\ny\n"
+        wait_for(lambda: not small_node.stall(greedy.sandbox_id))
+        assert "error" not in greedy.commands.run("dmesg | grep -i 'vda\\|ext4'", user="root").stdout.lower()
+    witness.check(neighbour.connect())
+
+
+def test_a_stop_that_cannot_save_a_sandbox_fails_and_leaves_it_for_the_next_start(small_node, planted):
+    sandbox, witness = planted
+    with full_disk(small_node):
+        assert small_node.stop() != 0
+        assert "cannot be saved" in small_node.log
+    small_node.start()
+    witness.check(sandbox.connect())
 
 
 def test_on_a_full_disk_a_snapshot_fails_and_its_source_goes_on(small_node, planted):
@@ -141,10 +151,10 @@ def test_on_a_full_disk_a_pause_stays_in_memory_until_there_is_room(small_node, 
         return small_node.http.get(f"/sandboxes/{sandbox.sandbox_id}").json()
 
     with full_disk(small_node):
-        assert FULL.search(error_of(post(small_node, sandbox, "pause", durability="local")))
+        assert FULL.search(error_of(post(small_node, sandbox, "pause")))
         assert (info()["state"], info()["durability"]) == ("paused", "resident")
         witness.check(sandbox.connect())
-        sandbox.pause()
+        post(small_node, sandbox, "pause", durability="resident").raise_for_status()
         assert FULL.search(wait_for(lambda: info().get("durabilityError")))
 
     wait_for(lambda: info()["durability"] == "committed")

@@ -184,3 +184,27 @@ def test_folders_are_made_listed_moved_and_removed(shared_sandbox, files):
 def test_a_long_listing_arrives_whole_and_sorted(shared_sandbox, files):
     shared_sandbox.commands.run("mkdir /dev/shm/many && cd /dev/shm/many && seq 2000 | xargs touch")
     assert [entry.name for entry in files.list("/dev/shm/many")] == sorted(map(str, range(1, 2001)))
+
+
+@pytest.mark.parametrize("sent", [100_000, 3 * MIB])
+def test_an_upload_that_is_cut_off_leaves_the_old_file_and_no_new_one(envd, shared_sandbox, sent):
+    def cut_off():
+        yield bytes(sent)
+        # By then envd has read most of it.
+        shared_sandbox.commands.run("sleep 0.5")
+        raise ConnectionAbortedError
+
+    folder = f"cut{sent}"
+    shared_sandbox.files.write(f"{folder}/old", "good")
+    for name in ("old", "new"):
+        with pytest.raises(ConnectionAbortedError):
+            envd.post("/files", params={"path": f"{folder}/{name}"}, content=cut_off(), headers=OCTETS)
+    assert shared_sandbox.commands.run(f"sleep 0.5; ls -A {folder}; cat {folder}/old").stdout == "old\ngood"
+
+
+def test_a_large_upload_keeps_the_links_and_the_mode_of_the_file_that_it_replaces(shared_sandbox):
+    data = random.Random(8).randbytes(3 * MIB)
+    shared_sandbox.commands.run("head -c 5M /dev/zero >replaced; chmod 750 replaced; ln replaced other-name")
+    shared_sandbox.files.write("replaced", data)
+    assert shared_sandbox.files.read("other-name", format="bytes") == data
+    assert shared_sandbox.commands.run("stat -c %a replaced").stdout == "750\n"

@@ -1,6 +1,7 @@
 """What an operator's settings open, close and limit, and what a guest's network makes of the node's restarts."""
 
 import contextlib
+import os
 import signal
 import socket
 import time
@@ -8,7 +9,7 @@ import time
 import pytest
 from e2b import Sandbox
 
-from harness import Node, wait_for
+from harness import Node, host, wait_for
 from harness.internet import EXACT, HOST, MIRROR, OTHER, PRIVATE, SECOND_DNS, SHARED, WILD, Internet
 from harness.visitor import Visitor
 
@@ -92,7 +93,7 @@ def test_dns_queries_above_the_rate_are_dropped(internet, guest):
     assert 0 < passed <= QUERIES_PER_S * (5 + time.monotonic() - began)
 
 
-def test_after_a_kill_of_the_node_a_guests_network_works_again_under_its_rules_and_the_new_settings(own, guest):
+def test_after_a_kill_of_the_node_a_guest_keeps_its_connections_and_its_rules_and_gets_the_new_settings(own, guest):
     # At 4 Mbit/s, however slow or busy the host is, 1.5 MB take at least this long.
     size, seconds = 1_500_000, 2.8
     assert guest.transfer(SHARED, size) > seconds
@@ -103,9 +104,21 @@ def test_after_a_kill_of_the_node_a_guests_network_works_again_under_its_rules_a
     own.config_path.write_text("[pool_manager]\npool_size = 0\n[network]\nupload_mbit = 0\ndownload_mbit = 4\n")
     own.start()
 
-    assert guest.wait("before") == "ECONNRESET"
+    assert guest.use("before") == "ok"
     # The guest has this address from before, and does not ask for it again.
     assert [guest.tcp(EXACT), guest.tcp(SHARED)] == ["ok", "ECONNREFUSED"]
     assert [guest.tcp(MIRROR, 80), guest.tcp(OTHER)] == ["ECONNREFUSED", "ok"]
     assert guest.transfer(OTHER, size) > seconds
     guest.sandbox.update_network({})
+
+
+def test_a_guests_connection_outlives_the_runner_and_new_ones_work_after_a_kill_of_the_proxy(own, guest):
+    assert guest.hold("kept", SHARED) == "ok"
+    own.stop(signal.SIGKILL)
+    assert host.egress(own.data_dir)
+    own.start()
+    assert guest.use("kept") == "ok"
+
+    for proxy in host.egress(own.data_dir):
+        os.kill(proxy.pid, signal.SIGKILL)
+    wait_for(lambda: guest.tcp(SHARED) == "ok")

@@ -1,8 +1,6 @@
 """A node's own life: what it chooses, keeps, gives back and survives."""
 
-import os
 import re
-import signal
 from pathlib import Path
 
 import pytest
@@ -68,21 +66,15 @@ def test_rounds_of_create_command_and_kill_leave_nothing_behind_and_nor_does_sto
 
 
 @pytest.mark.core
-def test_when_the_store_dies_its_sandboxes_are_lost_and_the_node_recovers(quiet_host, new_node):
+def test_a_store_that_has_taken_over_serves_new_sandboxes_and_leaves_nothing_behind(quiet_host, new_node):
     node = new_node()
     sandbox = Sandbox.create(**node.sdk)
     writer = "while :; do dd if=/dev/zero of=big bs=64k count=4 oflag=direct status=none; done"
-    command = sandbox.commands.run(writer, background=True, timeout=0)
+    sandbox.commands.run(writer, background=True, timeout=0).disconnect()
     wait_for(lambda: sandbox.files.exists("big"))
-    store = host.store(node.data_dir)
 
-    os.kill(store.pid, signal.SIGKILL)
-    with pytest.raises(TimeoutException):
-        command.wait()
-    wait_for(lambda: node.state(sandbox.sandbox_id) == "gone")
-    assert re.search(rf"(?=.*{sandbox.sandbox_id}).*(?i:lost)", node.log)
-
-    wait_for(lambda: host.store(node.data_dir) not in (None, store) and node.http.get("/health").is_success)
+    host.kill_store(node.data_dir)
+    assert sandbox.kill()
     node.fill_pool(None)
     one_round(node)
     assert node.stop() == 0

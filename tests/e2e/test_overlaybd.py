@@ -3,11 +3,11 @@
 import hashlib
 import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from e2b import CommandExitException
 
-from harness import builds, images, overlaybd
+from harness import builds, images, overlaybd, wait_for
 from harness.registry import PASSWORD, USERNAME, Fault, Registry
 
 MIB = 1 << 20
@@ -32,37 +32,38 @@ def assert_reads_back(sandbox, mib):
     assert printed.split()[0] == hashlib.sha256(LARGE[mib * MIB :][:MIB]).hexdigest()
 
 
-def test_a_sandbox_fetches_only_what_it_reads_and_never_reads_wrong_data(new_node, image):
+def test_a_sandbox_starts_at_once_never_reads_wrong_data_and_in_time_needs_no_registry(new_node, image):
     base, top = (layer.blob for layer in image.layers)
     with Registry(auth="token") as registry:
-        node = new_node(f"{registry.settings}attempts = 2\nverify_overlaybd = true\n[pool_manager]\npool_size = 0\n")
+        node = new_node(f"{registry.settings}attempts = 2\n[pool_manager]\npool_size = 0\n")
         login = {"type": "registry", "username": USERNAME, "password": PASSWORD}
         body = {"image": registry.push(image, "lazy:1"), "imageRegistry": login, "cpuCount": 1, "memoryMB": 256}
+        # Only the copy asks for so much at once.
+        registry.faults.append(no_copy := Fault("down", base.digest, min_range=6 * MIB))
         sandbox = builds.start(node, "/sandboxes-cold", body)
         assert builds.output(sandbox, "echo $FROM $(cat /etc/motd); ls /etc/gone || true") == "image upper"
         assert_reads_back(sandbox, 50)
         print(f"fetched {registry.sent(base.digest)} of {len(base.data)} bytes")
         assert MIB < registry.sent(base.digest) < len(base.data) / 8
-        # Only the layer without checksums was read whole.
-        assert {it.path.split("/")[-1] for it in registry.requests if not it.range} & {base.digest, top.digest} == {
-            top.digest
-        }
 
         for mib, kind in ((10, "flip"), (20, "down"), (30, "cut")):
-            with registry.failing(Fault(kind, base.digest)), pytest.raises(CommandExitException, match="Input/output"):
-                assert_reads_back(sandbox, mib)
             with registry.failing(Fault(kind, base.digest, times=1)) as once:
                 assert_reads_back(sandbox, mib)
             assert once.hits == 1
+        with ThreadPoolExecutor() as pool:
+            with registry.failing(Fault("down", base.digest)):
+                reading = pool.submit(assert_reads_back, sandbox, 40)
+                wait_for(lambda: "503" in node.stall(sandbox.sandbox_id))
+            reading.result()
 
-        # What the image's layers hold is still the registry's to give after a restart, and what was written is kept.
         sandbox.files.write("/etc/motd", "written")
         sandbox.pause()
-        assert node.stop() == 0
-        node.start()
-        before = registry.sent(base.digest)
-        sandbox.connect()
-        assert_reads_back(sandbox, 80)
-        assert registry.sent(base.digest) > before + MIB
-        assert sandbox.files.read("/etc/motd") == "written"
-        node.stop()
+        registry.faults.remove(no_copy)
+        wait_for(lambda: list(node.data_dir.glob("repository/layers/*.blobs")))
+        assert registry.sent(top.digest) >= len(top.data)
+
+    assert node.stop() == 0
+    node.start()
+    sandbox.connect()
+    assert_reads_back(sandbox, 80)
+    assert sandbox.files.read("/etc/motd") == "written"

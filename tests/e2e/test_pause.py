@@ -1,6 +1,10 @@
 """Pausing and resuming: by a call, by a deadline and by a request."""
 
 import contextlib
+import json
+import os
+import random
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
@@ -8,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from e2b import Sandbox, SandboxQuery, SandboxState, TimeoutException
 
-from harness import SLOWDOWN, wait_for
+from harness import SLOWDOWN, Witness, host, wait_for
 
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 # Keeps a secret in memory alone, and tells it for each line of input.
@@ -112,6 +116,43 @@ def test_a_pause_becomes_durable_by_itself_and_a_caller_can_wait_for_it(node, sa
     assert show(node, sandbox)["durability"] == "committed"
 
 
+def test_a_pause_that_has_been_answered_outlives_its_vmm(new_node):
+    node = new_node("[pool_manager]\npool_size = 0\n[runner]\npause_linger_ms = 600000")
+    sandbox = Sandbox.create(**node.sdk)
+    witness = Witness.plant(sandbox, random.Random(1))
+    (vmm,) = host.vmms(node.pid)
+    sandbox.pause()
+    witness.check(sandbox.connect())
+    assert host.vmms(node.pid) == [vmm], "a quick resume did not use the VM that lingered"
+
+    witness = witness.change(sandbox, random.Random(2))
+    sandbox.pause()
+    os.kill(vmm.pid, signal.SIGKILL)
+    wait_for(lambda: not host.vmms(node.pid))
+    witness.check(sandbox.connect())
+
+
+def test_a_snapshot_without_memory_has_the_files_that_were_never_synced(node, sandbox):
+    sandbox.files.write("note", "only in the page cache")
+    snapshot = post(node, sandbox, "snapshots", memory=False).raise_for_status().json()["snapshotID"]
+    with Sandbox.create(snapshot) as copy:
+        assert copy.files.read("note") == "only in the page cache"
+    assert Sandbox.delete_snapshot(snapshot)
+
+
+def test_ls_shows_what_a_pause_holds_and_rm_takes_the_same_filters(node, create):
+    running, paused, other = (create(metadata={"sweep": value}) for value in ("yes", "yes", "no"))
+    paused.pause()
+    other.pause()
+    filters = ("--state", "paused", "-m", "sweep=yes")
+    assert wait_for(lambda: json.loads(node.cli("ls", *filters).stdout)[0].get("storedBytes")) > 1 << 20
+
+    assert node.cli("rm", check=False).returncode == 2
+    assert node.cli("rm", running.sandbox_id, *filters, check=False).returncode == 2
+    assert json.loads(node.cli("rm", *filters).stdout) == [{"sandboxID": paused.sandbox_id}]
+    assert [node.state(it.sandbox_id) for it in (running, paused, other)] == ["running", "gone", "paused"]
+
+
 @pytest.mark.parametrize("dropped_by", ["pause", "deadline", "connect"])
 def test_without_its_memory_a_sandbox_boots_from_its_disk_as_itself(node, create, dropped_by):
     fields = {"autoPause": True, "autoPauseMemory": False} if dropped_by == "deadline" else {}
@@ -123,8 +164,7 @@ def test_without_its_memory_a_sandbox_boots_from_its_disk_as_itself(node, create
     elif dropped_by == "pause":
         post(node, sandbox, "pause", memory=False).raise_for_status()
     else:
-        sandbox.commands.run("sync")
-        sandbox.pause()
+        post(node, sandbox, "pause", durability="committed").raise_for_status()
     assert show(node, sandbox)["pauseMode"] == ("full" if dropped_by == "connect" else "filesystem")
 
     assert post(node, sandbox, "connect", memory=dropped_by != "connect").status_code == 201
@@ -132,14 +172,14 @@ def test_without_its_memory_a_sandbox_boots_from_its_disk_as_itself(node, create
     assert sandbox.commands.run("echo $KEPT $E2B_SANDBOX_ID $(<note)").stdout == f"yes {sandbox.sandbox_id} on disk\n"
 
 
-def test_a_deadline_pauses_by_default_and_only_that_pause_expires(node, create):
+def test_a_deadline_pauses_by_default_and_that_pause_is_kept(node, create):
     default, asked, killed = create(), create(autoPause=True), create(autoPause=False)
     assert [show(node, each)["lifecycle"]["onTimeout"] for each in (default, asked, killed)] == [
         "pause",
         "pause",
         "kill",
     ]
-    assert kept_for(run_out(node, default)) == timedelta(hours=24)
+    assert kept_for(run_out(node, default)) is None
     assert kept_for(run_out(node, asked)) is None
     killed.set_timeout(0)
     assert post(node, killed, "connect").status_code == 404

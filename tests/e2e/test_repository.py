@@ -6,11 +6,12 @@ import json
 import random
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b import CommandExitException, Sandbox, ServiceBusyException
 
-from harness import SLOWDOWN, Node, Witness, runner, wait_for
+from harness import SLOWDOWN, Node, Witness, host, runner, wait_for
 from harness.s3 import CREDENTIALS, S3, Fault
 
 MIB = 1 << 20
@@ -155,6 +156,24 @@ def test_a_guest_gets_an_io_error_for_damaged_bytes_and_its_neighbour_is_not_hel
         assert digest(sandbox) == expected
 
 
+@pytest.mark.parametrize(("kind", "cause"), [("down", "503"), ("deny", "403")])
+def test_a_guest_waits_out_an_outage_shows_as_stalled_and_can_be_killed(s3, small, saved, kind, cause):
+    name, held, witness, expected = saved
+    with create(small, name) as waiting, create(small, name) as doomed, ThreadPoolExecutor() as pool:
+        evict(small, held)
+        with s3.failing(Fault(kind)):
+            reading, _ = (pool.submit(digest, sandbox) for sandbox in (waiting, doomed))
+            wait_for(lambda: all(cause in small.stall(it.sandbox_id) for it in (waiting, doomed)))
+            assert doomed.kill()
+            wait_for(lambda: len(host.vmms(small.pid)) == 1)
+            # A pause that fails leaves its guest running.
+            refusal = post(small, waiting, "pause")
+            assert refusal.status_code == 503 and cause in refusal.text, refusal.text
+        assert reading.result() == expected
+        wait_for(lambda: not small.stall(waiting.sandbox_id))
+        witness.check(waiting)
+
+
 def test_while_the_server_is_down_a_pause_is_kept_and_used_locally_and_is_committed_later(s3, small):
     with create(small) as sandbox:
         witness, path = Witness.plant(sandbox, random.Random(2)), f"/sandboxes/{sandbox.sandbox_id}"
@@ -236,4 +255,4 @@ def test_an_empty_node_starts_a_snapshot_with_under_a_tenth_of_it_and_deletes_it
 
     assert any(key.endswith(".pack") for key in left())
     assert Sandbox.delete_snapshot(name, **node.sdk)
-    wait_for(lambda: all("/holds/" in key for key in left()), 120)
+    wait_for(lambda: all("/holds/" in key or key.endswith("/identity") for key in left()), 120)

@@ -20,8 +20,8 @@ def create(node, **options):
     return Sandbox.create(timeout=3600, **node.sdk, **options)
 
 
-def pause(node, sandbox):
-    node.http.post(f"/sandboxes/{sandbox.sandbox_id}/pause", json={"durability": "committed"}).raise_for_status()
+def pause(node, sandbox, level="committed"):
+    node.http.post(f"/sandboxes/{sandbox.sandbox_id}/pause", json={"durability": level}).raise_for_status()
 
 
 @pytest.mark.core
@@ -76,7 +76,7 @@ def test_a_clean_stop_pauses_and_the_next_start_resumes_only_those(quiet_host, n
     witnesses = {sandbox: Witness.plant(sandbox, rng) for sandbox in (running, paused)}
     boot_log = running.commands.run("dmesg | sed -n 1,200p", user="root").stdout
     # This pause is still lingering in memory when the node stops.
-    paused.pause()
+    pause(node, paused, "resident")
 
     assert node.stop() == 0
     assert Footprint.take().things == quiet_host.things
@@ -104,7 +104,7 @@ def test_after_a_killed_node_the_next_start_adopts_sandboxes_and_frees_the_rest(
     in_use = vmm_pids()
     node.fill_pool(2)
     warm = vmm_pids() - in_use
-    lingering.pause()
+    pause(node, lingering, "resident")
 
     node.stop(signal.SIGKILL)
     node.start()

@@ -1,4 +1,7 @@
-"""Every operation, under `kill -9` of every process. E2E_SEED picks them, and E2E_SOAK_S says for how long."""
+"""Every operation, under `kill -9` of every process and outages of the repository.
+
+E2E_SEED picks them, and E2E_SOAK_S says for how long.
+"""
 
 import contextlib
 import os
@@ -64,7 +67,7 @@ def test_no_kill_costs_a_byte_or_a_saved_state_and_the_node_ends_as_it_began(qui
             worker.result()
         done = sum((worker.done for worker in workers), Counter()) - rehearsed
         tidy(cluster, workers, function)
-        print(f"\ndone: {dict(done)}\nkilled: {dict(chaos.kills)}\nlost with their VMs: {dict(chaos.losses)}")
+        print(f"\ndone: {dict(done)}\nkilled: {dict(chaos.kills)}\nlost with their VMs: {chaos.losses}")
 
         after = before.wait_until_restored(cluster, 60)
         print({name: (before.figures[name], figure) for name, figure in after.figures.items() if "files" not in name})

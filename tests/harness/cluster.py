@@ -29,8 +29,14 @@ class Cluster(Node):
             if role not in self.roles or not self.roles[role].running:
                 self.roles[role] = self.spawn(role, "--listen", address, "--metrics-listen", self.metrics[role])
         self.server = self.roles["runner"]
+
         # The pool manager stays healthy on a dead runner's last report, so the runner itself is asked.
-        wait_for(self._runner_answers, START_TIMEOUT)
+        def is_serving() -> bool:
+            for role in self.roles.values():
+                role.assert_running()
+            return self._runner_offers_base()
+
+        wait_for(is_serving, START_TIMEOUT)
         self.attach(f"http://{self.addresses['edge']}", *self.roles.values())
 
     def restart(self, role: str, how: signal.Signals = signal.SIGKILL) -> None:
@@ -38,16 +44,17 @@ class Cluster(Node):
         self.start()
 
     def close_roles(self) -> None:
-        """Stops each role, and then the store, which outlives a runner."""
+        """Stops each role, and then the processes that outlive a runner."""
         assert not any(role.stop() for role in self.roles.values())
-        if store := host.store(self.data_dir):
-            os.kill(store.pid, signal.SIGTERM)
-            wait_for(lambda: not host.store(self.data_dir))
+        for helper in filter(None, [host.store(self.data_dir), *host.egress(self.data_dir)]):
+            os.kill(helper.pid, signal.SIGTERM)
+        wait_for(lambda: not host.store(self.data_dir) and not host.egress(self.data_dir))
 
-    def _runner_answers(self) -> bool:
-        self.server.assert_running()
+    def _runner_offers_base(self) -> bool:
         try:
-            httpx.get(f"http://{self.addresses['runner']}/v1/report", trust_env=False)
-        except httpx.TransportError:
+            token = (self.data_dir / "cluster-token").read_text().strip()
+            url, headers = f"http://{self.addresses['runner']}/v1/report", {"Authorization": f"Bearer {token}"}
+            report = httpx.get(url, headers=headers, trust_env=False).raise_for_status().json()
+        except (FileNotFoundError, httpx.HTTPError):
             return False
-        return True
+        return any(held["builtin"] for held in report["snapshots"])

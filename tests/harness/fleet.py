@@ -103,7 +103,11 @@ class Fleet(Node):
         """Waits until every role runs, and each runner is ready."""
         ready = {runner.address: "ready" for runner in self.runners}
         wait_for(lambda: self._assert_running() and self.statuses() == ready, START_TIMEOUT)
-        wait_for(lambda: all(self.ask(runner, "/v1/report") for runner in self.runners), START_TIMEOUT)
+
+        def offers_base(runner: Member) -> bool:
+            return any(held["builtin"] for held in (self.ask(runner, "/v1/report") or {}).get("snapshots", []))
+
+        wait_for(lambda: all(map(offers_base, self.runners)), START_TIMEOUT)
 
     @property
     def holder(self) -> Member:

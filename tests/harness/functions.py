@@ -34,6 +34,11 @@ def server() -> Path:
     return path
 
 
+def secret() -> tuple[str, str]:
+    """The flag that gives a function some secret."""
+    return "--secret", f"WORD=@{folder({'word': 'sesame'})}/word"
+
+
 class Function:
     """One of the operator's. It is deleted at the end of a `with`."""
 

@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 from collections import Counter
@@ -21,6 +22,8 @@ CONNECTION = "end of an open connection on the host's loopback"
 SPARE_CONNECTIONS = 8
 # A node writes its list of the layers that it holds soon after its first start.
 HOLDS = "repository/holds/"
+# The entries of these folders are only counted.
+RENAMED_AT_EACH_START = ("run/egress", "run/export-records")
 VMM_NAMES = ("firecracker", "qemu-system")
 
 
@@ -70,13 +73,40 @@ def store(data_dir: Path) -> Process | None:
     return next((it for it in processes() if it.args[1:] == ("store", "--data-dir", str(data_dir))), None)
 
 
+def egress(data_dir: Path) -> list[Process]:
+    """The processes that carry a node's outbound traffic. They outlive the runner too."""
+    return [it for it in processes() if it.args[1:2] == ("egress",) and it.args[-1].startswith(f"{data_dir}/")]
+
+
+@contextlib.contextmanager
+def suspended(pid: int) -> Iterator[None]:
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def kill_store(data_dir: Path) -> None:
+    """Kills a node's store, and waits until the next one has started."""
+    old = wait_for(lambda: store(data_dir))
+    os.kill(old.pid, signal.SIGKILL)
+    wait_for(lambda: (new := store(data_dir)) and new.pid != old.pid)
+
+
 def files(folder: Path) -> dict[str, int]:
     """The bytes on disk of each entry under `folder`, without entering other file systems."""
     listing = subprocess.run(
         ["find", folder, "-xdev", "-ignore_readdir_race", "-printf", r"%b %P\n"], capture_output=True, text=True
     ).stdout
     assert listing, f"{folder} cannot be listed"
-    return {path: int(blocks) * 512 for blocks, _, path in (line.partition(" ") for line in listing.splitlines())}
+    found, numbers = {}, Counter[str]()
+    for blocks, _, path in (line.partition(" ") for line in listing.splitlines()):
+        parent = path.rpartition("/")[0]
+        numbers[parent] += 1
+        found[f"{parent}/{numbers[parent]}" if parent in RENAMED_AT_EACH_START else path] = int(blocks) * 512
+    return found
 
 
 def wait_for_no_new_files(folder: Path, known: Iterable[str]) -> None:

@@ -15,7 +15,7 @@ class History:
     acknowledged: list[str] = field(default_factory=list)
     # Appends whose answers never came.
     doubtful: set[str] = field(default_factory=set)
-    # Whether the repository has all of it, so that no loss of a node excuses its own.
+    # Whether the repository has all of it.
     committed: bool = False
     # Whether a delete has been sent.
     deleted: bool = False
@@ -28,8 +28,6 @@ class History:
 class Ledger:
     sandboxes: dict[str, History] = field(default_factory=dict)
     snapshots: dict[str, History] = field(default_factory=dict)
-    # The nodes that have been cut off.
-    silenced: set[str] = field(default_factory=set)
     violations: list[str] = field(default_factory=list)
 
     def saw_log(self, name: str, history: History, log: list[str]) -> None:
@@ -38,12 +36,11 @@ class Ledger:
 
     def saw_gone(self, name: str, message: str) -> None:
         history = self.sandboxes[name]
-        is_excused = any(f"its node {node} stopped reporting" in message for node in self.silenced)
         if history.deleted:
             return
         if history.committed:
             self.violations.append(f"the committed pause of {name} is lost: {message}")
-        elif not is_excused:
+        else:
             self.violations.append(f"{name} was acknowledged, and is forgotten: {message}")
 
     def saw_running(self, by_node: Mapping[str, Iterable[str]]) -> None:

@@ -197,6 +197,10 @@ class Node:
         reply = self.http.get(f"/sandboxes/{sandbox_id}")
         return "gone" if reply.status_code == 404 else str(reply.raise_for_status().json()["state"])
 
+    def stall(self, sandbox_id: str) -> str:
+        """What the sandbox is shown to wait for, if anything."""
+        return str(self.http.get(f"/sandboxes/{sandbox_id}").raise_for_status().json().get("stalled", ""))
+
     def run(self, *command: str | Path, input: bytes = b"") -> subprocess.CompletedProcess[bytes]:
         """Runs a client program that is pointed at this node, and has a home with no account in it."""
         variables = {**os.environ, **self.env, "HOME": str(self.home), "NO_UPDATE_NOTIFIER": "1"}

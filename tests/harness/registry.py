@@ -47,6 +47,8 @@ class Fault:
     kind: Literal["down", "hang_up", "stall", "trickle", "cut", "flip"]
     path: str = ""
     times: int | None = None
+    # Spares the requests for fewer bytes than this.
+    min_range: int = 0
     hits: int = 0
 
 
@@ -207,9 +209,11 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def _fault(self) -> str | None:
+        first, _, last = self.headers.get("Range", "").removeprefix("bytes=").partition("-")
+        asked = int(last) + 1 - int(first) if first and last else 0
         with self.server.lock:
             for fault in self.server.registry.faults:
-                if fault.path in self.path and fault.hits != fault.times:
+                if fault.path in self.path and asked >= fault.min_range and fault.hits != fault.times:
                     fault.hits += 1
                     return fault.kind
         return None

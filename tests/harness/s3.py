@@ -25,11 +25,11 @@ CREDENTIALS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "sesame",
 class Fault:
     """What goes wrong with the requests whose method and path contain `match`: with each `every`-th of them.
 
-    `down` answers 503, `hang_up` answers nothing, `slow` answers after `delay` seconds, `cut` hangs up in the middle of
-    the body, `flip` changes a byte in each KiB of it, and `flip_upload` does that to the request's body.
+    `down` answers 503, `deny` answers 403, `hang_up` answers nothing, `slow` answers after `delay` seconds, `cut` hangs
+    up in the middle of the body, `flip` changes a byte in each KiB of it, and `flip_upload` does that to the request's.
     """
 
-    kind: Literal["down", "hang_up", "slow", "cut", "flip", "flip_upload"]
+    kind: Literal["down", "deny", "hang_up", "slow", "cut", "flip", "flip_upload"]
     match: str = ""
     every: int = 1
     delay: float = 0.2
@@ -111,8 +111,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.close_connection = bool(kinds & {"hang_up", "cut"})
         if "hang_up" in kinds:
             return
-        status, headers, answer = 503, list[tuple[str, str]](), b""
-        if "down" not in kinds:
+        status, headers, answer = 403 if "deny" in kinds else 503, list[tuple[str, str]](), b""
+        if not kinds & {"down", "deny"}:
             with contextlib.closing(http.client.HTTPConnection("127.0.0.1", s3.server_port, timeout=120)) as server:
                 sent = _flipped(body) if "flip_upload" in kinds else body
                 server.request(self.command, self.path, sent or None, dict(self.headers))

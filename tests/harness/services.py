@@ -1,15 +1,16 @@
 """PostgreSQL and SeaweedFS, each on a host of its own."""
 
 import contextlib
-import os
 import re
-import signal
 import subprocess
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from . import host
 from .lan import Host, run
 from .setup import FIXTURES, ROOT
+
+CURL = ("curl", "-sSf", "--aws-sigv4", "aws:amz:us-east-1:s3", "--user", "tester:sesame")
 
 
 class Service:
@@ -38,8 +39,17 @@ class Postgres(Service):
         super().__init__("postgres", where.within if where else (), where.ip if where else "127.0.0.1")
         self.url = self.answer()
 
+    def url_of(self, database: str) -> str:
+        return self.url.removesuffix("postgres") + database
+
     def ask(self, sql: str) -> str:
         return run(FIXTURES / "postgres/bin/psql", "--no-psqlrc", "-At", "--command", sql, self.url).strip()
+
+    def dump(self, path: Path) -> None:
+        run(FIXTURES / "postgres/bin/pg_dump", "--format=custom", "--file", path, self.url)
+
+    def restore(self, path: Path, database: str = "postgres") -> None:
+        run(FIXTURES / "postgres/bin/pg_restore", "--clean", "--if-exists", "--dbname", self.url_of(database), path)
 
     @contextlib.contextmanager
     def crashed(self) -> Iterator[None]:
@@ -64,15 +74,18 @@ class Bucket(Service):
 
     def names(self, folder: str) -> set[str]:
         """The objects in a folder of the repository."""
-        sign = ("--aws-sigv4", "aws:amz:us-east-1:s3", "--user", "tester:sesame")
-        listing = run("curl", "-sSf", *sign, f"{self.endpoint}/hotbed?list-type=2&prefix=lan%2F{folder}%2F")
-        return set(re.findall(f"<Key>lan/{folder}/([^<]+)</Key>", listing))
+        return {key.removeprefix(f"{folder}/") for key in self._keys() if key.startswith(f"{folder}/")}
 
-    @contextlib.contextmanager
-    def stopped(self) -> Iterator[None]:
+    def copy_to(self, folder: Path) -> None:
+        """Copies every object of the repository."""
+        for key in self._keys():
+            run(*CURL, "--create-dirs", "--output", folder / key, f"{self.endpoint}/hotbed/lan/{key}")
+
+    def _keys(self) -> list[str]:
+        listing = run(*CURL, f"{self.endpoint}/hotbed?list-type=2&max-keys=10000&prefix=lan%2F")
+        assert "<IsTruncated>false" in listing
+        return re.findall("<Key>lan/([^<]+)</Key>", listing)
+
+    def stopped(self) -> contextlib.AbstractContextManager[None]:
         (server,) = (process for process in host.descendants(self.process.pid) if process.name == "weed")
-        os.kill(server.pid, signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            os.kill(server.pid, signal.SIGCONT)
+        return host.suspended(server.pid)

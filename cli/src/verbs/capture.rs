@@ -24,7 +24,7 @@ pub(crate) struct Pause {
     /// Keep only its files, so that resuming boots it afresh
     #[arg(long)]
     disk_only: bool,
-    /// Return once the pause is this safe: in the node's memory, on its disk, or also hashed [default: resident]
+    /// Return once the pause is this safe: in the node's memory, on its disk, or in the repository [default: local]
     #[arg(long, value_name = "LEVEL", value_parser = durability())]
     wait: Option<Durability>,
     #[command(flatten)]
@@ -49,6 +49,9 @@ pub(crate) struct Resume {
     /// Boot it from its files, and discard its saved processes and memory
     #[arg(long)]
     disk_only: bool,
+    /// Boot it even if files that only its memory has cannot be written out first
+    #[arg(long, requires = "disk_only")]
+    allow_unsynced_disk: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -56,7 +59,9 @@ pub(crate) struct Resume {
 impl Resume {
     pub(super) async fn run(self, client: &Client) -> anyhow::Result<ExitCode> {
         let memory = self.disk_only.then_some(false);
-        client.resume(&self.id, &api::Resume { timeout: Some(self.timeout), memory, ..Default::default() }).await?;
+        let allow_unsynced_disk = self.allow_unsynced_disk.then_some(true);
+        let resume = api::Resume { timeout: Some(self.timeout), memory, allow_unsynced_disk, ..Default::default() };
+        client.resume(&self.id, &resume).await?;
         self.format.changed(client, &self.id).await
     }
 }

@@ -11,6 +11,7 @@ use hotbed_protocol::{
     api::{SandboxDetail, SandboxState},
     node::Durability,
 };
+use indicatif::BinaryBytes;
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
@@ -51,7 +52,7 @@ impl Format {
         } else if self.wants_json() {
             output::print_json(&details)
         } else {
-            let header = ["ID", "TEMPLATE", "STATE", "CPUS", "MEMORY", "AGE", "ENDS IN", "METADATA"];
+            let header = ["ID", "TEMPLATE", "STATE", "CPUS", "MEMORY", "STORED", "AGE", "ENDS IN", "METADATA"];
             output::print_table(header, details.iter().map(row))
         }
     }
@@ -89,9 +90,12 @@ pub(super) fn age(time: Timestamp) -> String {
     span(Timestamp::now().duration_since(time).as_secs())
 }
 
-fn row(detail: &SandboxDetail) -> [String; 8] {
+fn row(detail: &SandboxDetail) -> [String; 9] {
     let sandbox = &detail.sandbox;
     let (state, end) = match (detail.state, &detail.durability_error, detail.durability) {
+        (SandboxState::Running, ..) if detail.stalled.is_some() => {
+            ("running (stalled)".to_owned(), Some(detail.end_at))
+        }
         (SandboxState::Running, ..) => ("running".to_owned(), Some(detail.end_at)),
         (SandboxState::Paused, Some(_), _) => ("paused (error)".to_owned(), detail.expires_at),
         (SandboxState::Paused, None, Some(safe)) => (format!("paused ({})", level(safe)), detail.expires_at),
@@ -107,6 +111,7 @@ fn row(detail: &SandboxDetail) -> [String; 8] {
         state,
         sandbox.cpu_count.to_string(),
         format!("{} MiB", sandbox.memory_mb),
+        detail.stored_bytes.map_or("-".to_owned(), |bytes| BinaryBytes(bytes).to_string()),
         age(detail.started_at),
         end.map_or("never".to_owned(), |end| span(end.duration_since(Timestamp::now()).as_secs())),
         labels,

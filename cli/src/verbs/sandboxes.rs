@@ -6,7 +6,7 @@ use clap::Args;
 use hotbed_client::{Client, Filter};
 use hotbed_protocol::{
     SandboxId,
-    api::{AttachedDrive, AutoResume, BASE_TEMPLATE, NewColdSandbox, NewSandbox, SetNetwork},
+    api::{AttachedDrive, AutoResume, BASE_TEMPLATE, NewColdSandbox, NewSandbox, SandboxDetail, SetNetwork},
 };
 
 use super::{
@@ -41,7 +41,7 @@ pub(crate) struct Start {
     /// How long it runs: seconds, or a time such as 15m or 1h30m [default: 5m]
     #[arg(short, long, value_name = "TIME", value_parser = seconds)]
     timeout: Option<u32>,
-    /// What happens then [default: the node's choice, normally a pause that is kept for a day]
+    /// What happens then [default: the node's choice, normally a pause that is kept until it is removed]
     #[arg(long, value_name = "ACTION", value_parser = ["pause", "kill"])]
     on_timeout: Option<String>,
     /// Let any request wake it from a pause
@@ -118,8 +118,8 @@ fn like(new: NewSandbox) -> NewColdSandbox {
 }
 
 #[derive(Args)]
-#[command(after_help = "Example:\n  hotbed ls -q -m task=42 | xargs -r hotbed rm")]
-pub(crate) struct List {
+#[group(id = "filters")]
+struct Filters {
     /// Only those with this label (repeatable; all must match)
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = pair)]
     metadata: Vec<(String, String)>,
@@ -129,19 +129,32 @@ pub(crate) struct List {
     /// Only those in this state
     #[arg(long, value_delimiter = ',', value_parser = ["running", "paused"])]
     state: Vec<String>,
-    #[command(flatten)]
-    format: Format,
 }
 
-impl List {
-    pub(super) async fn run(self, client: &Client) -> anyhow::Result<ExitCode> {
+impl Filters {
+    async fn list(self, client: &Client) -> anyhow::Result<Vec<SandboxDetail>> {
         let mut filter = Filter { states: self.state, template: self.template, ..Filter::default() };
         for (key, value) in self.metadata {
             // Keeping only the last value would list, and perhaps then remove, more than was asked for.
             let earlier = filter.metadata.insert(key.clone(), value.clone());
             anyhow::ensure!(earlier.is_none_or(|earlier| earlier == value), "no sandbox has two values for {key:?}");
         }
-        self.format.sandboxes(&client.list(&filter).await?)?;
+        Ok(client.list(&filter).await?)
+    }
+}
+
+#[derive(Args)]
+#[command(after_help = "STORED is what a pause takes on disk.\n\nExample:\n  hotbed ls --state paused -m task=42")]
+pub(crate) struct List {
+    #[command(flatten)]
+    filters: Filters,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl List {
+    pub(super) async fn run(self, client: &Client) -> anyhow::Result<ExitCode> {
+        self.format.sandboxes(&self.filters.list(client).await?)?;
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -165,11 +178,17 @@ impl Timeout {
 }
 
 #[derive(Args)]
-#[command(after_help = "A failure does not stop the others. Those that were ended are printed.")]
+#[command(after_help = "\
+A failure does not stop the others. Those that were ended are printed.
+
+Example:
+  hotbed rm --state paused -m task=42")]
 pub(crate) struct Remove {
-    /// The sandboxes' ids
-    #[arg(required = true, value_name = "ID")]
+    /// The sandboxes' ids, in place of filters
+    #[arg(required_unless_present = "filters", conflicts_with = "filters", value_name = "ID")]
     ids: Vec<SandboxId>,
+    #[command(flatten)]
+    filters: Filters,
     /// Print JSON even on a terminal
     #[arg(long)]
     json: bool,
@@ -177,6 +196,10 @@ pub(crate) struct Remove {
 
 impl Remove {
     pub(super) async fn run(self, client: &Client) -> anyhow::Result<ExitCode> {
-        remove_each(&self.ids, "sandboxID", self.json, async |id| client.kill(id).await).await
+        let mut ids = self.ids;
+        if ids.is_empty() {
+            ids.extend(self.filters.list(client).await?.into_iter().map(|detail| detail.sandbox.sandbox_id));
+        }
+        remove_each(&ids, "sandboxID", self.json, async |id| client.kill(id).await).await
     }
 }

@@ -1,6 +1,6 @@
 //! A request to a function: whose it is, which version gets it, and its way through a runner's gate.
 
-use std::{hash::BuildHasher, io, net::SocketAddr, sync::Arc};
+use std::{hash::BuildHasher, io, net::SocketAddr, sync::Arc, time::Instant};
 
 use hotbed_protocol::{
     Error, ErrorKind,
@@ -10,7 +10,10 @@ use hotbed_protocol::{
 };
 use pingora_http::RequestHeader;
 
-use super::Edge;
+use super::{
+    Edge,
+    reach::{RESTART_POLL, RESTART_TIMEOUT},
+};
 use crate::{
     access,
     client::Client,
@@ -121,17 +124,27 @@ impl Edge {
 
     /// A connection to the first of a version's runners that answers, with its key in the pool.
     async fn gate(&self, version: &VersionRoute) -> Result<(Upstream, u64, Plan), Failure> {
-        for (runner, plan) in hosts(version) {
-            let key = self.pool_keys.hash_one((runner, plan));
-            if let Some(idle) = self.pool.take(key) {
-                return Ok((idle, key, plan.clone()));
+        let deadline = Instant::now() + RESTART_TIMEOUT;
+        loop {
+            let mut is_restarting = false;
+            for (runner, plan) in hosts(version) {
+                let key = self.pool_keys.hash_one((runner, plan));
+                if let Some(idle) = self.pool.take(key) {
+                    return Ok((idle, key, plan.clone()));
+                }
+                match self.tunnels.gate(*runner, plan).await {
+                    Ok(socket) => return Ok((Upstream::plain(socket), key, plan.clone())),
+                    Err(error) => {
+                        tracing::debug!("no gate at {runner}: {error}");
+                        is_restarting |= error.kind == ErrorKind::Restarting;
+                    }
+                }
             }
-            match self.tunnels.gate(*runner, plan).await {
-                Ok(socket) => return Ok((Upstream::plain(socket), key, plan.clone())),
-                Err(error) => tracing::debug!("no gate at {runner}: {error}"),
+            if !is_restarting || Instant::now() >= deadline {
+                return Err(silent_runner(true));
             }
+            tokio::time::sleep(RESTART_POLL).await;
         }
-        Err(silent_runner(true))
     }
 }
 

@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use hotbed_protocol::{Error, ErrorKind, route::Route};
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep, timeout},
+};
 
 use super::{Edge, Guest};
 use crate::{
@@ -17,6 +20,9 @@ use crate::{
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A sandbox may have to be looked up again, and then woken, before anything is sent.
 const MAX_REROUTES: usize = 2;
+/// How long a request waits for a runner that is restarting.
+pub(super) const RESTART_TIMEOUT: Duration = Duration::from_secs(20);
+pub(super) const RESTART_POLL: Duration = Duration::from_millis(50);
 
 impl Edge {
     pub(super) async fn connect(&self, guest: Option<&mut Guest>, dialect: Dialect) -> Result<Upstream, Failure> {
@@ -37,17 +43,39 @@ impl Edge {
     pub(super) async fn reach(&self, guest: &mut Guest, localhost: bool) -> Result<Socket, Failure> {
         let mut reroutes = 0..MAX_REROUTES;
         loop {
-            let refusal = match self.tunnels.open(&guest.route, guest.port, localhost).await {
+            let refusal = match self.open_across_restart(guest, localhost).await {
                 Ok(socket) => return Ok(socket),
                 Err(refusal) => refusal,
             };
             if is_gone(&refusal) {
                 self.routes.forget(&guest.route.sandbox);
             }
-            let is_stale = is_gone(&refusal) || matches!(refusal.kind, ErrorKind::Unavailable | ErrorKind::Paused);
+            let is_stale = is_gone(&refusal)
+                || matches!(refusal.kind, ErrorKind::Unavailable | ErrorKind::Restarting | ErrorKind::Paused);
             let next =
                 if is_stale && reroutes.next().is_some() { self.reroute(guest, refusal).await } else { Err(refusal) };
             guest.route = next.map_err(|error| Failure::reaching(&guest.route.sandbox, guest.port, &error))?;
+        }
+    }
+
+    /// Waits for a runner that is restarting, unless the pool manager has stopped hearing from its node.
+    async fn open_across_restart(&self, guest: &mut Guest, localhost: bool) -> Result<Socket, Error> {
+        let deadline = Instant::now() + RESTART_TIMEOUT;
+        loop {
+            match self.tunnels.open(&guest.route, guest.port, localhost).await {
+                Err(error)
+                    if error.kind == ErrorKind::Restarting
+                        && !guest.route.is_node_silent
+                        && Instant::now() < deadline => {}
+                outcome => return outcome,
+            }
+            sleep(RESTART_POLL).await;
+            match self.routes.find(&guest.route.sandbox).await {
+                Ok(route) => guest.route = route,
+                Err(error) if is_gone(&error) => return Err(error),
+                // On a single node, the pool manager restarts with the runner.
+                Err(_) => {}
+            }
         }
     }
 

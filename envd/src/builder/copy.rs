@@ -29,7 +29,7 @@ struct Plan {
 
 pub(super) fn copy(input: &mut dyn BufRead, files: &CopyFiles, context: &Context) -> Result<(), Failure> {
     root::guard_toolkit()?;
-    let accounts = Accounts::load();
+    let accounts = Accounts::load()?;
     let user = accounts.user(&context.user)?;
     let owner = match files.owner.as_deref() {
         // As in Docker, a number alone stands for the group too.

@@ -47,7 +47,7 @@ pub(super) fn prepare() -> Result<(), Failure> {
     lend_modules().step("link the kernel's modules")?;
     for name in ["root", "user"] {
         users::add(name)?;
-        let (user, making) = (Accounts::load().user(name)?, format!("complete the account {name}"));
+        let (user, making) = (Accounts::load()?.user(name)?, format!("complete the account {name}"));
         users::add_shadow(name).step(&making)?;
         if !user.home.is_dir() {
             users::make_home(&user.home, (user.uid, user.gid)).step(&making)?;

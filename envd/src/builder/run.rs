@@ -55,7 +55,7 @@ impl fmt::Display for Ending {
 
 /// Gives the context's user, and the folder that their commands start in.
 pub(super) fn make_workdir(context: &Context) -> Result<(User, PathBuf), Failure> {
-    let user = Accounts::load().user(&context.user)?;
+    let user = Accounts::load()?.user(&context.user)?;
     let folder = match &context.workdir {
         Some(path) => {
             make_folders(Path::new(path), (user.uid, user.gid), InTheWay::Fails).step(&format!("make {path:?}"))?;
@@ -86,7 +86,7 @@ pub(super) fn run(arguments: &[&str], context: &Context, log: Log) -> Result<(),
     let mut command = Command::new(shell);
     command.arg0(name).args(arguments).env_clear().envs(environment(&user, &context.env));
     command.stdin(Stdio::null()).stdout(their_output.try_clone().step(&starting)?).stderr(their_output);
-    let (groups, folder) = (Accounts::load().groups_of(&user), CString::new(folder.into_os_string().into_vec()));
+    let (groups, folder) = (Accounts::load()?.groups_of(&user), CString::new(folder.into_os_string().into_vec()));
     let (folder, report_fd) = (folder.step(&starting)?, their_report.as_raw_fd());
     let kills_before = memory_kills();
     // SAFETY: the closure makes system calls only, with memory that it owns.

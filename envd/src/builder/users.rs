@@ -88,7 +88,7 @@ pub(super) fn add(selector: &str) -> Result<(), Failure> {
     if let Some(group) = group.filter(is_name) {
         add_group(group, FIRST_ID).step(&adding)?;
     }
-    Ok(Accounts::load().user(selector).map(drop)?)
+    Ok(Accounts::load()?.user(selector).map(drop)?)
 }
 
 fn add_user(name: &str) -> io::Result<()> {

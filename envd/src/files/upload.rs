@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, BufRead, BufReader, BufWriter, Write},
+    io::{self, BufRead, BufReader},
     os::unix::fs::fchown,
     path::{Path, PathBuf},
     sync::Arc,
@@ -18,6 +18,7 @@ use super::{
     metadata::{self, Metadata},
     multipart::Multipart,
     open_regular,
+    staged::Staged,
 };
 use crate::{
     body::{self, BodyReader, PIECE_LEN, Request, Response},
@@ -110,24 +111,22 @@ fn describe(path: &Path, metadata: Metadata) -> WrittenFile {
     WrittenFile { name: name_of(path), path: path.to_string_lossy().into_owned(), metadata }
 }
 
-/// Writes in place, so that links, the mode and open descriptors go on meaning this file.
+/// The file stays as it was unless all of `content` arrives and fits.
 fn store(caller: &Caller, path: &Path, metadata: &Metadata, content: &mut impl BufRead) -> Result<(), RestError> {
     let failed = |error| RestError::io("write", path, &error);
-    // A body that is bad from its start must not cost the file its content.
-    content.fill_buf().map_err(unreadable)?;
-    let file = create(caller, path, File::options().write(true).create(true).truncate(true)).map_err(failed)?;
-    let mut writer = BufWriter::new(&file);
+    let mut staged = Staged::new(path);
     while let piece @ [_, ..] = content.fill_buf().map_err(unreadable)? {
-        writer.write_all(piece).map_err(failed)?;
+        staged.append(piece).map_err(failed)?;
         let len = piece.len();
         content.consume(len);
     }
-    writer.flush().map_err(failed)?;
+    caller.make_parents(path).map_err(failed)?;
+    let file = staged.commit(|| open_as(caller, path, File::options().write(true).create(true))).map_err(failed)?;
     metadata::replace(&file, metadata).map_err(|error| RestError::io("store the metadata of", path, &error))
 }
 
-fn create(caller: &Caller, path: &Path, options: &mut fs::OpenOptions) -> io::Result<File> {
-    caller.make_parents(path)?;
+/// Opens a file, and makes the caller its owner.
+fn open_as(caller: &Caller, path: &Path, options: &mut fs::OpenOptions) -> io::Result<File> {
     let (file, _) = open_regular(path, options)?;
     allow_fixed_owner(fchown(&file, Some(caller.user.uid), Some(caller.user.gid)))?;
     Ok(file)
@@ -171,7 +170,8 @@ fn join(caller: &Caller, sources: &[PathBuf], destination: &Path) -> Result<(), 
         }
     }
     let staged = destination.with_file_name(format!(".compose-{:016x}", u64::from_ne_bytes(random_bytes())));
-    let mut file = create(caller, &staged, File::options().write(true).create_new(true)).map_err(failed)?;
+    caller.make_parents(&staged).map_err(failed)?;
+    let mut file = open_as(caller, &staged, File::options().write(true).create_new(true)).map_err(failed)?;
     let joined = sources
         .iter()
         .try_for_each(|source| io::copy(&mut open(source)?.0, &mut file).map(drop).map_err(failed))

@@ -69,7 +69,7 @@ mod tests {
         symlink("file", root.join("link")).unwrap();
         symlink("nothing", root.join("dangling")).unwrap();
         let [file, link, dangling] =
-            ["file", "link", "dangling"].map(|name| describe(&root.join(name), &Accounts::load()).unwrap());
+            ["file", "link", "dangling"].map(|name| describe(&root.join(name), &Accounts::load().unwrap()).unwrap());
 
         assert_eq!((file.size, file.mode, file.permissions.as_str(), file.is_symlink), (3, 0o751, "-rwxr-x--x", false));
         assert_eq!((link.kind, link.mode, link.is_symlink), (FileType::File, 0o751, true));

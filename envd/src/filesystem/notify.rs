@@ -149,9 +149,9 @@ impl Notifier {
             WatchFlags::CREATE | WatchFlags::MODIFY | WatchFlags::ATTRIB | WatchFlags::DELETE | WatchFlags::MOVE;
         let is_root = dir.as_os_str().is_empty();
         let own = if is_root { WatchFlags::DELETE_SELF | WatchFlags::MOVE_SELF } else { WatchFlags::DONT_FOLLOW };
-        match inotify::add_watch(&*self.fd, self.root.join(dir), changes | own | WatchFlags::ONLYDIR)
-            .map_err(io::Error::from)
-        {
+        // An upload is staged in a file that has no name, which is none of a watcher's business.
+        let limits = WatchFlags::ONLYDIR | WatchFlags::EXCL_UNLINK;
+        match inotify::add_watch(&*self.fd, self.root.join(dir), changes | own | limits).map_err(io::Error::from) {
             Ok(wd) => drop(self.dirs.insert(wd, dir.into())),
             Err(error) if is_gone(&error) && !is_root => {}
             Err(error) => return Err(error),

@@ -63,7 +63,7 @@ struct Watch {
 
 impl Watch {
     fn events(&self, changes: Vec<Change>) -> impl Iterator<Item = FsEvent> + use<> {
-        let (root, accounts) = (self.root.clone(), self.include_entry.then(Accounts::load));
+        let (root, accounts) = (self.root.clone(), self.include_entry.then(Accounts::load).and_then(Result::ok));
         changes.into_iter().map(move |(name, kind)| {
             let accounts = accounts.as_ref().filter(|_| !matches!(kind, EventType::Remove | EventType::Rename));
             let path = || root.join(&name).components().collect::<PathBuf>();

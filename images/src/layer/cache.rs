@@ -51,6 +51,10 @@ pub struct CacheUsage {
 #[derive(Debug)]
 pub(crate) struct Cache {
     bound: AtomicU64,
+    /// What the host's free space allowed at the last tidying.
+    bound_by_space: AtomicU64,
+    /// How much of the filesystem the runner keeps for pauses.
+    reserved: AtomicU64,
     /// With the room that is promised to chunks and pieces on their way in.
     pub(super) used: Arc<AtomicU64>,
     fetched: AtomicU64,
@@ -137,6 +141,8 @@ impl Cache {
         let (pieces, threads) = (Pieces::open(pieces)?, Background::new("fetch")?);
         Ok(Arc::new_cyclic(|this| Self {
             bound: u64::MAX.into(),
+            bound_by_space: u64::MAX.into(),
+            reserved: 0.into(),
             used: Arc::new(pieces.bytes().into()),
             fetched: 0.into(),
             from_peers: 0.into(),
@@ -163,7 +169,20 @@ impl Cache {
     }
 
     pub(super) fn bound(&self) -> u64 {
-        self.bound.load(Relaxed)
+        self.bound.load(Relaxed).min(self.bound_by_space.load(Relaxed))
+    }
+
+    pub(super) fn reserved_bytes(&self) -> u64 {
+        self.reserved.load(Relaxed)
+    }
+
+    pub(crate) fn set_reserved_bytes(&self, bytes: u64) {
+        self.reserved.store(bytes, Relaxed);
+    }
+
+    /// The runtime for work that may wait for the network.
+    pub(crate) fn runtime(&self) -> &tokio::runtime::Handle {
+        self.threads.handle()
     }
 
     pub(super) fn now(&self) -> u64 {

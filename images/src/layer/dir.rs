@@ -33,6 +33,8 @@ pub(super) const INDEX: &str = "index";
 pub(super) const PACKS: &str = "packs";
 /// An empty file, which keeps the cache away from the layer.
 pub(super) const PINNED: &str = "pinned";
+/// An empty file, which says that the repository has a copy of the layer's overlaybd image.
+pub(super) const COPIED: &str = "copied";
 
 /// What a layer's files say of it.
 #[derive(Debug, Clone, Copy)]
@@ -192,19 +194,38 @@ impl LayerDir {
 
     /// Removes a layer. Those who have it open can go on reading.
     pub fn remove(&self, id: &LayerId) -> Result<(), Error> {
-        [INDEX, DATA, PACKS, PINNED].into_iter().try_for_each(|extension| files::remove(&self.file(id, extension)))
+        [INDEX, DATA, PACKS, PINNED, COPIED]
+            .into_iter()
+            .try_for_each(|extension| files::remove(&self.file(id, extension)))
     }
 
     /// Removes the scratch files that a dead process of the caller's kind left.
     pub fn remove_scratch_files(&self) -> Result<(), Error> {
+        self.remove_scratch_files_but(&BTreeSet::new())
+    }
+
+    pub(crate) fn remove_scratch_files_but(&self, kept: &BTreeSet<PathBuf>) -> Result<(), Error> {
         let is_scratch =
             |path: &Path| path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(self.scratch_prefix));
-        files::entries(&self.path)?.iter().filter(|path| is_scratch(path)).try_for_each(|path| files::remove(path))
+        let paths = files::entries(&self.path)?;
+        paths.iter().filter(|path| is_scratch(path) && !kept.contains(*path)).try_for_each(|path| files::remove(path))
+    }
+
+    /// How much of the filesystem is kept for pauses.
+    pub(super) fn reserved_bytes(&self) -> u64 {
+        self.source.cache.as_ref().map_or(0, |cache| cache.reserved_bytes())
+    }
+
+    pub(super) fn scratch_path(&self, name: &str) -> PathBuf {
+        self.path.join(format!("{}{name}", self.scratch_prefix))
+    }
+
+    fn add(&self, data: &File, index: Index) -> Result<Arc<Layer>, Error> {
+        self.add_as(LayerId::random(), data, index)
     }
 
     /// Gives `data` a second name, as the data of a new layer.
-    pub(super) fn add(&self, data: &File, index: Index) -> Result<Arc<Layer>, Error> {
-        let id = LayerId::random();
+    pub(super) fn add_as(&self, id: LayerId, data: &File, index: Index) -> Result<Arc<Layer>, Error> {
         let (data_path, index_path) = (self.file(&id, DATA), self.file(&id, INDEX));
         let name = || {
             fs::write(&index_path, index.encode())?;

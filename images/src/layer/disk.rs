@@ -1,31 +1,35 @@
 //! A writable layer over a shared stack.
 
-use std::{ops::Range, os::unix::fs::FileExt, sync::Arc};
+use std::{
+    fs::File,
+    ops::Range,
+    os::unix::fs::{FileExt, OpenOptionsExt},
+    path::PathBuf,
+    sync::Arc,
+};
 
 use hotbed_protocol::LayerId;
 use parking_lot::{Mutex, RwLock};
-use tempfile::NamedTempFile;
 
 use super::{
     BLOCK, LayerDir, Stack, Wait, check_range,
     extents::{Extents, part},
     index::{Index, Kind},
+    journal::{Change, Journal},
+    space,
     sparse::release_space,
 };
-use crate::{Context, Error};
+use crate::{Context, Error, files};
 
-/// A disk grows only while the host has a quarter of what the disk has taken still free, or this much. So the guest that
-/// fills the host is the first whose writes fail, and it leaves room for the others and for the node.
-const MOST_SPARED: u64 = 1 << 30;
-/// A disk that has taken less than this is not worth asking about.
-const LEAST_WATCHED: u64 = 16 << 20;
-
-/// One sandbox's disk. Opening it copies nothing, and what was written since the last seal goes when it drops.
+/// One sandbox's disk. Opening it copies nothing, and what was written since the last seal goes when it drops. If its
+/// process dies instead, the next one can [reopen](Self::reopen) it with every write that was acknowledged.
 ///
 /// It has no flush: the writable layer means nothing without its VM, which a crash of the host ends as well.
 #[derive(Debug)]
 pub struct Disk {
     dir: Arc<LayerDir>,
+    /// Names its journal.
+    name: LayerId,
     size: u64,
     state: RwLock<State>,
     /// Held while `below` is replaced, which takes too long to do under the lock that requests need.
@@ -38,20 +42,33 @@ struct State {
     /// Writable layers that were cut off and are not sealed yet, the lowest first.
     cut: Vec<Arc<Open>>,
     top: Open,
+    journal: Journal,
     /// How many bytes of the host's disk its writable layers have taken, with those that are sealed by now.
     taken: u64,
+    /// Whether it may write into the reserve, and how much it has.
+    may_overdraw: bool,
+    overdrawn: u64,
 }
 
-/// A layer that has no id and no index file.
+/// A layer that has no index file yet.
 #[derive(Debug)]
 struct Open {
-    file: NamedTempFile,
+    /// The id that it will be sealed under.
+    id: LayerId,
+    file: File,
+    path: PathBuf,
     written: Extents<Kind>,
 }
 
 impl Open {
     fn new(dir: &LayerDir) -> Result<Self, Error> {
-        Ok(Self { file: dir.scratch_file()?, written: Extents::default() })
+        Self::with_file(dir, LayerId::random(), Extents::default(), true)
+    }
+
+    fn with_file(dir: &LayerDir, id: LayerId, written: Extents<Kind>, is_new: bool) -> Result<Self, Error> {
+        let path = dir.scratch_path(id.as_str());
+        let file = File::options().read(true).write(true).create_new(is_new).mode(0o600).open(&path);
+        Ok(Self { file: file.context("open", &path)?, id, path, written })
     }
 
     /// How many bytes of `range` take space in this layer.
@@ -59,14 +76,75 @@ impl Open {
         let data = self.written.pieces(range).filter(|(_, kind)| *kind == Some(Kind::Data));
         data.map(|(piece, _)| piece.end - piece.start).sum()
     }
+
+    fn discard(&self) {
+        let _ = files::remove(&self.path);
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        let state = self.state.get_mut();
+        let _ = state.journal.remove();
+        state.open_layers().for_each(Open::discard);
+    }
 }
 
 impl Disk {
     /// A disk that starts as `below`, and keeps its writes in `dir`.
     pub fn open(dir: Arc<LayerDir>, below: Arc<Stack>) -> Result<Self, Error> {
-        let (size, top) = (below.size(), Open::new(&dir)?);
-        let state = RwLock::new(State { below, cut: Vec::new(), top, taken: 0 });
-        Ok(Self { dir, size, state, restacking: Mutex::default() })
+        let (name, top) = (LayerId::random(), Open::new(&dir)?);
+        let changes = [Change::Below(below.ids()), Change::Open(top.id.clone())];
+        let journal = Journal::create(journal_path(&dir, &name), changes).inspect_err(|_| top.discard())?;
+        Ok(Self::of(dir, name, below, Vec::new(), top, journal))
+    }
+
+    /// The disk of this [name](Self::name), as a process that has died left it. `stack` opens its sealed layers.
+    pub(crate) fn reopen(
+        dir: Arc<LayerDir>,
+        name: LayerId,
+        stack: impl FnOnce(Vec<LayerId>) -> Result<Arc<Stack>, Error>,
+    ) -> Result<Self, Error> {
+        let (journal, changes) = Journal::reopen(journal_path(&dir, &name))?;
+        let out_of_order = || Error::damaged(journal.path(), "it has a change to a layer that is not open");
+        let (mut below, mut open) = (Vec::new(), Vec::<(LayerId, Extents<Kind>)>::new());
+        for change in changes {
+            match change {
+                Change::Below(layers) => below = layers,
+                Change::Open(id) => open.push((id, Extents::default())),
+                Change::Set(start, end, kind) => open.last_mut().ok_or_else(out_of_order)?.1.set(start..end, kind),
+                Change::Sealed if open.is_empty() => return Err(out_of_order()),
+                Change::Sealed => below.push(open.remove(0).0),
+            }
+        }
+        let open = open.into_iter().map(|(id, written)| Open::with_file(&dir, id, written, false));
+        let mut cut = open.collect::<Result<Vec<_>, _>>()?;
+        let top = cut.pop().ok_or_else(out_of_order)?;
+        Ok(Self::of(dir, name, stack(below)?, cut, top, journal))
+    }
+
+    fn of(dir: Arc<LayerDir>, name: LayerId, below: Arc<Stack>, cut: Vec<Open>, top: Open, journal: Journal) -> Self {
+        let size = below.size();
+        let taken = cut.iter().chain([&top]).map(|open| open.data_in(0..size)).sum();
+        let cut = cut.into_iter().map(Arc::new).collect();
+        let state = RwLock::new(State { below, cut, top, journal, taken, may_overdraw: false, overdrawn: 0 });
+        Self { dir, name, size, state, restacking: Mutex::default() }
+    }
+
+    /// What [`Self::reopen`] takes.
+    pub(crate) fn name(&self) -> &LayerId {
+        &self.name
+    }
+
+    /// The scratch files that it needs.
+    pub(crate) fn scratch_files(&self) -> Vec<PathBuf> {
+        let state = self.state.read();
+        state.open_layers().map(|open| open.path.clone()).chain([state.journal.path().to_owned()]).collect()
+    }
+
+    /// Says whether its guest is being paused, and so may write into the reserve.
+    pub(crate) fn set_may_overdraw(&self, may_overdraw: bool) {
+        self.state.write().may_overdraw = may_overdraw;
     }
 
     /// The size in bytes.
@@ -115,7 +193,7 @@ impl Disk {
         let of = |range: &Range<u64>| &bytes[(range.start - offset) as usize..(range.end - offset) as usize];
         self.patch_block(of(&head), head.start, wait)?;
         self.patch_block(of(&tail), tail.start, wait)?;
-        self.state.write().write_blocks(of(&whole), whole.start)
+        self.state.write().write_blocks(of(&whole), whole.start, self.dir.reserved_bytes())
     }
 
     /// Writes bytes that lie within one block.
@@ -138,7 +216,7 @@ impl Disk {
                 read => {
                     read?;
                     block[(offset - start) as usize..][..bytes.len()].copy_from_slice(bytes);
-                    return state.write_blocks(&block, start);
+                    return state.write_blocks(&block, start, self.dir.reserved_bytes());
                 }
             }
         }
@@ -151,17 +229,19 @@ impl Disk {
             self.patch_block(&[0; BLOCK as usize][..(edge.end - edge.start) as usize], edge.start, wait)?;
         }
         let mut state = self.state.write();
-        state.taken -= state.top.data_in(whole.clone());
-        release_space(state.top.file.as_file(), whole.clone());
-        state.top.written.set(whole, Kind::Zeros);
+        let freed = state.top.data_in(whole.clone());
+        state.set(whole.clone(), Kind::Zeros)?;
+        state.taken -= freed;
+        release_space(&state.top.file, whole);
         Ok(())
     }
 
     /// Ends the writable layer at this moment, and goes on in a new one. It takes the same time whatever was written.
     pub fn cut(&self) -> Result<(), Error> {
-        let next = Open::new(&self.dir)?;
         let mut state = self.state.write();
         if state.top.written.iter().len() > 0 {
+            let next = Open::new(&self.dir)?;
+            state.journal.append(&Change::Open(next.id.clone())).inspect_err(|_| next.discard())?;
             let top = std::mem::replace(&mut state.top, next);
             state.cut.push(Arc::new(top));
         }
@@ -180,18 +260,37 @@ impl Disk {
             let Some(open) = lowest else { return Ok(below.ids()) };
             let index = Index::new(self.size, open.written.clone());
             let mut next = Stack::clone(&below);
-            next.push(self.dir.add(open.file.as_file(), index)?);
+            // An attempt that failed or died halfway may have left the layer's files.
+            self.dir.remove(&open.id)?;
+            next.push(self.dir.add_as(open.id.clone(), &open.file, index)?);
             let mut state = self.state.write();
+            state.journal.append(&Change::Sealed).inspect_err(|_| drop(self.dir.remove(&open.id)))?;
             state.below = Arc::new(next);
             state.cut.remove(0);
+            drop(state);
+            open.discard();
         }
     }
 
-    /// Replaces the sealed layers with others that read the same.
-    pub fn rebase(&self, below: Arc<Stack>) {
-        let _restacking = self.restacking.lock();
-        let _old = std::mem::replace(&mut self.state.write().below, below);
+    /// The sealed layers, the lowest first.
+    pub(crate) fn layers(&self) -> Vec<LayerId> {
+        self.state.read().below.ids()
     }
+
+    /// Replaces the sealed layers with others that read the same.
+    pub fn rebase(&self, below: Arc<Stack>) -> Result<(), Error> {
+        let (_restacking, mut state) = (self.restacking.lock(), self.state.write());
+        state.journal.append(&Change::Below(below.ids()))?;
+        let old = std::mem::replace(&mut state.below, below);
+        // Closing its layers need not hold up a request.
+        drop(state);
+        drop(old);
+        Ok(())
+    }
+}
+
+fn journal_path(dir: &LayerDir, name: &LayerId) -> PathBuf {
+    dir.scratch_path(&format!("{name}.journal"))
 }
 
 impl State {
@@ -203,12 +302,13 @@ impl State {
         offset: u64,
         below: &mut impl FnMut(&mut [u8], u64) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut open = std::iter::once(&self.top).chain(self.cut.iter().rev().map(Arc::as_ref));
-        let Some(Open { file, written }) = open.nth(skip) else { return below(buf, offset) };
+        let Some(Open { file, path, written, .. }) = self.open_layers().nth_back(skip) else {
+            return below(buf, offset);
+        };
         for (piece, kind) in written.pieces(offset..offset + buf.len() as u64) {
             let buf = part(buf, offset, &piece);
             match kind {
-                Some(Kind::Data) => file.as_file().read_exact_at(buf, piece.start).context("read", file)?,
+                Some(Kind::Data) => file.read_exact_at(buf, piece.start).context("read", path)?,
                 Some(Kind::Zeros) => buf.fill(0),
                 None => self.read_at(skip + 1, buf, piece.start, below)?,
             }
@@ -216,19 +316,52 @@ impl State {
         Ok(())
     }
 
-    fn write_blocks(&mut self, bytes: &[u8], offset: u64) -> Result<(), Error> {
-        let growth = bytes.len() as u64 - self.top.data_in(offset..offset + bytes.len() as u64);
-        let Open { file, written } = &mut self.top;
-        if growth > 0 && self.taken >= LEAST_WATCHED {
-            let host = rustix::fs::fstatvfs(file.as_file()).context("write", &*file)?;
-            // A filesystem with no size, such as a tmpfs without a limit, reports no blocks.
-            if host.f_blocks > 0 && host.f_bavail * host.f_frsize < (self.taken / 4).min(MOST_SPARED) {
-                return Err(rustix::io::Errno::NOSPC).context("spare more space for", &*file);
-            }
+    /// The lowest first.
+    fn open_layers(&self) -> impl DoubleEndedIterator<Item = &Open> {
+        self.cut.iter().map(Arc::as_ref).chain([&self.top])
+    }
+
+    fn write_blocks(&mut self, bytes: &[u8], offset: u64, reserve: u64) -> Result<(), Error> {
+        let range = offset..offset + bytes.len() as u64;
+        let growth = bytes.len() as u64 - self.top.data_in(range.clone());
+        if growth > 0 {
+            self.make_room(growth, reserve)?;
         }
-        file.as_file().write_all_at(bytes, offset).context("write", file)?;
-        written.set(offset..offset + bytes.len() as u64, Kind::Data);
-        self.taken += growth;
+        self.top.file.write_all_at(bytes, offset).context("write", &self.top.path)?;
+        if growth > 0 {
+            self.set(range, Kind::Data)?;
+            self.taken += growth;
+        }
+        Ok(())
+    }
+
+    fn make_room(&mut self, growth: u64, reserve: u64) -> Result<(), Error> {
+        if self.taken < space::LEAST_WATCHED
+            || space::free_bytes(&self.top.file).is_none_or(|free| space::may_grow(self.taken, free, reserve))
+        {
+            return Ok(());
+        }
+        if self.may_overdraw && self.overdrawn < space::OVERDRAFT {
+            self.overdrawn += growth;
+            return Ok(());
+        }
+        Err(rustix::io::Errno::NOSPC).context("take the space that is kept for pauses, to write", &self.top.path)
+    }
+
+    fn set(&mut self, range: Range<u64>, kind: Kind) -> Result<(), Error> {
+        if range.is_empty() {
+            return Ok(());
+        }
+        self.journal.append(&Change::Set(range.start, range.end, kind))?;
+        self.top.written.set(range, kind);
+        if self.journal.is_long() {
+            let mut changes = vec![Change::Below(self.below.ids())];
+            for open in self.open_layers() {
+                changes.push(Change::Open(open.id.clone()));
+                changes.extend(open.written.iter().map(|(range, kind)| Change::Set(range.start, range.end, kind)));
+            }
+            self.journal.rewrite(changes);
+        }
         Ok(())
     }
 }

@@ -65,7 +65,7 @@ impl Fetched {
 /// A request that is under way, and in the end what came of it.
 #[derive(Debug, Default)]
 pub(super) struct Flight {
-    pub(super) outcome: OnceLock<Result<Fetched, String>>,
+    pub(super) outcome: OnceLock<Result<Fetched, Error>>,
     /// Its place among the peers' requests for the same chunks.
     pub(super) ticket: OnceLock<Ticket>,
 }
@@ -143,7 +143,7 @@ impl Layer {
         let mut fetching = self.fetching.lock();
         if let Some(flight) = fetching.flights.get(&wanted.start).cloned() {
             drop(fetching);
-            return flight.outcome.wait().clone().map_err(Error::Repository);
+            return flight.outcome.wait().as_ref().cloned().map_err(Error::duplicate);
         }
         if self.checked[wanted.start].load(Ordering::Acquire) {
             return Ok(Fetched::default());
@@ -156,11 +156,7 @@ impl Layer {
 
         let outcome = self.obtain(cache, run.clone(), &flight.ticket).inspect(|fetched| cache.keep(self, fetched));
         self.fetching.lock().flights.retain(|chunk, _| !run.contains(chunk));
-        let _ = flight.outcome.set(match &outcome {
-            Ok(fetched) => Ok(fetched.clone()),
-            Err(Error::Repository(reason)) => Err(reason.clone()),
-            Err(error) => Err(error.describe()),
-        });
+        let _ = flight.outcome.set(outcome.as_ref().cloned().map_err(Error::duplicate));
         outcome
     }
 
@@ -194,7 +190,7 @@ impl Layer {
     }
 
     pub(super) fn download(&self, chunks: Range<usize>) -> Result<Fetched, Error> {
-        let lost = |key: &str| Error::Repository(format!("{key} is missing"));
+        let lost = |key: &str| Error::Lost(format!("{key} is missing"));
         let (packs, repository) = (self.packs.get().ok_or_else(|| lost(self.id.as_str()))?, self.source.repository()?);
         let pack = packs.all.get(chunks.start / PACK).ok_or_else(|| lost(self.id.as_str()))?;
         let cipher = packs.is_encrypted.then(|| repository.cipher(&index_key(&self.id))).transpose()?;

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
+
 use super::{BLOCK, CHUNK, extents::Extents};
 use crate::Error;
 
@@ -12,7 +14,7 @@ const OVERLAYBD_VERSION: u32 = 2;
 const MAX_SIZE: u64 = 1 << 56;
 
 /// What a layer says of a range that is not a hole.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Kind {
     Zeros = 0,
     Data = 1,

@@ -11,10 +11,10 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::{BLOCK, Cache, cache::millis, sealed::Layer};
+use super::{BLOCK, Cache, cache::millis, dir::COPIED, sealed::Layer};
 use crate::{
     Context, Error, files, oci,
-    overlaybd::{self, PieceCache},
+    overlaybd::{self, ImageCopy, PieceCache},
 };
 
 /// How many bytes of pieces stay in memory, so that small reads need not hash a whole piece each.
@@ -22,7 +22,7 @@ const IN_MEMORY: usize = 16 << 20;
 
 type Key = [u8; 32];
 /// A fetch that every reader of its piece waits for.
-type Flight = Arc<OnceLock<Result<Bytes, String>>>;
+type Flight = Arc<OnceLock<Result<Bytes, Error>>>;
 
 #[derive(Debug)]
 pub(super) struct Pieces {
@@ -84,16 +84,23 @@ impl Pieces {
 }
 
 impl Cache {
-    /// The image that a layer stands for. The first call reads its indexes.
+    /// The image that a layer stands for: from the repository's copy once there is one, and until then from its
+    /// registry. The first call for each reads its indexes.
     pub(super) fn open_overlaybd(&self, layer: &Layer, descriptor: &str) -> Result<Arc<overlaybd::Disk>, Error> {
-        let mut disk = layer.overlaybd.lock();
-        if let Some(disk) = &*disk {
+        let (mut disk, copied) = (layer.overlaybd.lock(), layer.path.with_extension(COPIED));
+        if let Some(disk) = disk.as_ref().filter(|disk| disk.reads_the_copy() || !copied.exists()) {
             return Ok(disk.clone());
         }
         let descriptor = serde_json::from_str(descriptor).context("read the image's descriptor beside", &layer.path)?;
-        let parts = self.registries.read().clone().zip(self.this.upgrade());
-        let (registries, cache) = parts.ok_or_else(|| Error::Store("it has not been given its settings".into()))?;
-        let opened = overlaybd::Disk::open(&descriptor, &registries, cache, self.threads.handle().clone())?;
+        let unconfigured = || oci::Error::Unavailable("the store has not been given its settings".into());
+        let (registries, cache) = self.registries.read().clone().zip(self.this.upgrade()).ok_or_else(unconfigured)?;
+        let runtime = self.threads.handle().clone();
+        let opened = if copied.exists() {
+            let copy = ImageCopy::open(layer.source.repository()?, &layer.id)?;
+            overlaybd::Disk::open_copy(&descriptor, copy, cache, runtime)?
+        } else {
+            overlaybd::Disk::open(&descriptor, &registries, cache, runtime)?
+        };
         Ok(disk.insert(Arc::new(opened)).clone())
     }
 
@@ -129,12 +136,12 @@ impl PieceCache for Cache {
         if let Some((_, bytes)) = pieces.recent.lock().iter().find(|(recent, _)| *recent == key) {
             return Ok(bytes.clone());
         }
-        let (flight, mut own_failure) = (pieces.flights.lock().entry(key).or_default().clone(), None);
+        let flight = pieces.flights.lock().entry(key).or_default().clone();
         let outcome = flight.get_or_init(|| {
             let loaded = self.load_piece(&key, fetch).inspect(|bytes| pieces.remember(key, bytes));
             pieces.flights.lock().remove(&key);
-            loaded.map_err(|error| own_failure.insert(error).describe())
+            loaded
         });
-        outcome.clone().map_err(|reason| own_failure.unwrap_or(oci::Error::Unavailable(reason).into()))
+        outcome.as_ref().cloned().map_err(Error::duplicate)
     }
 }

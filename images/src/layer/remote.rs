@@ -12,16 +12,17 @@ use std::{
 
 use bytes::Bytes;
 use hotbed_protocol::LayerId;
+use tokio::runtime::Handle;
 
 use super::{
     LayerDir,
-    dir::{DATA, INDEX, PACKS, PINNED},
+    dir::{COPIED, DATA, INDEX, PACKS, PINNED},
     fetch::Fetched,
     index::Index,
     packs::{PACK, Pack, Packs, SEALED_MAGIC, index_key},
     sealed::Layer,
 };
-use crate::{Context, Error, files, parallel, repository::Repository};
+use crate::{Context, Error, files, oci::Registries, overlaybd::ImageCopy, parallel, repository::Repository};
 
 /// How many packs of one layer are compressed and sent at a time.
 const UPLOADS: usize = 3;
@@ -85,6 +86,8 @@ impl LayerDir {
                 _ => pack(&layer, &repository, encrypt, stop)?,
             },
         };
+        // From here on the cache may drop this node's copy.
+        repository.check_identity()?;
         self.write(id, PACKS, &bytes)
     }
 
@@ -93,24 +96,36 @@ impl LayerDir {
         if [PACKS, INDEX, DATA].iter().all(|extension| self.file(id, extension).exists()) {
             return Ok(true);
         }
-        let found = index_in(&*self.source.repository()?, id)?;
-        found.map(|(index, bytes)| self.lay_out(id, &index, &bytes)).transpose().map(|done| done.is_some())
+        let Some((index, bytes)) = index_in(&*self.source.repository()?, id)? else { return Ok(false) };
+        if index.overlaybd.is_some() {
+            self.find_copy(id)?;
+        }
+        self.lay_out(id, &index, &bytes).map(|()| true)
     }
 
-    /// Downloads all that a layer's data file lacks, for a store that is too old to fetch and to evict.
-    pub fn make_whole(&self, id: &LayerId) -> Result<(), Error> {
+    /// Makes sure that an uploaded layer needs no registry. For an overlaybd image, that means checking its blobs against
+    /// their digests and copying them into the repository. Requests to the registry run on `runtime`.
+    pub fn copy_overlaybd(&self, id: &LayerId, registries: &Registries, runtime: &Handle) -> Result<(), Error> {
         let layer = self.layer(id)?;
-        let taken = layer.file.metadata().context("look at", &layer.path)?.blocks() * 512;
-        if layer.packs.get().is_none() || taken >= layer.data_len || self.stays_whole(id) {
-            return Ok(());
-        }
-        let (writer, mut next) = (OpenOptions::new().write(true).open(&layer.path).context("open", &layer.path)?, 0);
-        while next < layer.chunk_count() {
-            let fetched = layer.read_or_download(next)?;
-            fetched.iter().try_for_each(|(chunk, bytes)| layer.write_chunk(&writer, chunk, bytes))?;
-            next += fetched.chunks.len();
+        let Some(descriptor) = &layer.index.overlaybd else { return Ok(()) };
+        if !self.find_copy(id)? {
+            let descriptor = serde_json::from_str(descriptor).context("read the descriptor beside", &layer.path)?;
+            ImageCopy::make(&*self.source.repository()?, id, &descriptor, registries, runtime)?;
+            self.write(id, COPIED, b"")?;
         }
         Ok(())
+    }
+
+    /// Whether the repository has a copy of a layer's overlaybd image. If so, the store reads that from now on.
+    fn find_copy(&self, id: &LayerId) -> Result<bool, Error> {
+        if self.file(id, COPIED).exists() {
+            return Ok(true);
+        }
+        let exists = ImageCopy::exists(&*self.source.repository()?, id)?;
+        if exists {
+            self.write(id, COPIED, b"")?;
+        }
+        Ok(exists)
     }
 
     /// Opens a layer whose files gave `error`, after writing them anew from the repository.

@@ -89,7 +89,7 @@ proptest! {
                     if let (Step::Compact(from), false) = (&step, layers.is_empty()) {
                         let run = layers.split_off(from.index(layers.len()));
                         layers.push(dir.merge(&run).unwrap());
-                        disk.rebase(Arc::new(dir.stack(&layers, SIZE).unwrap()));
+                        disk.rebase(Arc::new(dir.stack(&layers, SIZE).unwrap())).unwrap();
                     }
                     if matches!(step, Step::Reopen) {
                         layers.iter().for_each(|layer| dir.commit(layer).unwrap());

@@ -90,7 +90,7 @@ impl Registries {
     /// Sends one request, and waits for the head of its answer.
     pub(super) async fn send(&self, reach: Reach, request: Request) -> Result<Answer, Failure> {
         let (url, patience) = (request.url().clone(), Duration::from_secs(self.settings().timeout_s.into()));
-        let refuse = |it: &Forbidden| Failure::refused(it.unless("`registries.private` has the registry"));
+        let refuse = |it: &Forbidden| Failure::denied(it.unless("`registries.private` has the registry"));
         reach.check_literal(&url).map_err(|forbidden| refuse(&forbidden))?;
         let host = host_of(&url);
         match timeout(patience, self.client(reach, &url)?.execute(request)).await {
@@ -100,7 +100,7 @@ impl Registries {
                     (Some(forbidden), _) => refuse(forbidden),
                     // rustls's error comes wrapped in an I/O error that hides its type.
                     (_, cause) if cause.contains("peer certificate") => {
-                        Failure::refused(format!("{host} is not trusted: {cause}; see `registries.ca_file`"))
+                        Failure::denied(format!("{host} is not trusted: {cause}; see `registries.ca_file`"))
                     }
                     (_, cause) if cause.contains("InvalidContentType") => {
                         Failure::passing(format!("{host} does not speak TLS; see `registries.insecure`"))
@@ -224,7 +224,7 @@ impl Answer {
             message => format!("{host} answered {status}: {}", quote(message)),
         };
         match status.as_u16() {
-            401 | 403 => Failure::refused(format!("unauthorised: {denied} ({said})")),
+            401 | 403 => Failure::denied(format!("unauthorised: {denied} ({said})")),
             404 => Failure::refused(format!("not found ({said})")),
             408 | 429 | 500.. => Failure::Passing(said, pause),
             _ => Failure::refused(said),

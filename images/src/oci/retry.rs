@@ -16,6 +16,8 @@ pub(crate) enum Failure {
     Final(Error),
     /// The next may succeed, after the pause that the registry asked for if it did.
     Passing(String, Option<Duration>),
+    /// The next may bring the right bytes.
+    Damaged(String),
 }
 
 impl Failure {
@@ -23,12 +25,16 @@ impl Failure {
         Self::Final(Error::Refused(cause.to_string()))
     }
 
+    pub(crate) fn denied(cause: impl ToString) -> Self {
+        Self::Final(Error::Denied(cause.to_string()))
+    }
+
     pub(crate) fn passing(cause: impl ToString) -> Self {
         Self::Passing(cause.to_string(), None)
     }
 
     pub(crate) fn damaged(how: impl std::fmt::Display) -> Self {
-        Self::passing(format!("the registry sent damaged bytes: {how}"))
+        Self::Damaged(format!("the registry sent damaged bytes: {how}"))
     }
 }
 
@@ -59,21 +65,21 @@ impl Attempts {
 
     fn pause(&mut self, failure: Failure) -> Result<Duration, Error> {
         self.failed += 1;
-        match failure {
-            Failure::Final(error) => Err(error),
-            Failure::Passing(cause, Some(asked)) if asked > LONGEST_ASKED => {
-                Err(Error::Unavailable(format!("{cause}, and asks to wait for {} s", asked.as_secs())))
-            }
-            Failure::Passing(cause, _) if self.most == 1 => Err(Error::Unavailable(cause)),
-            Failure::Passing(cause, _) if self.failed >= self.most => {
-                Err(Error::Unavailable(format!("{cause} (tried {} times)", self.failed)))
-            }
-            Failure::Passing(cause, asked) => {
-                tracing::debug!(cause, "a request to a registry will be tried again");
-                let own = (FIRST_PAUSE * (1 << (self.failed - 1).min(16))).min(LONGEST_PAUSE);
-                Ok(own.max(asked.unwrap_or_default()))
-            }
+        let (cause, asked, give_up): (_, _, fn(String) -> Error) = match failure {
+            Failure::Final(error) => return Err(error),
+            Failure::Passing(cause, asked) => (cause, asked.unwrap_or_default(), Error::Unavailable),
+            Failure::Damaged(cause) => (cause, Duration::ZERO, Error::Damaged),
+        };
+        if asked > LONGEST_ASKED {
+            return Err(give_up(format!("{cause}, and asks to wait for {} s", asked.as_secs())));
+        } else if self.most == 1 {
+            return Err(give_up(cause));
+        } else if self.failed >= self.most {
+            return Err(give_up(format!("{cause} (tried {} times)", self.failed)));
         }
+        tracing::debug!(cause, "a request to a registry will be tried again");
+        let own = (FIRST_PAUSE * (1 << (self.failed - 1).min(16))).min(LONGEST_PAUSE);
+        Ok(own.max(asked))
     }
 }
 

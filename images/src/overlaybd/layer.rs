@@ -10,7 +10,7 @@ use hotbed_protocol::image::Reference;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    PieceCache,
+    ImageCopy, PieceCache,
     lsmt::{self, Extent},
     malformed,
     zfile::ZFile,
@@ -22,6 +22,9 @@ use crate::{
 
 /// How much is fetched and cached at a time. Descriptors hold a hash for each, so it cannot change.
 pub(super) const PIECE: u64 = 256 << 10;
+
+/// Plain bytes, or what is wrong with the stored ones.
+type Decoded = Result<Vec<u8>, String>;
 
 /// Half of a BLAKE3 hash, in hex. It holds bytes to what a build has seen, and a large layer has very many.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,13 +64,7 @@ impl Layer {
         range: Range<u64>,
         check: impl Fn(&[u8]) -> Result<T, String>,
     ) -> Result<T, oci::Error> {
-        if range.start > range.end || range.end > self.size {
-            return Err(malformed("it is cut short"));
-        }
-        let wide = match self.pins[..] {
-            [] => range.clone(),
-            _ => range.start / PIECE * PIECE..range.end.next_multiple_of(PIECE).min(self.size),
-        };
+        let wide = self.widen(&range)?;
         let checked = remote.range(&self.digest, wide.clone(), |bytes| {
             let pins = self.pins.iter().skip((wide.start / PIECE) as usize);
             pins.zip(bytes.chunks(PIECE as usize)).try_for_each(|(pin, it)| pin.check(it)).map_err(Failure::damaged)?;
@@ -75,6 +72,17 @@ impl Layer {
             check(&bytes[wanted]).map_err(Failure::damaged)
         });
         checked.await
+    }
+
+    /// What has to be read so that `range` can be checked.
+    fn widen(&self, range: &Range<u64>) -> Result<Range<u64>, oci::Error> {
+        if range.start > range.end || range.end > self.size {
+            return Err(malformed("it is cut short"));
+        }
+        Ok(match self.pins[..] {
+            [] => range.clone(),
+            _ => range.start / PIECE * PIECE..range.end.next_multiple_of(PIECE).min(self.size),
+        })
     }
 
     /// Gets a range of the LSMT file until `check` accepts it. A ZFile needs the `pages` of its table for that range.
@@ -85,18 +93,37 @@ impl Layer {
         pages: &[Bytes],
         check: impl Fn(&[u8]) -> Result<T, String>,
     ) -> Result<T, oci::Error> {
-        let Some(zfile) = &self.zfile else {
-            return self.stored(remote, self.start + range.start..self.start + range.end, check).await;
-        };
-        let blocks = zfile.locate(&range, pages);
-        self.stored(remote, blocks.stored.clone(), |stored| check(&zfile.decode(&blocks, stored)?)).await
+        let (stored, decode) = self.locate(range, pages);
+        self.stored(remote, stored, |bytes| check(&decode(bytes)?)).await
     }
+
+    /// Where a range of the LSMT file is in the blob, and what turns those bytes into it.
+    fn locate(&self, range: Range<u64>, pages: &[Bytes]) -> (Range<u64>, impl Fn(&[u8]) -> Decoded) {
+        let zfile = self.zfile.as_ref().map(|zfile| (zfile, zfile.locate(&range, pages)));
+        let stored = match &zfile {
+            Some((_, blocks)) => blocks.stored.clone(),
+            None => self.start + range.start..self.start + range.end,
+        };
+        let decode = move |bytes: &[u8]| match &zfile {
+            Some((zfile, blocks)) => zfile.decode(blocks, bytes),
+            None => Ok(bytes.to_vec()),
+        };
+        (stored, decode)
+    }
+}
+
+/// Where an image's blobs are read from.
+#[derive(Debug)]
+pub(super) enum Blobs {
+    Registry(Box<Remote>),
+    Copy(ImageCopy),
 }
 
 /// Where a disk gets its pieces.
 #[derive(Debug)]
 pub(super) struct Shelf {
-    pub(super) remote: Remote,
+    pub(super) blobs: Blobs,
+    pub(super) reference: Reference,
     pub(super) cache: Arc<dyn PieceCache>,
     pub(super) runtime: tokio::runtime::Handle,
 }
@@ -119,13 +146,28 @@ impl Reader {
         Self { layer: layer.clone(), identity: blake3::derive_key("overlaybd layer", identity.as_bytes()), pages }
     }
 
-    fn cached<F>(&self, shelf: &Shelf, name: &str, fetch: impl Fn() -> F) -> Result<Bytes, Error>
-    where
-        F: Future<Output = Result<Vec<u8>, oci::Error>>,
-    {
-        let subject = || format!("cannot read layer {} of {}", self.layer.digest, shelf.remote.reference);
-        let key = blake3::keyed_hash(&self.identity, name.as_bytes()).into();
-        shelf.cache.get(key, &mut || Ok(shelf.runtime.block_on(fetch()).map_err(|error| error.about(subject()))?))
+    /// What `decode` makes of a range of the blob, which the cache keeps under `name`.
+    fn cached(
+        &self,
+        shelf: &Shelf,
+        name: &str,
+        range: Range<u64>,
+        decode: impl Fn(&[u8]) -> Decoded,
+    ) -> Result<Bytes, Error> {
+        let about =
+            |error: oci::Error| error.about(format!("cannot read layer {} of {}", self.layer.digest, shelf.reference));
+        let mut fetch = || match &shelf.blobs {
+            Blobs::Registry(remote) => {
+                Ok(shelf.runtime.block_on(self.layer.stored(remote, range.clone(), &decode)).map_err(about)?)
+            }
+            Blobs::Copy(copy) => {
+                let wide = self.layer.widen(&range).map_err(about)?;
+                let bytes = copy.read(&self.layer.digest, wide.clone())?;
+                let wanted = &bytes[(range.start - wide.start) as usize..(range.end - wide.start) as usize];
+                Ok(decode(wanted).map_err(|problem| about(malformed(problem)))?)
+            }
+        };
+        shelf.cache.get(blake3::keyed_hash(&self.identity, name.as_bytes()).into(), &mut fetch)
     }
 
     /// The pages of the table for a range. They are got beforehand, since a fetch must not call the cache again.
@@ -138,8 +180,7 @@ impl Reader {
                 return Ok(bytes.clone());
             }
             let check = |bytes: &[u8]| page.pin.check(bytes).map(|()| bytes.to_vec());
-            let fetch = || self.layer.stored(&shelf.remote, zfile.page_range(number), check);
-            let bytes = self.cached(shelf, &format!("page {number}"), fetch)?;
+            let bytes = self.cached(shelf, &format!("page {number}"), zfile.page_range(number), check)?;
             Ok(kept.get_or_init(|| bytes).clone())
         };
         zfile.pages_of(range).map(page).collect()
@@ -151,8 +192,9 @@ impl Reader {
             return Ok(Vec::new());
         }
         let pages = self.pages(shelf, index)?;
-        let check = |bytes: &[u8]| index_pin.check(bytes).map(|()| bytes.to_vec());
-        let bytes = self.cached(shelf, "index", || self.layer.plain(&shelf.remote, index.clone(), &pages, check))?;
+        let (stored, decode) = self.layer.locate(index.clone(), &pages);
+        let check = |bytes: &[u8]| decode(bytes).and_then(|plain| index_pin.check(&plain).map(|()| plain));
+        let bytes = self.cached(shelf, "index", stored, check)?;
         Ok(lsmt::extents(&bytes, index.start).map_err(malformed)?)
     }
 
@@ -164,13 +206,13 @@ impl Reader {
     pub(super) fn piece(&self, shelf: &Shelf, number: u64) -> Result<Bytes, Error> {
         let (layer, name) = (&self.layer, format!("piece {number}"));
         let within = |size: u64| size.min(number * PIECE)..size.min((number + 1) * PIECE);
-        let keep = |bytes: &[u8]| Ok(bytes.to_vec());
         match &layer.zfile {
             Some(zfile) => {
                 let pages = self.pages(shelf, &within(zfile.plain_size))?;
-                self.cached(shelf, &name, || layer.plain(&shelf.remote, within(zfile.plain_size), &pages, keep))
+                let (stored, decode) = layer.locate(within(zfile.plain_size), &pages);
+                self.cached(shelf, &name, stored, decode)
             }
-            None => self.cached(shelf, &name, || layer.stored(&shelf.remote, within(layer.size), keep)),
+            None => self.cached(shelf, &name, within(layer.size), |bytes| Ok(bytes.to_vec())),
         }
     }
 }

@@ -11,7 +11,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{CONDEMNED, Fault, HOLDS, LAYERS, Listed, Repository, Shelf, WORKING_SETS};
-use crate::{Error, parallel};
+use crate::{Error, parallel, snapshot::recaptured_from};
 
 /// A collector deletes nothing later than this after it has condemned it.
 const DEADLINE: Duration = Duration::from_secs(5 * 60);
@@ -55,6 +55,7 @@ impl Collector {
 
     /// Makes one pass, and says how many layers it removed. It removes none while any entry is unreadable.
     pub fn collect(&mut self) -> Result<usize, Error> {
+        self.repository.check_identity()?;
         self.repository.delete(&self.key)?;
         self.expire()?;
         let mut garbage: BTreeMap<LayerId, Vec<String>> = BTreeMap::new();
@@ -93,18 +94,21 @@ impl Collector {
     fn expire(&self) -> Result<(), Error> {
         let repository = &self.repository;
         repository.objects.tidy();
-        let old = |folder: &str, age| {
-            let listed = repository.list(folder)?.into_iter().filter(|listed| listed.is_older_than(age));
-            Ok::<_, Error>(listed.map(|listed| listed.name).collect::<Vec<_>>())
-        };
-        let steps = Shelf::Steps.name();
-        parallel::each(&old(steps, self.keep_steps)?, THREADS, |name| repository.delete(&format!("{steps}/{name}")))?;
-        let sets = old(WORKING_SETS, ORPHANED)?;
-        if !sets.is_empty() {
+        let (steps, sets) = (repository.list(Shelf::Steps.name())?, repository.list(WORKING_SETS)?);
+        let (old, recent): (Vec<_>, Vec<_>) = steps.iter().partition(|step| step.is_older_than(self.keep_steps));
+        let step_key = |step: &Listed| format!("{}/{}", Shelf::Steps.name(), step.name);
+        parallel::each(&old, THREADS, |step| repository.delete(&step_key(step)))?;
+
+        // These go with a snapshot: each key, and that snapshot's id.
+        let recaptures = recent.into_iter().filter_map(|step| Some((step_key(step), recaptured_from(&step.name)?)));
+        let old_sets = sets.iter().filter(|set| set.is_older_than(ORPHANED));
+        let dependents =
+            Vec::from_iter(recaptures.chain(old_sets.map(|set| (format!("{WORKING_SETS}/{}", set.name), &*set.name))));
+        if !dependents.is_empty() {
             let snapshots: HashSet<_> =
                 repository.list(Shelf::Snapshots.name())?.into_iter().map(|it| it.name).collect();
-            let mut orphans = sets.iter().filter(|name| !snapshots.contains(*name));
-            orphans.try_for_each(|name| repository.delete(&format!("{WORKING_SETS}/{name}")))?;
+            let mut orphans = dependents.iter().filter(|(_, snapshot)| !snapshots.contains(*snapshot));
+            orphans.try_for_each(|(key, _)| repository.delete(key))?;
         }
         Ok(())
     }

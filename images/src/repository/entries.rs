@@ -50,6 +50,7 @@ impl Repository {
         let packed = zstd::encode_all(state, 1).context("compress", &key)?;
         bytes.push(b'\n');
         bytes.extend(if manifest.has_secrets() { self.cipher(&key)?.seal(&packed) } else { packed });
+        self.check_identity()?;
         self.put(&key, bytes)
     }
 
@@ -67,6 +68,11 @@ impl Repository {
         })
     }
 
+    /// The ids of all entries of one kind.
+    pub fn entry_ids(&self, shelf: Shelf) -> Result<Vec<SnapshotId>, Error> {
+        Ok(self.list(shelf.name())?.into_iter().filter_map(|listed| listed.name.parse().ok()).collect())
+    }
+
     /// It needs no key, so that any node can collect.
     pub(super) fn manifest_at(&self, key: &str) -> Result<Option<Manifest>, Error> {
         self.get(key, None, |bytes| Ok(split(key, &bytes)?.0))
@@ -74,6 +80,7 @@ impl Repository {
 
     /// Removes an entry, and leaves its layers to the [collector](super::Collector).
     pub fn delete_entry(&self, shelf: Shelf, id: &SnapshotId) -> Result<(), Error> {
+        self.check_identity()?;
         self.delete(&shelf.key(id))?;
         if shelf == Shelf::Snapshots { self.delete(&format!("{WORKING_SETS}/{id}")) } else { Ok(()) }
     }

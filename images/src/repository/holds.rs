@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use hotbed_protocol::{LayerId, NodeId};
 use parking_lot::Mutex;
 
-use super::{CONDEMNED, Fault, HOLDS, Repository, collect::Condemned};
+use super::{CONDEMNED, Fault, HOLDS, Repository, collect::Condemned, decode_record};
 use crate::{Error, parallel::Turn};
 
 /// One node's holds. They outlast the node's process, and never expire.
@@ -83,15 +83,16 @@ impl Holds {
                 state if state.published >= needed => return Ok(()),
                 state => (state.wanted.clone(), state.changes),
             };
+            self.repository.check_identity()?;
             self.repository.put_record(&self.key, &wanted)?;
             self.state.lock().published = changes;
             Ok(())
         })
     }
 
-    /// The layers that the repository says this node holds.
+    /// The layers that the repository says this node holds, whichever cluster's repository it is.
     pub fn published(&self) -> Result<BTreeSet<LayerId>, Error> {
-        self.repository.record(&self.key).map(Option::unwrap_or_default)
+        self.repository.read(&self.key, None, |bytes| decode_record(&self.key, &bytes)).map(Option::unwrap_or_default)
     }
 
     /// Writes the list even if it has not changed, in case a write that had timed out has replaced a later one.

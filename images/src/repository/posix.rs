@@ -20,20 +20,9 @@ const UNFINISHED: &str = "unfinished";
 const ABANDONED: Duration = Duration::from_secs(3600);
 
 #[derive(Debug)]
-pub(super) struct Folder(PathBuf);
+pub(super) struct Folder(pub(super) PathBuf);
 
 impl Folder {
-    /// Only this makes the folders, so a filesystem that is unmounted later is a failure, and not an empty repository.
-    pub(super) fn open(path: PathBuf) -> Result<Self, Error> {
-        let folders =
-            [LAYERS, HOLDS, CONDEMNED, WORKING_SETS, UNFINISHED].into_iter().chain(Shelf::ALL.map(Shelf::name));
-        for missing in folders.map(|name| path.join(name)).filter(|folder| !folder.is_dir()) {
-            files::create_private_dir(&missing)?;
-            files::sync(&path)?;
-        }
-        Ok(Self(path))
-    }
-
     fn sync_folder_of(&self, key: &str) -> io::Result<()> {
         File::open(self.0.join(key).parent().unwrap_or(&self.0))?.sync_all()
     }
@@ -56,6 +45,17 @@ impl Folder {
 }
 
 impl Objects for Folder {
+    /// Only this makes the folders, so a write fails while the filesystem is not mounted.
+    fn prepare(&self) -> Result<(), Error> {
+        let folders =
+            [LAYERS, HOLDS, CONDEMNED, WORKING_SETS, UNFINISHED].into_iter().chain(Shelf::ALL.map(Shelf::name));
+        for missing in folders.map(|name| self.0.join(name)).filter(|folder| !folder.is_dir()) {
+            files::create_private_dir(&missing)?;
+            files::sync(&self.0)?;
+        }
+        Ok(())
+    }
+
     fn put(&self, key: &str, bytes: &Bytes) -> Result<(), Fault> {
         let write = || {
             let mut file = tempfile::Builder::new().rand_bytes(20).tempfile_in(self.0.join(UNFINISHED))?;
@@ -83,7 +83,7 @@ impl Objects for Folder {
         };
         match read() {
             Ok(bytes) => Ok(Some(bytes.into())),
-            Err(error) if self.lacks(&error) => Ok(None),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             Err(error) => Err(self.fault(&error)),
         }
     }
@@ -133,7 +133,8 @@ mod tests {
     #[test]
     fn what_a_dead_writer_left_is_removed_and_what_a_live_one_has_is_not() {
         let dir = tempfile::tempdir().unwrap();
-        let folder = Folder::open(dir.path().to_owned()).unwrap();
+        let folder = Folder(dir.path().to_owned());
+        folder.prepare().unwrap();
         let [_dead, live] = ["dead", "live"].map(|name| File::create(dir.path().join(UNFINISHED).join(name)).unwrap());
         live.lock().unwrap();
         folder.tidy();

@@ -134,11 +134,15 @@ impl Rig {
                 ..Default::default()
             },
         };
-        let objects = Watched(Repository::open(&settings, dir.path()).unwrap().objects.into(), Arc::clone(&hook));
+        let plain = Repository::open(&settings, dir.path()).unwrap();
+        plain.objects.prepare().unwrap();
+        let objects = Watched(plain.objects.into(), Arc::clone(&hook));
         Self {
             repository: Arc::new(Repository {
                 objects: Box::new(objects),
                 attempts: 3,
+                data_dir: None,
+                location: plain.location,
                 secret_key: Some(hotbed_protocol::Secret::random()),
             }),
             settings,
@@ -207,13 +211,20 @@ fn contents(stack: &Stack) -> Result<Vec<u8>, Error> {
 fn manifest(layers: &[LayerId]) -> Manifest {
     let text = String::new;
     Manifest {
-        platform: Platform { vmm: text(), vmm_version: text(), devices: 1, cpu: text(), kernel: text() },
+        platform: Platform {
+            vmm: text(),
+            vmm_version: text(),
+            devices: 1,
+            cpu: text(),
+            kernel: text(),
+            host_kernel: None,
+        },
         control_version: 1,
         resources: Resources { vcpus: 1, memory_mib: 1, disk_mib: 1 },
         state_blake3: hash("state"),
         memory: Vec::new(),
         disks: vec![DiskLayers { shape: DiskShape::root(1), layers: layers.to_vec() }],
-        purpose: Purpose::Taken { env: [("LINES".into(), "one\ntwo".into())].into() },
+        purpose: Purpose::Taken { env: [("LINES".into(), "one\ntwo".into())].into(), synced: true },
     }
 }
 
@@ -258,7 +269,11 @@ fn a_wrong_bucket_or_key_or_a_folder_that_has_gone_is_not_taken_for_an_empty_rep
         let error = Repository::open(&settings, rig.dir.path()).unwrap().entry(Shelf::Snapshots, &id).unwrap_err();
         assert!(error.to_string().contains(cause), "{error}");
     }
-    let rig = Rig::new(Backend::PosixFs);
-    fs::remove_dir_all(rig.dir.path().join("repository")).unwrap();
-    assert!(matches!(rig.repository.entry(Shelf::Snapshots, &id), Err(Error::Repository(_))));
+    let (dir, cluster) = (tempfile::tempdir().unwrap(), hotbed_protocol::ClusterId::random());
+    let folder = Repository::open(&RepositorySettings::default(), dir.path()).unwrap();
+    folder.initialize(&cluster).unwrap();
+    folder.join(&cluster).unwrap();
+    assert!(folder.entry(Shelf::Snapshots, &id).unwrap().is_none());
+    fs::remove_dir_all(dir.path().join("repository")).unwrap();
+    assert!(matches!(folder.entry(Shelf::Snapshots, &id), Err(Error::Repository(_))));
 }

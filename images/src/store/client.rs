@@ -4,54 +4,69 @@ use std::{
     fs::File,
     io,
     net::Shutdown,
-    os::{fd::OwnedFd, unix::net::UnixStream},
+    os::unix::net::UnixStream,
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use hotbed_protocol::LayerId;
+use hotbed_protocol::{LayerId, random_bytes};
 use rustix::{
     fs::{Advice, fadvise},
     net::sockopt::socket_peercred,
-    process::{Pid, PidfdFlags, pidfd_open},
+    process::Pid,
 };
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Layout,
-    wire::{self, Configuration, ExportId, Reply, Request, SOCKET, Transport},
+    Connection, Layout,
+    wire::{self, Configuration, ExportId, Reply, Request, SOCKET, Stall, Transport},
 };
 use crate::{
     Context, Error, files,
     layer::{CacheUsage, Chunks},
 };
 
-/// A store that takes longer than this is taken to be stuck.
+/// A store that takes longer than this to answer, or to be replaced, is taken to be stuck.
 const PATIENCE: Duration = Duration::from_secs(60);
+const RECONNECT_DELAY: Duration = Duration::from_millis(10);
 
-/// One store process. Its exports cannot be mistaken for those of a store that is started after it.
+/// The way to whichever process is a node's store. A call waits while one store replaces another.
 #[derive(Debug, Clone)]
 pub struct Client {
     run: PathBuf,
-    pid: Pid,
 }
 
 impl Client {
-    /// Finds the store that serves `layout` now.
-    pub fn connect(layout: &Layout) -> Result<Self, Error> {
-        let peer = files::connect(&layout.run, SOCKET).and_then(|stream| Ok(socket_peercred(stream)?));
-        let client = Self { run: layout.run.clone(), pid: peer.context("reach the store in", &layout.run)?.pid };
-        client.call(&Request::Ping).map(|_| client)
+    /// The client of the store of `layout`. It sends nothing.
+    pub fn new(layout: &Layout) -> Self {
+        Self { run: layout.run.clone() }
+    }
+
+    /// The process that is the store now. It fails at once if there is none.
+    pub fn process(&self) -> Result<Pid, Error> {
+        let (_, stream) = self.attempt(&Request::Ping, Some(PATIENCE)).context("reach the store in", &self.run)?;
+        Ok(socket_peercred(stream).context("reach the store in", &self.run)?.pid)
+    }
+
+    /// The FUSE connection of the store `process`, for the store that will follow it. The store of release 0.1.0 gives none.
+    pub fn connection(&self, process: Pid) -> Result<Option<Connection>, Error> {
+        match self.attempt(&Request::Hello, Some(PATIENCE)) {
+            Ok((Reply::Hello { fuse_descriptor }, _)) => {
+                Connection::copy_from(process, fuse_descriptor).map(Some).context("copy the mount of", &self.run)
+            }
+            Ok((other, _)) => Err(unexpected(&other)),
+            Err(_) => self.process().map(|_| None),
+        }
     }
 
     /// Exports a writable disk of `size` bytes that starts as `layers`, the lowest first.
     pub fn open_disk(&self, layers: &[LayerId], size: u64, transport: Transport) -> Result<Export, Error> {
-        self.open(&Request::OpenDisk { layers: layers.to_vec(), size, transport })
+        self.open(|export| Request::OpenDisk { export, layers: layers.to_vec(), size, transport })
     }
 
     /// Exports `layers` as one file of `size` bytes, to be mapped privately. All who map it share its clean pages.
     pub fn open_memory(&self, layers: &[LayerId], size: u64) -> Result<Export, Error> {
-        self.open(&Request::OpenMemory { layers: layers.to_vec(), size })
+        self.open(|export| Request::OpenMemory { export, layers: layers.to_vec(), size })
     }
 
     /// Takes over an export that an earlier client of this store opened.
@@ -64,18 +79,23 @@ impl Client {
         self.call(&Request::CloseAllBut { exports: keep.into_iter().map(|name| name.id).collect() }).map(drop)
     }
 
-    /// Gives the store its settings, and says whether it took them. One of an earlier release does not: it reads only
-    /// layers that are whole, and knows none of the calls about the cache.
-    pub fn configure(&self, settings: &Configuration) -> Result<bool, Error> {
-        match self.call(&Request::Configure { settings: Box::new(settings.clone()) }) {
-            Err(Error::Io { source, .. }) if source.kind() == io::ErrorKind::UnexpectedEof => {
-                self.call(&Request::Ping).map(|_| false)
-            }
-            reply => reply.map(|_| true),
+    /// Gives the store its settings. It fails at once if no store runs.
+    pub fn configure(&self, settings: &Configuration) -> Result<(), Error> {
+        let request = Request::Configure { settings: Box::new(settings.clone()) };
+        self.understand(self.attempt(&request, Some(PATIENCE))).map(drop)
+    }
+
+    /// Says how much of the host's disk is kept for pauses, and gives the exports whose requests wait. It fails at once
+    /// if no store runs.
+    pub fn stalls(&self, reserved_bytes: u64) -> Result<Vec<Stall>, Error> {
+        let reply = self.attempt(&Request::Stalls { reserved_bytes }, Some(PATIENCE));
+        match reply.context("reach the store in", &self.run)?.0 {
+            Reply::Stalls(stalls) => Ok(stalls),
+            other => Err(unexpected(&other)),
         }
     }
 
-    /// Says with whom the store shares chunks, if with anybody. One of an earlier release fails this.
+    /// Says with whom the store shares chunks, if with anybody.
     pub fn share(&self, sharing: Option<crate::peers::Sharing>) -> Result<(), Error> {
         self.call(&Request::Share { sharing }).map(drop)
     }
@@ -118,24 +138,16 @@ impl Client {
         }
     }
 
-    /// The store's process.
-    pub fn pid(&self) -> Pid {
-        self.pid
-    }
-
-    /// A descriptor that becomes readable when the store's process has ended.
-    pub fn process(&self) -> Result<OwnedFd, Error> {
-        pidfd_open(self.pid, PidfdFlags::empty()).context("watch the store in", &self.run)
-    }
-
     /// Tells the store to end.
     pub fn stop(&self) -> Result<(), Error> {
         self.call(&Request::Stop).map(drop)
     }
 
-    fn open(&self, request: &Request) -> Result<Export, Error> {
-        match self.call(request)? {
-            Reply::Opened { export, path } => Ok(self.adopt(ExportName { id: export, path })),
+    fn open(&self, request: impl FnOnce(ExportId) -> Request) -> Result<Export, Error> {
+        // Never the root's inode number, and never one that the kernel may remember.
+        let id = u64::from_ne_bytes(random_bytes()) >> 2 | 1 << 62;
+        match self.call(&request(id))? {
+            Reply::Opened { path } => Ok(self.adopt(ExportName { id, path })),
             other => Err(unexpected(&other)),
         }
     }
@@ -145,20 +157,40 @@ impl Client {
     }
 
     fn converse(&self, request: &Request, patience: Option<Duration>) -> Result<(Reply, UnixStream), Error> {
-        let reply = files::connect(&self.run, SOCKET).and_then(|stream| {
-            if socket_peercred(&stream)?.pid != self.pid {
-                return Ok((Reply::Failed("it has been restarted".into()), stream));
+        let mut first_failure = None;
+        let reply = loop {
+            match self.attempt(request, patience) {
+                Err(error)
+                    if is_gone(&error) && first_failure.get_or_insert_with(Instant::now).elapsed() < PATIENCE =>
+                {
+                    std::thread::sleep(RECONNECT_DELAY);
+                }
+                reply => break reply,
             }
-            stream.set_read_timeout(patience)?;
-            wire::send(&stream, request)?;
-            Ok((wire::receive(&stream)?, stream))
-        });
+        };
+        self.understand(reply)
+    }
+
+    fn understand(&self, reply: io::Result<(Reply, UnixStream)>) -> Result<(Reply, UnixStream), Error> {
         match reply.context("reach the store in", &self.run)? {
             (Reply::Failed(reason), _) => Err(Error::Store(reason)),
             (Reply::RepositoryFailed(reason), _) => Err(Error::Repository(reason)),
             reply => Ok(reply),
         }
     }
+
+    fn attempt(&self, request: &Request, patience: Option<Duration>) -> io::Result<(Reply, UnixStream)> {
+        let stream = files::connect(&self.run, SOCKET)?;
+        stream.set_read_timeout(patience)?;
+        wire::send(&stream, request)?;
+        Ok((wire::receive(&stream)?, stream))
+    }
+}
+
+/// Whether the store died during a call, or the next one does not listen yet.
+fn is_gone(error: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    matches!(error.kind(), NotFound | ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof)
 }
 
 /// The store notes what is read of some layers, until this is dropped.
@@ -188,6 +220,13 @@ fn unexpected(reply: &Reply) -> Error {
 pub struct ExportName {
     id: ExportId,
     path: PathBuf,
+}
+
+impl Stall {
+    /// Whether it is that export's.
+    pub fn is_of(&self, export: &ExportName) -> bool {
+        self.export == export.id
+    }
 }
 
 /// A disk or a memory that the store serves. Drop it only once its VMMs have ended. What was written to a disk since
@@ -236,9 +275,28 @@ impl Export {
         }
     }
 
+    /// The same for a runner that adopts the disk. If the host's disk is too full to seal a cut, that is left for later.
+    pub fn layers(&self) -> Result<Vec<LayerId>, Error> {
+        self.seal().or_else(|_| match self.client.call(&Request::Layers { export: self.name.id })? {
+            Reply::Sealed(layers) => Ok(layers),
+            other => Err(unexpected(&other)),
+        })
+    }
+
     /// Replaces the layers that [`Self::seal`] last gave with others that read the same.
     pub fn rebase(&self, layers: &[LayerId]) -> Result<(), Error> {
         self.client.call(&Request::Rebase { export: self.name.id, layers: layers.to_vec() }).map(drop)
+    }
+
+    /// Says whether a disk's guest is being paused, so that its last writes may use the space that is kept for pauses.
+    /// A failure only makes those writes wait.
+    pub fn allow_overdraft(&self, allowed: bool) {
+        let _ = self.client.attempt(&Request::Overdraw { export: self.name.id, allowed }, Some(PATIENCE));
+    }
+
+    /// Fails the requests of a disk that would have to wait. Its VMM has been killed, and cannot end before they do.
+    pub fn abandon(&self) {
+        let _ = self.client.attempt(&Request::Abandon { export: self.name.id }, Some(PATIENCE));
     }
 
     fn write_back(&self) -> Result<(), Error> {

@@ -1,31 +1,31 @@
 //! Disks and memory as the files of one FUSE mount. A file's name is its inode number.
 //!
-//! All VMs share the mount's few threads. A request that has to wait for the network is answered from another.
+//! All VMs share the mount's few threads. A request that has to wait is answered from another.
 
 use std::{
     cell::RefCell,
     collections::HashMap,
     ffi::OsStr,
     path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::Arc,
     time::{Duration, UNIX_EPOCH},
 };
 
 use fuser::{
     BackgroundSession, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo,
-    KernelConfig, LockOwner, MountOption, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen,
-    ReplyWrite, Request, SessionACL, WriteFlags,
+    KernelConfig, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request,
+    WriteFlags,
 };
 use parking_lot::RwLock;
-use rustix::mount::UnmountFlags;
 
-use super::wire::ExportId;
+use super::{
+    connection::{Connection, unmount},
+    stalls::{Stalls, still_waits},
+    wire::ExportId,
+};
 use crate::{
     Context, Error,
-    layer::{BLOCK, Cache, Disk, Stack, Wait},
+    layer::{BLOCK, Disk, Stack, Wait},
 };
 
 /// Names are never reused and attributes never change, so the kernel may keep both.
@@ -57,49 +57,49 @@ impl Content {
 }
 
 #[derive(Clone)]
-struct Files(Arc<RwLock<HashMap<ExportId, Content>>>, Arc<Cache>);
+struct Files {
+    contents: Arc<RwLock<HashMap<ExportId, Content>>>,
+    stalls: Arc<Stalls>,
+}
 
 /// The mount, until this is dropped.
 pub(super) struct Mount {
     path: PathBuf,
     files: Files,
-    next_id: AtomicU64,
     session: BackgroundSession,
+    pub(super) connection: Connection,
 }
 
 impl Mount {
-    pub(super) fn new(path: &Path, cache: Arc<Cache>) -> Result<Self, Error> {
+    /// Serves `contents` on the connection that an earlier store has left, or else on a new mount at `path`.
+    pub(super) fn serve(
+        path: &Path,
+        inherited: Option<Connection>,
+        contents: HashMap<ExportId, Content>,
+        stalls: Arc<Stalls>,
+    ) -> Result<Self, Error> {
         let mut config = fuser::Config::default();
-        config.mount_options = vec![MountOption::FSName("hotbed".into()), MountOption::NoAtime];
-        // A jailed VMM is not root. It reaches only the files that are bound into its jail, since the folder above the
-        // mount is private.
-        config.acl = SessionACL::All;
         config.n_threads = Some(std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16));
-        let files = Files(Arc::default(), cache);
-        let session = fuser::spawn_mount(files.clone(), path, &config).context("mount FUSE on", path)?;
-        Ok(Self { path: path.to_owned(), files, next_id: AtomicU64::new(u64::from(INodeNo::ROOT) + 1), session })
+        let (files, is_new) = (Files { contents: Arc::new(RwLock::new(contents)), stalls }, inherited.is_none());
+        let connection = inherited.map_or_else(|| Connection::mount(path), Ok).context("mount FUSE on", path)?;
+        let session = connection.session(files.clone(), config, is_new).and_then(fuser::Session::spawn);
+        Ok(Self { path: path.to_owned(), files, session: session.context("serve FUSE on", path)?, connection })
     }
 
-    pub(super) fn next_id(&self) -> ExportId {
-        self.next_id.fetch_add(1, Ordering::Relaxed)
+    pub(super) fn path_of(&self, id: ExportId) -> PathBuf {
+        self.path.join(id.to_string())
     }
 
-    pub(super) fn add(&self, content: Content) -> ExportId {
-        let id = self.next_id();
-        self.files.0.write().insert(id, content);
-        id
+    pub(super) fn add(&self, id: ExportId, content: Content) {
+        self.files.contents.write().insert(id, content);
     }
 
     pub(super) fn get(&self, id: ExportId) -> Option<Content> {
         self.files.get(INodeNo(id))
     }
 
-    pub(super) fn ids(&self) -> Vec<ExportId> {
-        self.files.0.read().keys().copied().collect()
-    }
-
     pub(super) fn remove(&self, id: ExportId) {
-        let removed = self.files.0.write().remove(&id);
+        let removed = self.files.contents.write().remove(&id);
         if removed.is_some() {
             // The kernel would keep the name, and the file's cached pages with it.
             let _ = self.session.notifier().delete(INodeNo::ROOT, INodeNo(id), id.to_string().as_ref());
@@ -113,14 +113,23 @@ impl Drop for Mount {
     }
 }
 
-/// Takes away the mount at `path`, if there is one, even while it is in use or its server is dead.
-pub(super) fn unmount(path: &Path) {
-    let _ = rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
-}
-
 impl Files {
     fn get(&self, inode: INodeNo) -> Option<Content> {
-        self.0.read().get(&inode.into()).cloned()
+        self.contents.read().get(&inode.into()).cloned()
+    }
+
+    /// Answers a request that has to wait, once `attempt` has an outcome that waiting would not change.
+    fn answer_later<T: Send + 'static>(
+        &self,
+        request: &Request,
+        inode: INodeNo,
+        attempt: impl Fn() -> Result<T, Error> + Send + Sync + 'static,
+        answer: impl FnOnce(Result<T, Error>) + Send + 'static,
+    ) {
+        let (stalls, thread) = (self.stalls.clone(), request.pid());
+        self.stalls.runtime.spawn(async move {
+            answer(stalls.retry(inode.into(), move || still_waits(thread), attempt).await);
+        });
     }
 
     fn attributes(&self, inode: INodeNo) -> Option<FileAttr> {
@@ -188,7 +197,7 @@ impl Filesystem for Files {
 
     fn read(
         &self,
-        _: &Request,
+        request: &Request,
         inode: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -205,13 +214,16 @@ impl Filesystem for Files {
             buffer.resize(buffer.len().max(len), 0);
             match content.read(&mut buffer[..len], offset, Wait::No) {
                 Ok(()) => reply.data(&buffer[..len]),
-                Err(Error::Miss) => self.1.in_background(move |_| {
-                    let mut buffer = vec![0; len];
-                    match content.read(&mut buffer, offset, Wait::Yes) {
-                        Ok(()) => reply.data(&buffer),
+                Err(error) if error.is_transient() => {
+                    let read = move || {
+                        let mut buffer = vec![0; len];
+                        content.read(&mut buffer, offset, Wait::Yes).map(|()| buffer)
+                    };
+                    self.answer_later(request, inode, read, move |outcome| match outcome {
+                        Ok(buffer) => reply.data(&buffer),
                         Err(error) => reply.error(report(&error)),
-                    }
-                }),
+                    });
+                }
                 Err(error) => reply.error(report(&error)),
             }
         });
@@ -219,7 +231,7 @@ impl Filesystem for Files {
 
     fn write(
         &self,
-        _: &Request,
+        request: &Request,
         inode: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -236,9 +248,9 @@ impl Filesystem for Files {
             Err(error) => reply.error(report(&error)),
         };
         match disk.write(bytes, offset, Wait::No) {
-            Err(Error::Miss) => {
+            Err(error) if error.is_transient() => {
                 let bytes = bytes.to_vec();
-                self.1.in_background(move |_| answer(disk.write_at(&bytes, offset)));
+                self.answer_later(request, inode, move || disk.write_at(&bytes, offset), answer);
             }
             outcome => answer(outcome),
         }
@@ -246,7 +258,7 @@ impl Filesystem for Files {
 
     fn fallocate(
         &self,
-        _: &Request,
+        request: &Request,
         inode: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -266,7 +278,9 @@ impl Filesystem for Files {
             Err(error) => reply.error(report(&error)),
         };
         match disk.clear(offset, len, Wait::No) {
-            Err(Error::Miss) => self.1.in_background(move |_| answer(disk.zero(offset, len))),
+            Err(error) if error.is_transient() => {
+                self.answer_later(request, inode, move || disk.zero(offset, len), answer);
+            }
             outcome => answer(outcome),
         }
     }

@@ -1,8 +1,10 @@
-//! The store's process: it takes requests, and keeps the table of exports.
+//! The store's process, which takes the runner's requests.
 
 use std::{
-    collections::HashMap,
-    os::unix::net::UnixStream,
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::net::UnixStream,
+    },
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering},
@@ -11,18 +13,15 @@ use std::{
     time::Duration,
 };
 
-use hotbed_protocol::LayerId;
-use parking_lot::Mutex;
-
 use super::{
-    Layout,
-    fuse::{Content, Mount},
-    ublk::Device,
-    wire::{self, ExportId, Reply, Request, SOCKET, Transport},
+    Connection, Layout,
+    exports::Exports,
+    stalls::Stalls,
+    wire::{self, Reply, Request, SOCKET},
 };
 use crate::{
     Context, Error, files,
-    layer::{Cache, Disk, LayerDir, Stack},
+    layer::{Cache, LayerDir},
     oci::Registries,
     repository::Repository,
 };
@@ -30,39 +29,33 @@ use crate::{
 /// How often the cache looks for layers that have been uploaded or removed.
 const TIDY_INTERVAL: Duration = Duration::from_secs(1);
 
-type StackKey = (Vec<LayerId>, u64);
-
 struct Store {
     layout: Layout,
     layers: Arc<LayerDir>,
     cache: Arc<Cache>,
-    mount: Mount,
-    /// Sandboxes of one snapshot share one map of its layers.
-    stacks: Mutex<HashMap<StackKey, Weak<Stack>>>,
-    devices: Mutex<HashMap<ExportId, (Device, Arc<Disk>)>>,
+    stalls: Arc<Stalls>,
+    exports: Exports,
     stopping: AtomicBool,
 }
 
-/// Runs the store of `layout` until it is told to stop.
-pub fn serve(layout: &Layout) -> Result<(), Error> {
+/// Runs the store of `layout` until it is told to stop. With the connection of a store that has died, it takes over that
+/// one's exports.
+pub fn serve(layout: &Layout, inherited: Option<Connection>) -> Result<(), Error> {
     // A disk's threads and buffers are mostly untouched, and huge pages would fill them.
     let _ = rustix::thread::disable_transparent_huge_pages(true);
-    for dir in [&layout.layers, &layout.run, &layout.mount] {
-        files::create_private_dir(dir)?;
+    if inherited.is_some() {
+        files::remove(&layout.run.join(SOCKET))?;
+    } else {
+        // A look at a mount that has no server yet would wait for this very process.
+        [&layout.layers, &layout.run, &layout.mount].into_iter().try_for_each(|dir| files::create_private_dir(dir))?;
     }
     // The socket is taken first, so that a second store fails before it mounts over this one.
     let listener = files::listen(&layout.run, SOCKET).context("listen in", &layout.run)?;
     let (layers, cache) = LayerDir::with_cache(layout.layers.clone(), layout.data_dir.join("pieces"))?;
     keep_tidy(Arc::downgrade(&cache), Arc::downgrade(&layers)).context("start a thread for", &layout.layers)?;
-    let store = Store {
-        layout: layout.clone(),
-        layers,
-        mount: Mount::new(&layout.mount, cache.clone())?,
-        cache,
-        stacks: Mutex::default(),
-        devices: Mutex::default(),
-        stopping: AtomicBool::new(false),
-    };
+    let stalls = Stalls::new(cache.runtime().clone());
+    let exports = Exports::open(layout, layers.clone(), stalls.clone(), inherited)?;
+    let store = Store { layout: layout.clone(), layers, cache, stalls, exports, stopping: AtomicBool::new(false) };
     thread::scope(|scope| {
         for stream in listener.incoming().take_while(|_| !store.stopping.load(Ordering::SeqCst)) {
             let store = &store;
@@ -92,7 +85,7 @@ fn keep_tidy(cache: Weak<Cache>, layers: Weak<LayerDir>) -> std::io::Result<()> 
 
 fn failed(error: Error) -> Reply {
     match error {
-        Error::Repository(reason) => Reply::RepositoryFailed(reason),
+        Error::Repository(reason) | Error::Lost(reason) => Reply::RepositoryFailed(reason),
         error => Reply::Failed(error.describe()),
     }
 }
@@ -119,12 +112,12 @@ impl Store {
             },
             request => self.carry_out(request).unwrap_or_else(failed),
         };
-        if let (Err(_), Reply::Opened { export, .. }) = (wire::send(&stream, &reply), &reply) {
-            self.close(*export);
-        }
+        // A runner that has died leaves its exports to the next one, which closes those that it does not know.
+        let _ = wire::send(&stream, &reply);
     }
 
     fn carry_out(&self, request: Request) -> Result<Reply, Error> {
+        let exports = &self.exports;
         match request {
             Request::Configure { settings } => {
                 let repository = Repository::open(&settings.repository, &self.layout.data_dir)?;
@@ -142,34 +135,34 @@ impl Store {
             Request::Failure { layers } => Ok(Reply::Failure(self.cache.failure(&layers))),
             Request::Usage => self.cache.tidy().map(|()| Reply::Usage(self.cache.usage())),
             Request::Ping | Request::Complete { .. } | Request::Watch { .. } => Ok(Reply::Done),
-            Request::OpenDisk { layers, size, transport } => {
-                let disk = Arc::new(Disk::open(self.layers.clone(), self.stack((layers, size))?)?);
-                match transport {
-                    Transport::Fuse => Ok(self.export_file(Content::Disk(disk))),
-                    Transport::Ublk => {
-                        let device = Device::add(disk.clone(), self.layout.tag())?;
-                        let (export, path) = (self.mount.next_id(), device.path());
-                        self.devices.lock().insert(export, (device, disk));
-                        Ok(Reply::Opened { export, path })
-                    }
-                }
+            Request::Hello => Ok(Reply::Hello { fuse_descriptor: exports.mount.connection.as_fd().as_raw_fd() }),
+            Request::OpenDisk { export, layers, size, transport } => {
+                exports.open_disk(export, layers, size, transport).map(|path| Reply::Opened { path })
             }
-            Request::OpenMemory { layers, size } => Ok(self.export_file(Content::Memory(self.stack((layers, size))?))),
-            Request::Cut { export } => self.disk(export)?.cut().map(|()| Reply::Done),
-            Request::Seal { export } => self.disk(export)?.seal().map(Reply::Sealed),
-            Request::Rebase { export, layers } => {
-                let disk = self.disk(export)?;
-                disk.rebase(self.stack((layers, disk.size()))?);
+            Request::OpenMemory { export, layers, size } => {
+                exports.open_memory(export, layers, size).map(|path| Reply::Opened { path })
+            }
+            Request::Cut { export } => exports.disk(export)?.cut().map(|()| Reply::Done),
+            Request::Seal { export } => exports.disk(export)?.seal().map(Reply::Sealed),
+            // A disk that could not be reopened has none, and must not keep the others from being adopted.
+            Request::Layers { export } => {
+                Ok(Reply::Sealed(exports.disk(export).map(|disk| disk.layers()).unwrap_or_default()))
+            }
+            Request::Rebase { export, layers } => exports.rebase(export, layers).map(|()| Reply::Done),
+            Request::CloseAllBut { exports: kept } => exports.close_all_but(&kept).map(|()| Reply::Done),
+            Request::Close { export } => exports.close(export).map(|()| Reply::Done),
+            Request::Abandon { export } => {
+                exports.disk(export)?;
+                self.stalls.set_abandoned(export, true);
                 Ok(Reply::Done)
             }
-            Request::CloseAllBut { exports } => {
-                let all: Vec<_> = self.devices.lock().keys().copied().chain(self.mount.ids()).collect();
-                all.into_iter().filter(|export| !exports.contains(export)).for_each(|export| self.close(export));
+            Request::Overdraw { export, allowed } => {
+                exports.disk(export)?.set_may_overdraw(allowed);
                 Ok(Reply::Done)
             }
-            Request::Close { export } => {
-                self.close(export);
-                Ok(Reply::Done)
+            Request::Stalls { reserved_bytes } => {
+                self.cache.set_reserved_bytes(reserved_bytes);
+                Ok(Reply::Stalls(self.stalls.list()))
             }
             Request::Stop => {
                 self.stopping.store(true, Ordering::SeqCst);
@@ -178,42 +171,5 @@ impl Store {
                 Ok(Reply::Done)
             }
         }
-    }
-
-    fn disk(&self, export: ExportId) -> Result<Arc<Disk>, Error> {
-        let on_device = self.devices.lock().get(&export).map(|(_, disk)| Content::Disk(disk.clone()));
-        match on_device.or_else(|| self.mount.get(export)) {
-            Some(Content::Disk(disk)) => Ok(disk),
-            _ => Err(Error::Store(format!("export {export} is not a disk"))),
-        }
-    }
-
-    fn export_file(&self, content: Content) -> Reply {
-        let export = self.mount.add(content);
-        Reply::Opened { export, path: self.layout.mount.join(export.to_string()) }
-    }
-
-    fn close(&self, export: ExportId) {
-        // Removing a device waits for the kernel, so it happens outside the lock.
-        let device = self.devices.lock().remove(&export);
-        drop(device);
-        self.mount.remove(export);
-    }
-
-    fn stack(&self, key: StackKey) -> Result<Arc<Stack>, Error> {
-        if let Some(stack) = self.stacks.lock().get(&key).and_then(Weak::upgrade) {
-            return Ok(stack);
-        }
-        let stack = Arc::new(match key.0.split_first() {
-            // The lowest layer is a template's. It has the most extents by far, and is usually mapped already.
-            Some((lowest, rest @ [_, ..])) => {
-                self.layers.stack_on(Stack::clone(&*self.stack((vec![lowest.clone()], key.1))?), rest)?
-            }
-            _ => self.layers.stack(&key.0, key.1)?,
-        });
-        let mut stacks = self.stacks.lock();
-        stacks.retain(|_, stack| stack.strong_count() > 0);
-        stacks.insert(key, Arc::downgrade(&stack));
-        Ok(stack)
     }
 }

@@ -31,16 +31,14 @@ impl Fixture {
         let layout = Layout::new(dir.path());
         let server = thread::spawn({
             let layout = layout.clone();
-            move || serve(&layout).unwrap()
+            move || serve(&layout, None).unwrap()
         });
         let deadline = Instant::now() + Duration::from_secs(30);
-        let client = loop {
-            match Client::connect(&layout) {
-                Ok(client) => break client,
-                Err(error) => assert!(Instant::now() < deadline && !server.is_finished(), "{error}"),
-            }
+        let client = Client::new(&layout);
+        while let Err(error) = client.process() {
+            assert!(Instant::now() < deadline && !server.is_finished(), "{error}");
             thread::sleep(Duration::from_millis(5));
-        };
+        }
         let layers = LayerDir::new(layout.layers.clone());
         let file = layers.scratch_file().unwrap();
         fs::write(&file, vec![7; SIZE as usize]).unwrap();
@@ -116,7 +114,7 @@ fn a_later_client_takes_over_the_exports_that_it_names_and_closes_the_rest() {
     let store = Fixture::start();
     let (kept, other) = (std::mem::ManuallyDrop::new(store.disk()), std::mem::ManuallyDrop::new(store.disk()));
     open(kept.path()).write_all_at(b"kept", 0).unwrap();
-    let later = Client::connect(&store.layout).unwrap();
+    let later = Client::new(&store.layout);
     later.close_all_but([kept.name()]).unwrap();
     assert!(!other.path().exists());
     assert!(fs::read(later.adopt(kept.name().clone()).path()).unwrap().starts_with(b"kept"));

@@ -1,10 +1,12 @@
-//! A disk as a ublk block device. Each has a thread of its own, so a request that waits for the network holds up no
-//! other VM.
+//! A disk as a ublk block device. Each has a thread of its own, so a request that has to wait holds up no other VM.
+//!
+//! A device outlives its store. The kernel holds its requests, and gives the next store those that had no answer.
 
 use std::{
     path::{Path, PathBuf},
     sync::{Arc, mpsc},
     thread::{self, JoinHandle},
+    time::{Duration, Instant},
 };
 
 use libublk::{
@@ -14,10 +16,10 @@ use libublk::{
     sys,
 };
 
-use super::UBLK_CONTROL;
+use super::{UBLK_CONTROL, stalls::Stalls, wire::ExportId};
 use crate::{
     Context, Error, files,
-    layer::{BLOCK, Disk},
+    layer::{BLOCK, Disk, Wait},
 };
 
 /// One queue is enough, since a VMM sends a disk's requests from one thread. Each place in it has a buffer that stays
@@ -25,31 +27,87 @@ use crate::{
 const QUEUE_DEPTH: u16 = 4;
 const MAX_REQUEST: u32 = 256 << 10;
 const SECTOR: u64 = 512;
+const RECOVERY_LIMIT: Duration = Duration::from_secs(120);
+const RECOVERY_POLL: Duration = Duration::from_millis(20);
+const RECOVERABLE: u64 = (sys::UBLK_F_USER_RECOVERY | sys::UBLK_F_USER_RECOVERY_REISSUE) as u64;
+
+/// What a device serves.
+#[derive(Clone)]
+pub(super) struct Target {
+    pub(super) export: ExportId,
+    pub(super) disk: Arc<Disk>,
+    pub(super) stalls: Arc<Stalls>,
+}
 
 /// A block device, until this is dropped. Dropping waits until nobody has it open.
 pub(super) struct Device {
-    number: u32,
+    pub(super) number: u32,
     remove: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
 }
 
 impl Device {
-    /// Adds a device that serves `disk`, marked with `tag`.
-    pub(super) fn add(disk: Arc<Disk>, tag: u64) -> Result<Self, Error> {
+    /// Adds a device, marked with `tag`.
+    pub(super) fn add(target: Target, tag: u64) -> Result<Self, Error> {
         let (announce, announced) = mpsc::channel();
         let (remove, removal) = mpsc::channel();
-        // The library keeps a device's control ring in the thread that added it.
-        let thread = thread::Builder::new().name("ublk".into()).spawn(move || {
-            if let Err(error) = run(disk, tag, announce.clone(), removal) {
+        let thread = spawn(move || {
+            let control = options().ctrl_target_flags(tag).dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV).build();
+            if let Err(error) = control.and_then(|control| run(&control, target, announce.clone(), removal)) {
                 let _ = announce.send(Err(error));
             }
-        });
-        let thread = thread.context("start a thread for", UBLK_CONTROL)?;
+        })?;
         let number = announced.recv().map_err(failure)?.map_err(failure)?;
+        Ok(Self { number, remove: Some((remove, thread)) })
+    }
+
+    /// Takes over the device that a dead store has left. It returns at once, since some kernels take seconds to notice
+    /// that death.
+    pub(super) fn recover(target: Target, number: u32) -> Result<Self, Error> {
+        let (remove, removal) = mpsc::channel();
+        let thread = spawn(move || {
+            let id = number.cast_signed();
+            let served = UblkCtrl::new_simple(id).and_then(|control| {
+                start_recovery(&control)?;
+                let recovering = options().id(id).dev_flags(UblkFlags::UBLK_DEV_F_RECOVER_DEV).build()?;
+                run(&recovering, target, mpsc::channel().0, removal)
+            });
+            if let Err(error) = served {
+                tracing::error!("cannot take /dev/ublkb{number} over, so its guest's disk fails: {error}");
+            }
+            // The library deletes only a device that it has added.
+            let _ = UblkCtrl::new_simple(id).and_then(|control| control.del_dev());
+        })?;
         Ok(Self { number, remove: Some((remove, thread)) })
     }
 
     pub(super) fn path(&self) -> PathBuf {
         format!("/dev/ublkb{}", self.number).into()
+    }
+}
+
+/// The library keeps a device's control ring in the thread that made it.
+fn spawn(work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, Error> {
+    thread::Builder::new().name("ublk".into()).spawn(work).context("start a thread for", UBLK_CONTROL)
+}
+
+fn options() -> UblkCtrlBuilder<'static> {
+    let builder = UblkCtrlBuilder::default().name("hotbed").nr_queues(1).depth(QUEUE_DEPTH);
+    builder.io_buf_bytes(MAX_REQUEST).ctrl_flags(RECOVERABLE)
+}
+
+/// The device is busy until the kernel has cleaned up after the dead store.
+fn start_recovery(control: &UblkCtrl) -> Result<(), UblkError> {
+    let deadline = Instant::now() + RECOVERY_LIMIT;
+    loop {
+        let errno = match control.start_user_recover() {
+            Ok(0..) => return Ok(()),
+            Ok(errno) | Err(UblkError::UringIOError(errno) | UblkError::OtherError(errno)) => errno,
+            Err(other) => return Err(other),
+        };
+        if errno != -libc::EBUSY || Instant::now() > deadline {
+            return Err(UblkError::OtherError(errno));
+        }
+        thread::sleep(RECOVERY_POLL);
     }
 }
 
@@ -67,20 +125,12 @@ fn failure(error: impl std::fmt::Display) -> Error {
 }
 
 fn run(
-    disk: Arc<Disk>,
-    tag: u64,
+    control: &UblkCtrl,
+    target: Target,
     announce: mpsc::Sender<Result<u32, UblkError>>,
     removal: mpsc::Receiver<()>,
 ) -> Result<(), UblkError> {
-    let control = UblkCtrlBuilder::default()
-        .name("hotbed")
-        .nr_queues(1)
-        .depth(QUEUE_DEPTH)
-        .io_buf_bytes(MAX_REQUEST)
-        .ctrl_target_flags(tag)
-        .dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV)
-        .build()?;
-    let (size, removal) = (disk.size(), parking_lot::Mutex::new(removal));
+    let (size, removal) = (target.disk.size(), parking_lot::Mutex::new(removal));
     let describe = |device: &mut UblkDev| {
         device.set_default_params(size);
         let parameters = &mut device.tgt.params;
@@ -94,7 +144,7 @@ fn run(
         Ok(())
     };
     let serve = move |queue: u16, device: &UblkDev| {
-        if let Err(error) = serve_queue(&disk, queue, device) {
+        if let Err(error) = serve_queue(&target, queue, device) {
             tracing::error!("a ublk queue failed: {error}");
         }
     };
@@ -108,12 +158,12 @@ fn run(
     Ok(())
 }
 
-fn serve_queue(disk: &Disk, queue: u16, device: &UblkDev) -> Result<(), UblkError> {
+fn serve_queue(target: &Target, queue: u16, device: &UblkDev) -> Result<(), UblkError> {
     let mut buffers = device.alloc_queue_io_bufs();
     let queue = UblkQueue::new(queue, device)?.submit_fetch_commands_unified(BufDescList::Slices(Some(&buffers)))?;
     queue.wait_and_handle_io(|queue: &UblkQueue, tag: u16, _: &UblkIOCtx| {
         let buffer = buffers[usize::from(tag)].as_mut_slice();
-        let result = carry_out(disk, queue.get_iod(tag), buffer).unwrap_or_else(|error| -super::report(&error));
+        let result = target.carry_out(queue.get_iod(tag), buffer).unwrap_or_else(|error| -super::report(&error));
         if let Err(error) = queue.complete_io_cmd_unified(tag, BufDesc::Slice(buffer), Ok(UblkIORes::Result(result))) {
             tracing::error!("cannot answer a ublk request: {error}");
         }
@@ -121,23 +171,60 @@ fn serve_queue(disk: &Disk, queue: u16, device: &UblkDev) -> Result<(), UblkErro
     Ok(())
 }
 
-/// The number of bytes moved, or a negative error number.
-fn carry_out(disk: &Disk, request: &sys::ublksrv_io_desc, buffer: &mut [u8]) -> Result<i32, Error> {
-    let (offset, len) = (request.start_sector * SECTOR, u64::from(request.nr_sectors) * SECTOR);
-    match request.op_flags & 0xff {
-        sys::UBLK_IO_OP_READ => disk.read_at(&mut buffer[..len as usize], offset).map(|()| len as i32),
-        sys::UBLK_IO_OP_WRITE => disk.write_at(&buffer[..len as usize], offset).map(|()| len as i32),
-        sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES => disk.zero(offset, len).map(|()| 0),
-        sys::UBLK_IO_OP_FLUSH => Ok(0),
-        _ => Ok(-libc::EOPNOTSUPP),
+impl Target {
+    /// The number of bytes moved, or a negative error number.
+    fn carry_out(&self, request: &sys::ublksrv_io_desc, buffer: &mut [u8]) -> Result<i32, Error> {
+        let (offset, len) = (request.start_sector * SECTOR, u64::from(request.nr_sectors) * SECTOR);
+        let (operation, bytes) = match request.op_flags & 0xff {
+            sys::UBLK_IO_OP_READ => (Operation::Read, &mut buffer[..len as usize]),
+            sys::UBLK_IO_OP_WRITE => (Operation::Write, &mut buffer[..len as usize]),
+            sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES => (Operation::Zero(len), &mut buffer[..0]),
+            sys::UBLK_IO_OP_FLUSH => return Ok(0),
+            _ => return Ok(-libc::EOPNOTSUPP),
+        };
+        match operation.apply(&self.disk, bytes, offset, Wait::No) {
+            Err(error) if error.is_transient() => {
+                let (disk, given) = (self.disk.clone(), bytes.to_vec());
+                let attempt = move || {
+                    let mut bytes = given.clone();
+                    operation.apply(&disk, &mut bytes, offset, Wait::Yes).map(|()| bytes)
+                };
+                bytes.copy_from_slice(&self.stalls.runtime.block_on(self.stalls.retry(
+                    self.export,
+                    || true,
+                    attempt,
+                ))?);
+            }
+            outcome => outcome?,
+        }
+        Ok(bytes.len() as i32)
     }
 }
 
-/// Deletes the devices that are marked with `tag`.
-pub(super) fn remove_devices(tag: u64) -> Result<(), Error> {
+#[derive(Clone, Copy)]
+enum Operation {
+    Read,
+    Write,
+    /// Of this many bytes.
+    Zero(u64),
+}
+
+impl Operation {
+    fn apply(self, disk: &Disk, bytes: &mut [u8], offset: u64, wait: Wait) -> Result<(), Error> {
+        match self {
+            Self::Read => disk.read(bytes, offset, wait),
+            Self::Write => disk.write(bytes, offset, wait),
+            Self::Zero(len) => disk.clear(offset, len, wait),
+        }
+    }
+}
+
+/// Deletes the devices that are marked with `tag`, but those whose numbers are in `kept`.
+pub(super) fn remove_devices(tag: u64, kept: &[u32]) -> Result<(), Error> {
     for path in files::entries(Path::new("/sys/class/ublk-char"))? {
         let number = path.file_name().and_then(|name| name.to_str()?.strip_prefix("ublkc")?.parse().ok());
-        let control = number.and_then(|number| UblkCtrl::new_simple(number).ok());
+        let unwanted = number.filter(|number| !kept.contains(number));
+        let control = unwanted.and_then(|number: u32| UblkCtrl::new_simple(number.cast_signed()).ok());
         if let Some(control) = control.filter(|control| control.dev_info().ublksrv_flags == tag) {
             control.del_dev().map_err(|error| Error::Store(format!("cannot delete {}: {error}", path.display())))?;
         }

@@ -42,22 +42,36 @@ pub struct Configuration {
     pub secret_key: Option<hotbed_protocol::Secret>,
 }
 
-/// Names an export until it is closed. It is also the export's inode number.
+/// Names an export until it is closed. It is also the export's inode number. The client picks it, so that every request
+/// can be sent again to the next store.
 pub(super) type ExportId = u64;
+
+/// An export with a request that waits for the repository, a registry or room on the host's disk.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stall {
+    pub(super) export: ExportId,
+    /// Why its last attempt failed. Without that, its first attempt is slow.
+    pub failure: Option<String>,
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
 pub(super) enum Request {
     Ping,
-    OpenDisk { layers: Vec<LayerId>, size: u64, transport: Transport },
-    OpenMemory { layers: Vec<LayerId>, size: u64 },
+    // A store that cannot be taken over closes the connection at this.
+    Hello,
+    OpenDisk { export: ExportId, layers: Vec<LayerId>, size: u64, transport: Transport },
+    OpenMemory { export: ExportId, layers: Vec<LayerId>, size: u64 },
     Cut { export: ExportId },
     Seal { export: ExportId },
+    Layers { export: ExportId },
     Rebase { export: ExportId, layers: Vec<LayerId> },
     Close { export: ExportId },
     CloseAllBut { exports: Vec<ExportId> },
+    Abandon { export: ExportId },
+    Overdraw { export: ExportId, allowed: bool },
+    Stalls { reserved_bytes: u64 },
     Stop,
-    // A store that is older than the cache closes the connection at any of these.
     Configure { settings: Box<Configuration> },
     Prefetch { chunks: Chunks },
     Complete { layers: Vec<LayerId> },
@@ -73,7 +87,9 @@ pub(super) enum Request {
 #[serde(rename_all = "snake_case")]
 pub(super) enum Reply {
     Done,
-    Opened { export: ExportId, path: PathBuf },
+    Hello { fuse_descriptor: i32 },
+    Opened { path: PathBuf },
+    Stalls(Vec<Stall>),
     Sealed(Vec<LayerId>),
     Failed(String),
     RepositoryFailed(String),

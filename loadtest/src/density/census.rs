@@ -25,7 +25,7 @@ const KERNEL: [&str; 5] = ["SUnreclaim", "PageTables", "SecPageTables", "Vmalloc
 pub(super) struct Census {
     /// The VMMs' anonymous memory, which holds every page that their guests have written.
     pub(super) vmms: f64,
-    /// The same for the runner's process, which under `hotbed up` has the other roles too.
+    /// The same for the runner's process, which under `hotbed up` has the other roles too, and for its egress proxies.
     pub(super) runner: f64,
     pub(super) store: f64,
     /// The page cache of the VMMs' programs, disks and memory files.
@@ -49,7 +49,7 @@ impl Census {
         }
         Ok(Self {
             vmms: anonymous_mib(&node.vmm_pids)?,
-            runner: anonymous_mib(&[node.runner_pid])?,
+            runner: anonymous_mib(&[node.runner_pid])? + anonymous_mib(&node.egress_pids)?,
             store: anonymous_mib(&[node.store_pid])?,
             vm_cache: cached(open),
             layer_cache,

@@ -17,13 +17,13 @@ pub(super) struct Store {
     run: PathBuf,
     size: u64,
     layers: Vec<Value>,
-    export: Value,
+    export: u64,
 }
 
 impl Store {
     pub(super) fn start(hotbed: &Path, data_dir: &Path, size: u64) -> anyhow::Result<Self> {
         let process = Process::spawn("the store", command(hotbed).arg("store").arg("--data-dir").arg(data_dir))?;
-        let mut store = Self { process, run: data_dir.join("run"), size, layers: Vec::new(), export: Value::Null };
+        let mut store = Self { process, run: data_dir.join("run"), size, layers: Vec::new(), export: 1 };
         let run = store.run.clone();
         store.process.wait_for(|| call(&run, &json!({"op": "ping"})).ok())?;
         Ok(store)
@@ -42,9 +42,10 @@ fn call(run: &Path, request: &Value) -> anyhow::Result<Value> {
 
 impl Server for Store {
     fn open(&mut self) -> anyhow::Result<PathBuf> {
-        let request = json!({"op": "open_disk", "layers": self.layers, "size": self.size, "transport": "fuse"});
+        self.export += 1;
+        let (export, layers, size) = (self.export, &self.layers, self.size);
+        let request = json!({"op": "open_disk", "export": export, "layers": layers, "size": size, "transport": "fuse"});
         let opened = call(&self.run, &request)?["opened"].take();
-        self.export = opened["export"].clone();
         Ok(opened["path"].as_str().context("it named no file")?.into())
     }
 

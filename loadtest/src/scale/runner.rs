@@ -109,7 +109,7 @@ async fn start(
     Path(id): Path<SandboxId>,
     Json(start): Json<Start>,
 ) -> Json<Started> {
-    let status = Status { revision: 1, state: node::State::Running { deadline: start.deadline } };
+    let status = Status::new(1, node::State::Running { deadline: start.deadline });
     let new =
         HeldSandbox { id, epoch: start.epoch, status, stored_bytes: 0, egress_digest: egress_digest(&start.egress) };
     let mut held = runner.held.lock();

@@ -82,7 +82,10 @@ impl Manager {
                 shown_as: None,
             });
         }
-        let found = self.templates.shelf().find(&create.tenant, &create.request.template_id)?;
+        let name = &create.request.template_id;
+        // No node has prepared a built-in template, and the pool manager may know why.
+        let explain = |error: ApiError| if error.status.is_server_error() { self.not_ready(name) } else { error };
+        let found = self.templates.shelf().find(&create.tenant, name).map_err(explain)?;
         match self.resizing(&found, &create.request)? {
             Some(recipe) => Ok(Launch { found: self.derive(create, recipe).await?, shown_as: Some(found) }),
             None => Ok(Launch { found, shown_as: None }),
@@ -143,8 +146,8 @@ impl Manager {
         }
         // Nothing is built for a create that would be refused afterwards.
         let seat = self.claim_new(tenant, &[SandboxId::random()]).await?;
-        if !self.fleet.can_start(Wanted::Builtin(BASE_TEMPLATE)) {
-            return Err(ApiError::unavailable(self.fleet.why_not(BASE_TEMPLATE)));
+        if !self.wait_until_startable(Wanted::Builtin(BASE_TEMPLATE)).await {
+            return Err(self.not_ready(BASE_TEMPLATE));
         }
         // A create with a wrong password must not fail the others.
         let key = format!("{id} {}", blake3::hash(json!(Vec::from_iter(recipe.sources())).to_string().as_bytes()));

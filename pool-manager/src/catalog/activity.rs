@@ -7,9 +7,9 @@ use hotbed_protocol::{
     function::Tally,
 };
 use jiff::Timestamp;
-use sqlx::{AnyConnection, Result, Row, query};
+use sqlx::{Result, Row, query};
 
-use super::{Catalog, Columns, to_json};
+use super::{Catalog, Columns, pool::Connection, to_json};
 
 /// How many lines of each function are kept, at least.
 const KEPT_LINES: i64 = 10_000;
@@ -40,7 +40,7 @@ impl Catalog {
         let mut tx = self.readers.begin().await?;
         let (end, most) = (line_count(&mut tx, id).await?, i64::from(most));
         let oldest = query("SELECT COALESCE(MIN(first_line), 0) FROM function_logs WHERE function_id = $1").bind(id);
-        let oldest: i64 = oldest.fetch_one(&mut *tx).await?.try_get(0)?;
+        let oldest: i64 = oldest.fetch_one(&mut tx).await?.try_get(0)?;
         let start = from.map_or(end - most, |from| from.try_into().unwrap_or(end)).clamp(oldest, end);
         let places = start..end.min(start + most);
         let select = query(
@@ -48,7 +48,7 @@ impl Catalog {
              ORDER BY next_line",
         );
         let mut lines = Vec::new();
-        for row in select.bind(id).bind(places.start).bind(places.end).fetch_all(&mut *tx).await? {
+        for row in select.bind(id).bind(places.start).bind(places.end).fetch_all(&mut tx).await? {
             let batch = (row.try_get::<i64, _>("first_line")?..).zip(row.json::<Vec<FunctionLogLine>>("lines")?);
             lines.extend(batch.filter(|(place, _)| places.contains(place)).map(|(_, line)| line));
         }
@@ -82,12 +82,12 @@ impl Catalog {
     }
 }
 
-async fn line_count(tx: &mut AnyConnection, id: &str) -> Result<i64> {
+async fn line_count(tx: &mut Connection, id: &str) -> Result<i64> {
     let select = query("SELECT COALESCE(MAX(next_line), 0) FROM function_logs WHERE function_id = $1");
     select.bind(id).fetch_one(tx).await?.try_get(0)
 }
 
-async fn add_lines(tx: &mut AnyConnection, id: &str, lines: &[FunctionLogLine]) -> Result<()> {
+async fn add_lines(tx: &mut Connection, id: &str, lines: &[FunctionLogLine]) -> Result<()> {
     let mut next = line_count(tx, id).await?;
     for batch in lines.chunks(BATCH) {
         query(
@@ -106,7 +106,7 @@ async fn add_lines(tx: &mut AnyConnection, id: &str, lines: &[FunctionLogLine]) 
     delete.bind(id).bind(next - KEPT_LINES).execute(tx).await.map(drop)
 }
 
-async fn add_tally(tx: &mut AnyConnection, id: &str, version: u32, minute: Timestamp, more: &Tally) -> Result<()> {
+async fn add_tally(tx: &mut Connection, id: &str, version: u32, minute: Timestamp, more: &Tally) -> Result<()> {
     let of = |sql| query(sql).bind(id).bind(minute.as_microsecond()).bind(i64::from(version));
     let select = of("SELECT tally FROM function_minutes WHERE function_id = $1 AND minute = $2 AND version = $3");
     let mut tally: Tally =

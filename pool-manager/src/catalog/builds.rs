@@ -9,10 +9,11 @@ use hotbed_protocol::{
     api::{BuildFailure, BuildLogEntry, EventData, EventType},
     node::{Built, Durability},
 };
-use sqlx::{AnyConnection, Result, Row, any::AnyRow, query};
+use sqlx::{Result, Row, any::AnyRow, query};
 
 use super::{
     Catalog, Columns, DEFAULT_TAG, Draft, Kind, Traits, Wish, now,
+    pool::Connection,
     snapshots::{NewBuild, add_build, confirm_snapshot},
     templates::{NewTemplate, add_template, move_tag, touch},
     to_json,
@@ -54,7 +55,7 @@ impl Catalog {
         query("UPDATE templates SET kind = 'built', updated_at = $2 WHERE id = $1")
             .bind(&template_id)
             .bind(new.created_at.as_microsecond())
-            .execute(&mut *tx)
+            .execute(&mut tx)
             .await?;
         add_draft(&mut tx, tenant, &template_id, new).await?;
         tx.commit().await?;
@@ -89,13 +90,13 @@ impl Catalog {
         .bind(i64::from(built.resources.disk_mib))
         .bind(&built.default_user)
         .bind(built.default_workdir.as_deref());
-        let Some(row) = update.fetch_all(&mut *tx).await?.pop() else { return Ok(false) };
+        let Some(row) = update.fetch_all(&mut tx).await?.pop() else { return Ok(false) };
         let wish: Wish = row.json("wish")?;
         if !confirm_snapshot(&mut tx, &wish.snapshot, row.try_get("tenant_id")?, Durability::Committed).await? {
             return Ok(false);
         }
         let link = query("UPDATE builds SET snapshot_id = $2 WHERE id = $1");
-        link.bind(id).bind(wish.snapshot.as_str()).execute(&mut *tx).await?;
+        link.bind(id).bind(wish.snapshot.as_str()).execute(&mut tx).await?;
         for tag in &wish.tags {
             move_tag(&mut tx, row.try_get("template_id")?, tag, &wish.snapshot, row.time("started_at")?).await?;
         }
@@ -112,14 +113,14 @@ impl Catalog {
              WHERE id = $1 AND status IN ('waiting', 'building') RETURNING tenant_id, template_id",
         );
         let update = update.bind(id).bind(now().as_microsecond()).bind(to_json(failure)?);
-        if let Some(row) = update.fetch_all(&mut *tx).await?.pop() {
+        if let Some(row) = update.fetch_all(&mut tx).await?.pop() {
             add_log(&mut tx, id, log).await?;
             self.note_build(&mut tx, id, &row, Some(failure.message.clone())).await?;
         }
         tx.commit().await
     }
 
-    async fn note_build(&self, tx: &mut AnyConnection, id: &str, row: &AnyRow, failure: Option<String>) -> Result<()> {
+    async fn note_build(&self, tx: &mut Connection, id: &str, row: &AnyRow, failure: Option<String>) -> Result<()> {
         let kind = if failure.is_some() { EventType::BuildFailed } else { EventType::BuildReady };
         let template_id = row.try_get("template_id")?;
         let data = EventData { template_id, build_id: id.into(), message: failure, ..EventData::default() };
@@ -143,9 +144,9 @@ impl Catalog {
         )
         .bind(id)
         .bind(now().as_microsecond())
-        .execute(&mut *tx)
+        .execute(&mut tx)
         .await?;
-        query("DELETE FROM builds WHERE template_id = $1").bind(id).execute(&mut *tx).await?;
+        query("DELETE FROM builds WHERE template_id = $1").bind(id).execute(&mut tx).await?;
         let build = NewBuild {
             snapshot,
             resources: built.resources,
@@ -160,7 +161,9 @@ impl Catalog {
 
     /// Notes that the images of a derived template have just been looked up.
     pub(crate) async fn touch_template(&self, id: &str) -> Result<()> {
-        touch(&mut *self.writer.acquire().await?, id).await
+        let mut tx = self.writer.begin().await?;
+        touch(&mut tx, id).await?;
+        tx.commit().await
     }
 
     /// Deletes builds with their tags, logs and snapshots, and the template if that leaves it no build.
@@ -170,13 +173,13 @@ impl Catalog {
             query("UPDATE snapshots SET deleted_at = $2 WHERE id IN (SELECT snapshot_id FROM builds WHERE id = $1)")
                 .bind(id)
                 .bind(now().as_microsecond())
-                .execute(&mut *tx)
+                .execute(&mut tx)
                 .await?;
-            query("DELETE FROM builds WHERE id = $1").bind(id).execute(&mut *tx).await?;
+            query("DELETE FROM builds WHERE id = $1").bind(id).execute(&mut tx).await?;
         }
         query("DELETE FROM templates WHERE id = $1 AND NOT EXISTS (SELECT 1 FROM builds WHERE template_id = $1)")
             .bind(template_id)
-            .execute(&mut *tx)
+            .execute(&mut tx)
             .await?;
         tx.commit().await
     }
@@ -209,7 +212,7 @@ impl Catalog {
     }
 }
 
-pub(super) async fn add_draft(tx: &mut AnyConnection, tenant: &str, template_id: &str, new: &Draft) -> Result<()> {
+pub(super) async fn add_draft(tx: &mut Connection, tenant: &str, template_id: &str, new: &Draft) -> Result<()> {
     query(
         "INSERT INTO builds (id, tenant_id, template_id, status, vcpus, memory_mib, disk_mib, default_user, wish,
                              traits, created_at, started_at)
@@ -231,7 +234,7 @@ pub(super) async fn add_draft(tx: &mut AnyConnection, tenant: &str, template_id:
 }
 
 /// Does nothing for a build that has been deleted.
-async fn add_log(tx: &mut AnyConnection, id: &str, log: &LogBatch) -> Result<()> {
+async fn add_log(tx: &mut Connection, id: &str, log: &LogBatch) -> Result<()> {
     for (first, entries) in (log.first..).step_by(LOG_BATCH).zip(log.entries.chunks(LOG_BATCH)) {
         query(
             "INSERT INTO build_logs (tenant_id, build_id, first_entry, next_entry, entries)

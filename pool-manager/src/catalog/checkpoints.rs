@@ -2,9 +2,9 @@
 
 use hotbed_protocol::{NodeId, SandboxId, SnapshotId, api, node::Durability};
 use jiff::Timestamp;
-use sqlx::{AnyConnection, Result, Row, query};
+use sqlx::{Result, Row, query};
 
-use super::{Catalog, Columns, now, snapshots::confirm_snapshot, to_json};
+use super::{Catalog, Columns, now, pool::Connection, snapshots::confirm_snapshot, to_json};
 use crate::sandbox::Sandbox;
 
 #[derive(Default)]
@@ -47,7 +47,7 @@ impl Catalog {
     pub(crate) async fn drop_checkpoints(&self, id: &SandboxId) -> Result<()> {
         let mut tx = self.writer.begin().await?;
         delete_last(&mut tx, id).await?;
-        query("DELETE FROM checkpoints WHERE sandbox_id = $1").bind(id.as_str()).execute(&mut *tx).await?;
+        query("DELETE FROM checkpoints WHERE sandbox_id = $1").bind(id.as_str()).execute(&mut tx).await?;
         tx.commit().await
     }
 
@@ -83,19 +83,19 @@ impl Catalog {
             query("UPDATE checkpoints SET due_at = $2 + interval_s * 1000000, failure = $3 WHERE sandbox_id = $1");
         let update =
             update.bind(id).bind(now().as_microsecond()).bind(outcome.err().as_ref().map(to_json).transpose()?);
-        if update.execute(&mut *tx).await?.rows_affected() > 0
+        if update.execute(&mut tx).await?.rows_affected() > 0
             && let Ok(snapshot) = outcome
             && confirm_snapshot(&mut tx, snapshot, &sandbox.tenant, Durability::Committed).await?
         {
             delete_last(&mut tx, &sandbox.id).await?;
             let update = query("UPDATE checkpoints SET snapshot_id = $2, taken_at = $3 WHERE sandbox_id = $1");
-            update.bind(id).bind(snapshot.as_str()).bind(began.as_microsecond()).execute(&mut *tx).await?;
+            update.bind(id).bind(snapshot.as_str()).bind(began.as_microsecond()).execute(&mut tx).await?;
         }
         tx.commit().await
     }
 }
 
-async fn delete_last(tx: &mut AnyConnection, id: &SandboxId) -> Result<()> {
+async fn delete_last(tx: &mut Connection, id: &SandboxId) -> Result<()> {
     let update = query(
         "UPDATE snapshots SET deleted_at = $2 WHERE id IN (SELECT snapshot_id FROM checkpoints WHERE sandbox_id = $1)",
     );

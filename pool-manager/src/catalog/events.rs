@@ -12,10 +12,10 @@ use hotbed_protocol::{
     node::{Durability, EndReason},
 };
 use jiff::Timestamp;
-use sqlx::{AnyConnection, AssertSqlSafe, Result, Row, any::AnyRow, query};
+use sqlx::{AssertSqlSafe, Result, Row, any::AnyRow, query};
 use tokio::sync::Notify;
 
-use super::{Catalog, Columns, now, to_json};
+use super::{Catalog, Columns, now, pool::Connection, to_json};
 use crate::sandbox::Sandbox;
 
 /// The most events of one statement, so that a create never waits long for the writer.
@@ -60,13 +60,7 @@ pub(super) fn ending(reason: &EndReason) -> (&'static str, Option<String>) {
 }
 
 impl Catalog {
-    pub(super) async fn note(
-        &self,
-        tx: &mut AnyConnection,
-        tenant: &str,
-        kind: EventType,
-        data: EventData,
-    ) -> Result<()> {
+    pub(super) async fn note(&self, tx: &mut Connection, tenant: &str, kind: EventType, data: EventData) -> Result<()> {
         self.outbox.clock.fetch_max(now().as_microsecond(), Ordering::Relaxed);
         query(
             "INSERT INTO unnumbered_events (noted_at, tenant_id, sandbox_id, kind, data) VALUES ($1, $2, $3, $4, $5)",
@@ -83,7 +77,7 @@ impl Catalog {
     }
 
     /// Notes what its owner would see of a change to a sandbox's status.
-    pub(super) async fn note_status(&self, tx: &mut AnyConnection, was: &Sandbox, is: &Sandbox) -> Result<()> {
+    pub(super) async fn note_status(&self, tx: &mut Connection, was: &Sandbox, is: &Sandbox) -> Result<()> {
         // A sandbox that ran between two reports has a pause of another time.
         let is_same = was.shown_pause().map(|pause| pause.at) == is.shown_pause().map(|pause| pause.at);
         if !is_same && was.shown_pause().is_some() {
@@ -139,20 +133,20 @@ impl Catalog {
     async fn number(&self, noted_at: &str) -> Result<()> {
         let mut tx = self.writer.begin().await?;
         let last: i64 =
-            query("SELECT COALESCE(MAX(id), 0) AS id FROM events").fetch_one(&mut *tx).await?.try_get("id")?;
+            query("SELECT COALESCE(MAX(id), 0) AS id FROM events").fetch_one(&mut tx).await?.try_get("id")?;
         let (now, chosen) = (now().as_microsecond(), format!("FROM unnumbered_events WHERE noted_at IN ({noted_at})"));
         let insert = format!(
             "INSERT INTO events (id, noted_at, tenant_id, sandbox_id, kind, data)
              SELECT $1 + ROW_NUMBER() OVER (ORDER BY noted_at), noted_at, tenant_id, sandbox_id, kind, data {chosen}"
         );
-        query(AssertSqlSafe(insert)).persistent(false).bind(last.max(now)).execute(&mut *tx).await?;
-        query(AssertSqlSafe(format!("DELETE {chosen}"))).persistent(false).execute(&mut *tx).await?;
+        query(AssertSqlSafe(insert)).persistent(false).bind(last.max(now)).execute(&mut tx).await?;
+        query(AssertSqlSafe(format!("DELETE {chosen}"))).persistent(false).execute(&mut tx).await?;
         let queue = query(
             "INSERT INTO deliveries (webhook_id, event_id, tenant_id, attempts, due_at)
              SELECT w.id, e.id, w.tenant_id, 0, $2 FROM events e JOIN webhooks w ON w.tenant_id = e.tenant_id
              WHERE e.id > $1 AND e.noted_at >= w.created_at AND (w.kinds = '[]' OR w.kinds LIKE '%' || e.kind || '%')",
         );
-        queue.bind(last).bind(now).execute(&mut *tx).await?;
+        queue.bind(last).bind(now).execute(&mut tx).await?;
         tx.commit().await
     }
 

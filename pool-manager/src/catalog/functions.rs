@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use hotbed_protocol::api::{ChangeFunction, FunctionSettings, ProgramSpec, Schedule, Traffic};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use sqlx::{AnyConnection, AssertSqlSafe, Result, Row, query};
+use sqlx::{AssertSqlSafe, Result, Row, query};
 
 use super::{
     Catalog, Columns, Draft, Kind, NewInvocation,
     builds::add_draft,
     invocations::add_invocation,
+    pool::Connection,
     templates::{NewTemplate, add_template},
     to_json,
 };
@@ -66,7 +67,7 @@ impl Catalog {
             None => query(AssertSqlSafe(format!("SELECT * FROM {table}"))),
         };
         let (mut tx, mut functions) = (self.readers.begin().await?, BTreeMap::new());
-        for row in select("functions", "id").fetch_all(&mut *tx).await? {
+        for row in select("functions", "id").fetch_all(&mut tx).await? {
             let function = Function {
                 id: row.try_get("id")?,
                 tenant: row.try_get("tenant_id")?,
@@ -80,7 +81,7 @@ impl Catalog {
             };
             functions.insert(function.id.clone(), function);
         }
-        for row in select("function_versions", "function_id").fetch_all(&mut *tx).await? {
+        for row in select("function_versions", "function_id").fetch_all(&mut tx).await? {
             let Some(function) = functions.get_mut(row.try_get::<&str, _>("function_id")?) else { continue };
             let version = Version {
                 number: row.number("number")?,
@@ -117,7 +118,7 @@ impl Catalog {
         .bind(to_json(&function.settings)?)
         .bind(i64::from(version.number))
         .bind(function.created_at.as_microsecond())
-        .execute(&mut *tx)
+        .execute(&mut tx)
         .await?;
         add_draft(&mut tx, tenant, id, build).await?;
         query(
@@ -134,7 +135,7 @@ impl Catalog {
         .bind(to_json(&version.secret_names)?)
         .bind(&version.secrets)
         .bind(version.rollout.as_ref().map(to_json).transpose()?)
-        .execute(&mut *tx)
+        .execute(&mut tx)
         .await?;
         tx.commit().await
     }
@@ -148,15 +149,15 @@ impl Catalog {
             .bind(to_json(&function.settings)?)
             .bind(to_json(&function.traffic)?)
             .bind(to_json(&function.served)?)
-            .execute(&mut *tx)
+            .execute(&mut tx)
             .await?;
         for version in function.versions.values().filter(|version| version.rollout.is_none()) {
             let update =
                 query("UPDATE function_versions SET rollout = NULL WHERE build_id = $1 AND rollout IS NOT NULL");
-            update.bind(&version.build_id).execute(&mut *tx).await?;
+            update.bind(&version.build_id).execute(&mut tx).await?;
         }
         let known = due_times(&mut tx, &function.id).await?;
-        query("DELETE FROM schedules WHERE function_id = $1").bind(&function.id).execute(&mut *tx).await?;
+        query("DELETE FROM schedules WHERE function_id = $1").bind(&function.id).execute(&mut tx).await?;
         for (schedule, first_run) in function.settings.schedules.iter().zip(first_runs) {
             let digest = digest(schedule)?;
             query(
@@ -167,7 +168,7 @@ impl Catalog {
             .bind(to_json(schedule)?)
             .bind(known.get(&digest).unwrap_or(first_run).as_microsecond())
             .bind(digest)
-            .execute(&mut *tx)
+            .execute(&mut tx)
             .await?;
         }
         tx.commit().await
@@ -178,7 +179,7 @@ impl Catalog {
         if function.settings.schedules.is_empty() {
             return Ok(Vec::new());
         }
-        let known = due_times(&mut *self.readers.acquire().await?, &function.id).await?;
+        let known = due_times(&mut self.readers.begin().await?, &function.id).await?;
         Ok(function.settings.schedules.iter().filter_map(|it| known.get(&digest(it).ok()?).copied()).collect())
     }
 
@@ -195,7 +196,7 @@ impl Catalog {
         let update = query("UPDATE schedules SET due_at = $4 WHERE function_id = $1 AND digest = $2 AND due_at = $3");
         let update = update.bind(new.function_id).bind(digest(schedule)?);
         let update = update.bind(times[0].as_microsecond()).bind(times[1].as_microsecond());
-        if update.execute(&mut *tx).await?.rows_affected() > 0 {
+        if update.execute(&mut tx).await?.rows_affected() > 0 {
             add_invocation(&mut tx, new).await?;
         }
         tx.commit().await
@@ -206,7 +207,7 @@ fn digest(schedule: &Schedule) -> Result<String> {
     Ok(blake3::hash(to_json(schedule)?.as_bytes()).to_string())
 }
 
-async fn due_times(connection: &mut AnyConnection, function_id: &str) -> Result<BTreeMap<String, Timestamp>> {
+async fn due_times(connection: &mut Connection, function_id: &str) -> Result<BTreeMap<String, Timestamp>> {
     let select = query("SELECT digest, due_at FROM schedules WHERE function_id = $1").bind(function_id);
     select.fetch_all(connection).await?.iter().map(|row| Ok((row.try_get("digest")?, row.time("due_at")?))).collect()
 }

@@ -5,9 +5,9 @@ use hotbed_protocol::{
     function::{Message, Outcome},
 };
 use jiff::Timestamp;
-use sqlx::{AnyConnection, AssertSqlSafe, Error, Result, Row, any::AnyRow, query};
+use sqlx::{AssertSqlSafe, Error, Result, Row, any::AnyRow, query};
 
-use super::{Catalog, Columns, Position, now, to_json};
+use super::{Catalog, Columns, Position, now, pool::Connection, to_json};
 
 /// All but the request and the result, which may be large.
 const SHOWN: &str = "id, status, schedule, attempts, due_at, created_at";
@@ -185,7 +185,7 @@ impl Catalog {
     }
 }
 
-pub(super) async fn add_invocation(tx: &mut AnyConnection, new: &NewInvocation<'_>) -> Result<Stored> {
+pub(super) async fn add_invocation(tx: &mut Connection, new: &NewInvocation<'_>) -> Result<Stored> {
     let (message, version) = (to_json(new.message)?, new.version.map(i64::from));
     if let Some(key) = new.idempotency_key {
         let select = query("SELECT * FROM invocations WHERE function_id = $1 AND idempotency_key = $2");

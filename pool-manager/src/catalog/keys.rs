@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use sqlx::{AnyConnection, Result, Row, any::AnyRow, query};
+use sqlx::{Result, Row, any::AnyRow, query};
 
-use super::{Catalog, Columns};
+use super::{Catalog, Columns, pool::Connection};
 
 #[derive(Debug)]
 pub(crate) struct Key {
@@ -25,7 +25,9 @@ impl Catalog {
     }
 
     pub(crate) async fn add_key(&self, key: &Key) -> Result<()> {
-        insert(&mut *self.writer.acquire().await?, key).await
+        let mut tx = self.writer.begin().await?;
+        insert(&mut tx, key).await?;
+        tx.commit().await
     }
 
     /// Makes this the key of the data directory, and revokes the one that was.
@@ -35,9 +37,9 @@ impl Catalog {
             "INSERT INTO retired_keys (hash, tenant_id) SELECT hash, tenant_id FROM api_keys WHERE created_by IS NULL
              ON CONFLICT DO NOTHING",
         )
-        .execute(&mut *tx)
+        .execute(&mut tx)
         .await?;
-        query("DELETE FROM api_keys WHERE created_by IS NULL OR hash = $1").bind(&key.hash).execute(&mut *tx).await?;
+        query("DELETE FROM api_keys WHERE created_by IS NULL OR hash = $1").bind(&key.hash).execute(&mut tx).await?;
         insert(&mut tx, key).await?;
         tx.commit().await
     }
@@ -53,7 +55,7 @@ impl Catalog {
     }
 }
 
-async fn insert(connection: &mut AnyConnection, key: &Key) -> Result<()> {
+async fn insert(connection: &mut Connection, key: &Key) -> Result<()> {
     query(
         "INSERT INTO api_keys (id, hash, tenant_id, name, ends_with, created_by, created_at)
          VALUES ($1, $2, $3, $4, $5, $6, $7)",

@@ -5,21 +5,22 @@
 use std::net::SocketAddr;
 
 use hotbed_protocol::Secret;
-use sqlx::{AnyConnection, AnyPool, Connection, Error, Executor, Result, Row, query};
+use sqlx::{Connection, Executor, Result, Row, query};
 
 use super::{
     Columns,
-    postgres::{ACQUIRE_TIMEOUT, pool_options},
+    pool::{Pool, STATEMENT_TIMEOUT, within},
+    postgres,
 };
 
 /// Two that make the table at once would collide, whatever IF NOT EXISTS says.
 const CREATE: &str = "
-    SET client_min_messages = warning;
+    SET LOCAL client_min_messages = warning;
     SELECT 1 FROM pg_advisory_xact_lock(1752134754, 1);
     CREATE TABLE IF NOT EXISTS lease (id BIGINT PRIMARY KEY, term BIGINT NOT NULL, beat BIGINT NOT NULL, holder TEXT);
     INSERT INTO lease VALUES (1, 0, 0, NULL) ON CONFLICT DO NOTHING";
 
-pub(crate) struct Lease(AnyPool);
+pub(crate) struct Lease(Pool);
 
 /// The lease at one moment.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,13 +35,11 @@ pub(crate) struct Seen {
 
 impl Lease {
     pub(crate) async fn open(url: &Secret) -> Result<Self> {
+        let mut connection = postgres::connect(url).await?;
+        within(Some(STATEMENT_TIMEOUT), async { connection.execute(CREATE).await.and(connection.close().await) })
+            .await?;
         // One may hang on a server that has gone.
-        let pool = pool_options(3).connect_lazy(url.expose())?;
-        // A pool would hide why it cannot connect.
-        let connect = tokio::time::timeout(ACQUIRE_TIMEOUT, AnyConnection::connect(url.expose()));
-        let mut connection = connect.await.map_err(|late| Error::Io(late.into()))??;
-        connection.execute(CREATE).await?;
-        connection.close().await.map(|()| Self(pool))
+        postgres::pool(url, 3).map(Self)
     }
 
     pub(crate) async fn read(&self) -> Result<Seen> {

@@ -19,7 +19,7 @@ impl Catalog {
         };
         let mut tx = self.readers.begin().await?;
         let mut templates = BTreeMap::new();
-        for row in select("* FROM templates", "id", "").fetch_all(&mut *tx).await? {
+        for row in select("* FROM templates", "id", "").fetch_all(&mut tx).await? {
             let template = Template {
                 id: row.try_get("id")?,
                 tenant: row.try_get("tenant_id")?,
@@ -37,11 +37,11 @@ impl Catalog {
             };
             templates.insert(template.id.clone(), template);
         }
-        for row in select("* FROM template_names", "template_id", "ORDER BY name").fetch_all(&mut *tx).await? {
+        for row in select("* FROM template_names", "template_id", "ORDER BY name").fetch_all(&mut tx).await? {
             let Some(template) = templates.get_mut(row.try_get::<&str, _>("template_id")?) else { continue };
             template.names.push(row.try_get("name")?);
         }
-        for row in select("* FROM spawns", "template_id", "").fetch_all(&mut *tx).await? {
+        for row in select("* FROM spawns", "template_id", "").fetch_all(&mut tx).await? {
             let Some(template) = templates.get_mut(row.try_get::<&str, _>("template_id")?) else { continue };
             template.spawns.insert(row.try_get("tenant_id")?, (row.number("total")?, row.time("last_at")?));
         }
@@ -53,14 +53,14 @@ impl Catalog {
             "b.template_id",
             "ORDER BY b.created_at DESC, b.id DESC",
         );
-        for row in builds.fetch_all(&mut *tx).await? {
+        for row in builds.fetch_all(&mut tx).await? {
             let Some(template) = templates.get_mut(row.try_get::<&str, _>("template_id")?) else { continue };
             match serde_json::from_value(row.try_get::<&str, _>("status")?.into()).map_err(Error::decode)? {
                 BuildStatus::Ready => template.builds.push(Arc::new(build(&row)?)),
                 status => template.drafts.push(draft(&row, status)?),
             }
         }
-        for row in select("* FROM tags", "template_id", "ORDER BY tag").fetch_all(&mut *tx).await? {
+        for row in select("* FROM tags", "template_id", "ORDER BY tag").fetch_all(&mut tx).await? {
             let Some(template) = templates.get_mut(row.try_get::<&str, _>("template_id")?) else { continue };
             template.tags.push(Tag {
                 tag: row.try_get("tag")?,

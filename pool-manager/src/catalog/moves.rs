@@ -19,8 +19,7 @@ impl Catalog {
         );
         let insert = insert.bind(&sandbox.tenant).bind(sandbox.id.as_str()).bind(node.as_str());
         let insert = insert.bind(sandbox.snapshot.as_str()).bind(now().as_microsecond());
-        // SQLite commits only once every row has been read.
-        insert.fetch_all(&self.placers).await?.first().ok_or(sqlx::Error::RowNotFound)?.number("epoch")
+        insert.fetch_one(&self.placers).await?.number("epoch")
     }
 
     /// Makes a reserved placement the sandbox's. Gives nothing if it has ended or moved meanwhile.
@@ -28,13 +27,13 @@ impl Catalog {
         let bound = |sql| query(sql).bind(from.id.as_str()).bind(i64::from(from.epoch)).bind(i64::from(to));
         let mut tx = self.placers.begin().await?;
         let update = bound("UPDATE sandboxes SET epoch = $3 WHERE id = $1 AND epoch = $2 AND ended_at IS NULL");
-        if update.execute(&mut *tx).await?.rows_affected() == 0 {
+        if update.execute(&mut tx).await?.rows_affected() == 0 {
             return Ok(None);
         }
         let update = bound(
             "UPDATE placements SET ended_at = CASE WHEN epoch = $2 THEN $4 END WHERE sandbox_id = $1 AND epoch IN ($2, $3)",
         );
-        update.bind(now().as_microsecond()).execute(&mut *tx).await?;
+        update.bind(now().as_microsecond()).execute(&mut tx).await?;
         let arrive = |row: &mut Sandbox| (row.status, row.policy.stirred) = (status.clone(), false);
         let moved = sandboxes::rewrite(self, &mut tx, &from.id, arrive).await?;
         self.note(&mut tx, &moved.tenant, EventType::Moved, (&moved).into()).await?;

@@ -9,11 +9,11 @@ use hotbed_protocol::{
     node::{Ended, Epoch, Status, egress_digest},
 };
 use jiff::Timestamp;
-use sqlx::{AnyConnection, AssertSqlSafe, Result, Row, any::AnyRow, query};
+use sqlx::{AssertSqlSafe, Result, Row, any::AnyRow, query};
 
 pub(crate) use self::list::{Filter, Position};
-use super::{Catalog, Columns, events, to_json};
-use crate::sandbox::Sandbox;
+use super::{Catalog, Columns, events, pool::Connection, to_json};
+use crate::sandbox::{Retention, Sandbox};
 
 /// Joins each sandbox, as `s`, to its newest placement, as `p`.
 macro_rules! placed {
@@ -66,7 +66,7 @@ impl Catalog {
             .bind(&key.request_hash)
             .bind(sandbox.id.as_str())
             .bind(sandbox.started_at.as_microsecond())
-            .execute(&mut *tx)
+            .execute(&mut tx)
             .await?;
         }
         tx.commit().await.map(|()| self.note_changed([&sandbox.id]))
@@ -86,7 +86,7 @@ impl Catalog {
     pub(crate) async fn forget_sandbox(&self, id: &SandboxId) -> Result<()> {
         let mut tx = self.placers.begin().await?;
         for sql in ["DELETE FROM sandboxes WHERE id = $1", "DELETE FROM unnumbered_events WHERE sandbox_id = $1"] {
-            query(sql).bind(id.as_str()).execute(&mut *tx).await?;
+            query(sql).bind(id.as_str()).execute(&mut tx).await?;
         }
         tx.commit().await.map(|()| self.note_changed([id]))
     }
@@ -169,7 +169,7 @@ impl Catalog {
         for &(id, epoch) in BTreeSet::from_iter(placed) {
             // Locks the row. SQLite has no SELECT FOR UPDATE.
             let lock = query("UPDATE sandboxes SET epoch = $2 WHERE id = $1 AND epoch = $2 AND ended_at IS NULL");
-            if lock.bind(id.as_str()).bind(i64::from(epoch)).execute(&mut *tx).await?.rows_affected() == 0 {
+            if lock.bind(id.as_str()).bind(i64::from(epoch)).execute(&mut tx).await?.rows_affected() == 0 {
                 continue;
             }
             changed.push(rewrite(self, &mut tx, id, &change).await?);
@@ -194,17 +194,17 @@ impl Catalog {
                  WHERE id = $1 AND epoch = $2 AND ended_at IS NULL",
             )
             .bind(to_json(reason)?)
-            .execute(&mut *tx)
+            .execute(&mut tx)
             .await?;
             if ended.rows_affected() > 0 {
-                let sandbox = sandbox(&query(BY_ID).bind(id.as_str()).fetch_one(&mut *tx).await?)?;
+                let sandbox = sandbox(&query(BY_ID).bind(id.as_str()).fetch_one(&mut tx).await?)?;
                 let (reason, message) = events::ending(reason);
                 let data = EventData { reason: Some(reason.into()), message, ..(&sandbox).into() };
                 self.note(&mut tx, &sandbox.tenant, EventType::Ended, data).await?;
                 counted.push(reason);
             }
             bound("UPDATE placements SET ended_at = $3 WHERE sandbox_id = $1 AND epoch = $2 AND ended_at IS NULL")
-                .execute(&mut *tx)
+                .execute(&mut tx)
                 .await?;
         }
         tx.commit().await?;
@@ -214,31 +214,47 @@ impl Catalog {
     }
 
     /// Deletes the sandboxes that ended on a node before `time`, with their placements, labels and idempotency keys,
-    /// and its snapshots that were deleted and removed before it.
-    pub(crate) async fn prune(&self, node: &NodeId, time: Timestamp) -> Result<()> {
-        for sql in [
-            concat!(
-                "DELETE FROM sandboxes WHERE id IN (",
-                placed!(
-                    "s.id",
-                    "WHERE p.node_id = $1 AND s.ended_at < $2 AND s.id NOT IN (SELECT sandbox_id FROM checkpoints) LIMIT $3)"
-                )
-            ),
-            "DELETE FROM snapshots
-             WHERE id IN (SELECT id FROM snapshots
-                          WHERE node_id = $1 AND deleted_at < $2 AND removed_at < $2 LIMIT $3)",
-        ] {
-            let delete = || query(sql).bind(node.as_str()).bind(time.as_microsecond()).bind(PRUNE_BATCH);
-            while delete().execute(&self.writer).await?.rows_affected() > 0 {}
-        }
+    /// and its snapshots that were deleted and removed before it. A sandbox that has been on a `silent` node stays.
+    pub(crate) async fn prune(&self, node: &NodeId, time: Timestamp, silent: &[NodeId]) -> Result<()> {
+        let bound = |sql| query(sql).bind(node.as_str()).bind(time.as_microsecond()).bind(PRUNE_BATCH);
+        let silent = String::from_iter(silent.iter().flat_map(|node| [" ", node.as_str(), " "]));
+        let sandboxes = concat!(
+            "DELETE FROM sandboxes WHERE id IN (",
+            placed!(
+                "s.id",
+                "WHERE p.node_id = $1 AND s.ended_at < $2 AND s.id NOT IN (SELECT sandbox_id FROM checkpoints)
+                 AND NOT EXISTS (SELECT 1 FROM placements WHERE sandbox_id = s.id AND $4 LIKE '% ' || node_id || ' %')
+                 LIMIT $3)"
+            )
+        );
+        while bound(sandboxes).bind(&silent).execute(&self.writer).await?.rows_affected() > 0 {}
+        let snapshots = "DELETE FROM snapshots WHERE id IN (
+            SELECT id FROM snapshots WHERE node_id = $1 AND deleted_at < $2 AND removed_at < $2 LIMIT $3)";
+        while bound(snapshots).execute(&self.writer).await?.rows_affected() > 0 {}
         Ok(())
+    }
+
+    /// Keeps until deleted the pauses that have a retention only because the operator's settings once gave them one.
+    pub(crate) async fn lift_default_retention(&self) -> Result<()> {
+        let select = || {
+            query("SELECT id, epoch FROM sandboxes WHERE ended_at IS NULL AND policy LIKE '%unasked_seconds%' LIMIT $1")
+        };
+        loop {
+            let rows = select().bind(PRUNE_BATCH).fetch_all(&self.readers).await?;
+            let placed = rows.iter().map(|row| Ok((row.parsed("id")?, row.number("epoch")?)));
+            let placed = placed.collect::<Result<Vec<(SandboxId, Epoch)>>>()?;
+            let placed = Vec::from_iter(placed.iter().map(|(id, epoch)| (id, *epoch)));
+            if self.update(&placed, |row| row.policy.retention = Retention::UntilDeleted).await?.is_empty() {
+                return Ok(());
+            }
+        }
     }
 }
 
 /// Changes a sandbox whose row is locked.
 pub(super) async fn rewrite(
     catalog: &Catalog,
-    tx: &mut AnyConnection,
+    tx: &mut Connection,
     id: &SandboxId,
     change: impl FnOnce(&mut Sandbox),
 ) -> Result<Sandbox> {
@@ -265,7 +281,7 @@ pub(super) async fn rewrite(
     Ok(sandbox)
 }
 
-async fn insert(tx: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
+async fn insert(tx: &mut Connection, sandbox: &Sandbox) -> Result<()> {
     let (id, tenant) = (sandbox.id.as_str(), sandbox.tenant.as_str());
     query(
         "INSERT INTO sandboxes (id, tenant_id, template_id, build_id, parent_id, epoch, vcpus, memory_mib, disk_mib,

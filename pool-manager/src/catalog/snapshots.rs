@@ -8,10 +8,11 @@ use hotbed_protocol::{
     api::{EventData, EventType},
     node::{Durability, Resources},
 };
-use sqlx::{AnyConnection, Result, query};
+use sqlx::{Result, query};
 
 use super::{
     Catalog, Columns, Kind, Traits, now,
+    pool::Connection,
     templates::{NewTemplate, add_template, move_tag, set_node_labels},
     to_json,
 };
@@ -98,9 +99,10 @@ impl Catalog {
     }
 
     /// False for a snapshot that the catalog has never heard of.
+    /// A yes destroys data, so it is fenced like a write: another pool manager may be making that snapshot.
     pub(crate) async fn is_deleted(&self, id: &SnapshotId) -> Result<bool> {
         let select = query("SELECT id FROM snapshots WHERE id = $1 AND deleted_at IS NOT NULL");
-        Ok(select.bind(id.as_str()).fetch_optional(&self.readers).await?.is_some())
+        Ok(select.bind(id.as_str()).fetch_optional(&self.placers).await?.is_some())
     }
 
     /// A page of the snapshots that are deleted or reserved, and that no runner has removed, each with its maker.
@@ -126,7 +128,7 @@ impl Catalog {
 
 /// Ends a reservation. False if the snapshot is not the tenant's, as after the tenant's deletion.
 pub(super) async fn confirm_snapshot(
-    tx: &mut AnyConnection,
+    tx: &mut Connection,
     id: &SnapshotId,
     tenant: &str,
     durability: Durability,
@@ -136,7 +138,7 @@ pub(super) async fn confirm_snapshot(
 }
 
 /// Does nothing if the template has a build of that snapshot.
-pub(super) async fn add_build(tx: &mut AnyConnection, template_id: &str, new: &NewBuild<'_>) -> Result<()> {
+pub(super) async fn add_build(tx: &mut Connection, template_id: &str, new: &NewBuild<'_>) -> Result<()> {
     query(
         "INSERT INTO builds (id, tenant_id, template_id, status, snapshot_id, vcpus, memory_mib, disk_mib,
                              default_user, default_workdir, traits, created_at, finished_at)

@@ -12,7 +12,7 @@ use std::{
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use sqlx::{Executor, any::AnyPoolOptions};
 
-use super::{Catalog, MIGRATIONS, migrator};
+use super::{Catalog, MIGRATIONS, Pool, migrator};
 use crate::OpenError;
 
 pub(super) const FILE: &str = "catalog.db";
@@ -43,11 +43,12 @@ impl Catalog {
         };
         let writer = pool(1).await?;
         migrator(&MIGRATIONS).run(&writer).await?;
+        let writer = Pool::sqlite(writer);
         // A connection from before a migration would prepare its first statement for the old columns.
         let catalog = Self {
             placers: writer.clone(),
             writer,
-            readers: pool(4).await?,
+            readers: Pool::sqlite(pool(4).await?),
             journal: None,
             outbox: Default::default(),
         };
@@ -55,7 +56,7 @@ impl Catalog {
     }
 }
 
-/// Another catalog would know none of this one's sandboxes, and have them killed.
+/// Another catalog would know none of this one's templates, tenants and keys.
 pub(crate) fn check_not_left_behind(data_dir: &Path) -> Result<(), OpenError> {
     let path = data_dir.join(FILE);
     if path.exists() && !data_dir.join(MOVED_FILE).exists() {

@@ -8,10 +8,11 @@ use hotbed_protocol::{
     random_bytes,
 };
 use jiff::Timestamp;
-use sqlx::{AnyConnection, Error, Result, query};
+use sqlx::{Error, Result, query};
 
 use super::{
     Catalog, DEFAULT_TAG, Kind, OPERATOR, Template, Traits, now,
+    pool::Connection,
     snapshots::{NewBuild, add_build},
     to_json,
 };
@@ -60,7 +61,7 @@ impl Catalog {
         .bind(&maker.vmm)
         .bind(now().as_microsecond())
         .bind(to_json(&held.durability)?)
-        .execute(&mut *tx)
+        .execute(&mut tx)
         .await?;
         let build = NewBuild {
             snapshot: &held.id,
@@ -80,7 +81,9 @@ impl Catalog {
     }
 
     pub(crate) async fn set_node_labels(&self, id: &str, labels: &Labels) -> Result<()> {
-        set_node_labels(&mut *self.writer.acquire().await?, id, labels).await
+        let mut tx = self.writer.begin().await?;
+        set_node_labels(&mut tx, id, labels).await?;
+        tx.commit().await
     }
 
     pub(crate) async fn assign_tags(&self, template_id: &str, tags: &[String], to: &SnapshotId) -> Result<()> {
@@ -96,13 +99,13 @@ impl Catalog {
         let mut tx = self.writer.begin().await?;
         for tag in tags {
             let delete = query("DELETE FROM tags WHERE template_id = $1 AND tag = $2");
-            delete.bind(&template.id).bind(tag).execute(&mut *tx).await?;
+            delete.bind(&template.id).bind(tag).execute(&mut tx).await?;
         }
         for draft in template.unfinished() {
             let mut wish = draft.wish.clone();
             wish.tags.retain(|tag| !tags.contains(tag));
             let update = query("UPDATE builds SET wish = $2 WHERE id = $1");
-            update.bind(&draft.id).bind(to_json(&wish)?).execute(&mut *tx).await?;
+            update.bind(&draft.id).bind(to_json(&wish)?).execute(&mut tx).await?;
         }
         touch(&mut tx, &template.id).await?;
         tx.commit().await
@@ -139,7 +142,7 @@ impl Catalog {
             .bind(tenant)
             .bind(i64::from(*count))
             .bind(last.as_microsecond())
-            .execute(&mut *tx)
+            .execute(&mut tx)
             .await?;
         }
         tx.commit().await
@@ -147,7 +150,7 @@ impl Catalog {
 }
 
 /// Gives the new template's id.
-pub(super) async fn add_template(tx: &mut AnyConnection, new: &NewTemplate<'_>) -> Result<String> {
+pub(super) async fn add_template(tx: &mut Connection, new: &NewTemplate<'_>) -> Result<String> {
     query(
         "INSERT INTO templates (id, tenant_id, is_public, kind, parent_build_id, created_at, updated_at)
          VALUES ($1, $2, $3, $4, $5, $6, $6)",
@@ -169,7 +172,7 @@ pub(super) async fn add_template(tx: &mut AnyConnection, new: &NewTemplate<'_>) 
 
 /// Points a tag at the template's build of a snapshot, unless it has a later claim. The tag keeps its pool size.
 pub(super) async fn move_tag(
-    tx: &mut AnyConnection,
+    tx: &mut Connection,
     template_id: &str,
     tag: &str,
     to: &SnapshotId,
@@ -193,12 +196,12 @@ pub(super) async fn move_tag(
     touch(tx, template_id).await
 }
 
-pub(super) async fn set_node_labels(tx: &mut AnyConnection, template_id: &str, labels: &Labels) -> Result<()> {
+pub(super) async fn set_node_labels(tx: &mut Connection, template_id: &str, labels: &Labels) -> Result<()> {
     let update = query("UPDATE templates SET node_labels = $2 WHERE id = $1");
     update.bind(template_id).bind(to_json(labels)?).execute(tx).await.map(drop)
 }
 
-pub(super) async fn touch(tx: &mut AnyConnection, template_id: &str) -> Result<()> {
+pub(super) async fn touch(tx: &mut Connection, template_id: &str) -> Result<()> {
     let update = query("UPDATE templates SET updated_at = $2 WHERE id = $1");
     update.bind(template_id).bind(now().as_microsecond()).execute(tx).await.map(drop)
 }

@@ -56,13 +56,13 @@ impl Catalog {
         .bind(NOBODY)
         .bind(now)
         .bind(killed)
-        .execute(&mut *tx)
+        .execute(&mut tx)
         .await?;
         for sql in [
             "UPDATE placements SET tenant_id = $2, ended_at = COALESCE(ended_at, $3) WHERE tenant_id = $1",
             "UPDATE snapshots SET tenant_id = $2, deleted_at = COALESCE(deleted_at, $3) WHERE tenant_id = $1",
         ] {
-            query(sql).bind(name).bind(NOBODY).bind(now).execute(&mut *tx).await?;
+            query(sql).bind(name).bind(NOBODY).bind(now).execute(&mut tx).await?;
         }
         for sql in [
             "DELETE FROM sandbox_labels WHERE tenant_id = $1",
@@ -74,7 +74,7 @@ impl Catalog {
             "DELETE FROM access_keys WHERE tenant_id = $1",
             "DELETE FROM tenants WHERE id = $1",
         ] {
-            query(sql).bind(name).execute(&mut *tx).await?;
+            query(sql).bind(name).execute(&mut tx).await?;
         }
         tx.commit().await
     }

@@ -8,7 +8,7 @@ use hotbed_protocol::{
     node::{Durability, EndReason, Ended, HeldSnapshot, OnDeadline, Report, State, Status},
 };
 use jiff::SignedDuration;
-use sqlx::Executor;
+use sqlx::{AnyPool, Executor};
 use tempfile::TempDir;
 
 use super::*;
@@ -46,13 +46,14 @@ async fn fixture() -> Fixture {
         labels: Default::default(),
         peers: None,
         memory: None,
+        membership: Default::default(),
     };
     catalog.put_node(&NodeRecord::from(&report)).await.unwrap();
     Fixture { catalog, report, dir }
 }
 
 fn until(deadline: Timestamp) -> Status {
-    Status { revision: 1, state: State::Running { deadline } }
+    Status::new(1, State::Running { deadline })
 }
 
 impl Fixture {
@@ -143,10 +144,10 @@ async fn the_file_of_the_first_release_opens_with_all_that_it_had() {
 
     // A deleted snapshot is remembered until it has left the repository.
     let (gone, node): (SnapshotId, NodeId) = ("gone".parse().unwrap(), "node".parse().unwrap());
-    catalog.prune(&node, now()).await.unwrap();
+    catalog.prune(&node, now(), &[]).await.unwrap();
     assert_eq!(catalog.doomed(None, 9).await.unwrap(), [(gone.clone(), node.clone())]);
     catalog.set_removed(&gone).await.unwrap();
-    catalog.prune(&node, now() + HOUR).await.unwrap();
+    catalog.prune(&node, now() + HOUR, &[]).await.unwrap();
     assert!(!catalog.is_deleted(&gone).await.unwrap());
 }
 
@@ -240,8 +241,8 @@ async fn pruning_takes_all_that_belongs_to_old_sandboxes_and_nothing_else() {
             fixture.catalog.end(&[sandbox.ended(EndReason::Expired)], time).await.unwrap();
         }
     }
-    fixture.catalog.prune(&NodeId::random(), now()).await.unwrap();
-    fixture.catalog.prune(&fixture.report.node, now() - HOUR).await.unwrap();
+    fixture.catalog.prune(&NodeId::random(), now(), &[]).await.unwrap();
+    fixture.catalog.prune(&fixture.report.node, now() - HOUR, &[]).await.unwrap();
     for table in ["sandboxes", "placements", "sandbox_labels", "idempotency_keys"] {
         assert_eq!(fixture.count(table).await, 2, "{table}");
     }

@@ -108,7 +108,7 @@ impl Catalog {
                 .bind(failure)
                 .bind(due_at.map(Timestamp::as_microsecond)),
             };
-            change.execute(&mut *tx).await?;
+            change.execute(&mut tx).await?;
         }
         tx.commit().await
     }

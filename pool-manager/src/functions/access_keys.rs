@@ -20,7 +20,7 @@ impl Manager {
     pub(crate) async fn create_access_key(&self, tenant: &str, name: String) -> Result<AccessKey> {
         keys::check_name(&name)?;
         let (id, secret) = (format!("HB{}", hex::encode_upper(random_bytes::<9>())), Secret::random());
-        let sealed = self.functions.seal(&label(&id, tenant), &secret);
+        let sealed = self.functions.sealer.seal(&label(&id, tenant), &secret);
         let key = AccessKey { access_key_id: id, secret_access_key: Some(secret), name, created_at: catalog::now() };
         if !self.catalog.add_access_key(tenant, &key, &sealed, MAX_KEYS_OF_A_TENANT).await? {
             let message =
@@ -46,7 +46,7 @@ impl Manager {
             }
             Credential::AccessKey(id) => {
                 self.catalog.access_key(id).await.map_err(catalog_failed)?.and_then(|(tenant, sealed)| {
-                    Some(Caller { secret: Some(self.functions.unseal(&label(id, &tenant), &sealed)?), tenant })
+                    Some(Caller { secret: Some(self.functions.sealer.unseal(&label(id, &tenant), &sealed)?), tenant })
                 })
             }
         };

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use axum::http::StatusCode;
 use hotbed_protocol::{
-    Secret, SnapshotId,
+    Error, ErrorKind, Secret, SnapshotId,
     api::{self, Deploy},
     function::FunctionOrder,
 };
@@ -24,6 +24,17 @@ const KEPT_FAILURES: usize = 3;
 const HEATING_LIMIT: Duration = Duration::from_secs(60);
 
 impl Manager {
+    /// What starts the program of the version that has this snapshot.
+    pub(crate) fn function_order(&self, snapshot: &SnapshotId) -> Result<FunctionOrder, Error> {
+        let missing = || Error::new(ErrorKind::NotFound, format!("no function has snapshot {snapshot}"));
+        let (_, function, number) = self.version_with(snapshot).ok_or_else(missing)?;
+        let (version, invalid) = (&function.versions[&number], |message| Error::new(ErrorKind::Invalid, message));
+        let locked = || invalid(format!("the secrets of version {number} were stored under another secret_key"));
+        let secrets = self.functions.secrets(version).ok_or_else(locked)?;
+        let made = order(&function, number, version.program.clone(), version.env.clone(), secrets);
+        Ok(made.map_err(|error| invalid(error.message))?.1)
+    }
+
     /// Answers once the version's build is queued.
     pub(crate) async fn deploy(self: &Arc<Self>, tenant: &str, name: &str, mut deploy: Deploy) -> Result<api::Version> {
         let (functions, name) = (&self.functions, checks::name(name)?);
@@ -42,31 +53,21 @@ impl Manager {
             Some(earlier) => checks::inherit(asked, &earlier.program),
             None => asked,
         };
-        let (spec, entry, program) = checks::program(asked, !secrets.is_empty())?;
+        let number = function.last_version + 1;
+        let (spec, order) = order(&function, number, asked, env.clone(), secrets.clone())?;
         checks::settings(&function.settings.clone().with(deploy.settings.clone()))?;
         let rollout = Rollout { settings: deploy.settings.clone(), traffic: deploy.traffic.unwrap_or(100) };
         if rollout.traffic > 100 {
             return Err(ApiError::invalid(format!("traffic is {}, and must be from 0 to 100", rollout.traffic)));
         }
 
-        let number = function.last_version + 1;
-        let order = FunctionOrder {
-            name: function.name.clone(),
-            version: number,
-            entry,
-            program,
-            concurrency: spec.concurrency.unwrap_or(1),
-            start_timeout_s: spec.start_timeout.unwrap_or(1),
-            env: env.clone(),
-            secrets: secrets.clone(),
-        };
         let version = |build_id: &str| Version {
             number,
             build_id: build_id.into(),
             program: spec,
             env,
             secret_names: secrets.keys().cloned().collect(),
-            secrets: functions.seal(&secrets_label(build_id), &secrets),
+            secrets: functions.sealer.seal(&secrets_label(build_id), &secrets),
             rollout: Some(rollout),
         };
         let build = self.open_version(&function, &deploy, order, parent, version).await?;
@@ -231,4 +232,18 @@ impl Manager {
         self.clear_away(deleted).await;
         Ok(())
     }
+}
+
+/// Also gives `asked` with its defaults filled in.
+fn order(
+    function: &Function,
+    version: u32,
+    asked: api::ProgramSpec,
+    env: BTreeMap<String, String>,
+    secrets: BTreeMap<String, Secret>,
+) -> Result<(api::ProgramSpec, FunctionOrder)> {
+    let (spec, entry, program) = checks::program(asked, !secrets.is_empty())?;
+    let (concurrency, start_timeout_s) = (spec.concurrency.unwrap_or(1), spec.start_timeout.unwrap_or(1));
+    let name = function.name.clone();
+    Ok((spec, FunctionOrder { name, version, entry, program, concurrency, start_timeout_s, env, secrets }))
 }

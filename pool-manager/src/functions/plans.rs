@@ -78,14 +78,13 @@ impl Manager {
             let hosts = Vec::from_iter(
                 self.hosts(function, version, &build, seats).into_iter().map(|(_, at, plan)| (at, plan)),
             );
-            if hosts.is_empty() {
-                return Err(Error::new(
-                    ErrorKind::Unavailable,
-                    "no runner is reporting, or all that could serve it are cordoned",
-                ));
-            }
             let weight = function.traffic.get(&version.number).copied().unwrap_or(0);
             versions.push(VersionRoute { version: version.number, weight, hosts });
+        }
+        // A version that has no host fails only its own requests.
+        if !versions.is_empty() && versions.iter().all(|version| version.hosts.is_empty()) {
+            let message = "no runner is reporting, or all that could serve it are cordoned";
+            return Err(Error::new(ErrorKind::Unavailable, message));
         }
         let Function { tenant, name, settings, .. } = function;
         Ok(FunctionRoute { tenant: tenant.clone(), name: name.clone(), public: settings.public, versions })

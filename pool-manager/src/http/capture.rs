@@ -44,6 +44,7 @@ pub(super) async fn resume(
     let how = Revival {
         lifetime: admission::lifetime("timeout", request.timeout, SHORT_TIMEOUT_S, &manager.settings)?,
         memory: request.memory != Some(false),
+        allow_unsynced_disk: request.allow_unsynced_disk == Some(true),
         auto_pause: request.auto_pause,
         only_if_paused: true,
     };

@@ -2,7 +2,7 @@
 
 mod functions;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use axum::{
     Json, Router,
@@ -14,9 +14,9 @@ use axum::{
     routing::{get, post},
 };
 use hotbed_protocol::{
-    Error, ErrorKind, SandboxId,
+    Error, ErrorKind, SandboxId, SnapshotId,
     api::Node,
-    node::{NODES_PATH, Orders, REPORTS_PATH, Report, UPLOADS_PATH},
+    node::{BuildOrder, NODES_PATH, Orders, RECAPTURES_PATH, REPORTS_PATH, Report, UPLOADS_PATH},
     route::{Cursor, Route, RouteChanges, SignedUrl},
 };
 use tokio_util::io::ReaderStream;
@@ -54,6 +54,7 @@ pub(super) fn router(manager: Arc<Manager>) -> Router<Arc<Manager>> {
         .route(REPORTS_PATH, post(report).layer(DefaultBodyLimit::max(MAX_REPORT_BYTES)))
         .route(&format!("{UPLOADS_PATH}/{{tenant}}/{{hash}}"), get(upload))
         .route(&format!("{NODES_PATH}/{{id}}"), get(node).put(set_draining))
+        .route(&format!("{RECAPTURES_PATH}/{{snapshot}}"), get(recapture))
         .route("/internal/v1/routes/by-signature", post(route_by_signature))
         .route("/internal/v1/routes/changes", post(route_changes))
         .route("/internal/v1/routes/{id}", get(route_by_id))
@@ -82,8 +83,15 @@ async fn report(State(manager): App, report: Result<Json<Report>, JsonRejection>
             "this node was removed from the cluster; stop its runner, and start it on an empty data directory";
         return Err(Error::new(ErrorKind::Conflict, message).into());
     }
+    manager.roster.note_heartbeat(&report.node, Instant::now());
+    manager.fleet.note_heartbeat(&report.node, Instant::now());
+    let invitation = manager.membership.admit(&report, &manager.roster).await?;
     let orders = detached(&manager, |manager| async move { Ok(manager.hear(&report).await?) }).await;
-    Ok(Json(orders.map_err(|error| Error::new(ErrorKind::Internal, error.message))?))
+    Ok(Json(Orders { invitation, ..orders.map_err(|error| Error::new(ErrorKind::Internal, error.message))? }))
+}
+
+async fn recapture(State(manager): App, Path(snapshot): Path<SnapshotId>) -> Result<Json<BuildOrder>, Failure> {
+    Ok(Json(manager.recapture_order(&snapshot)?))
 }
 
 async fn node(State(manager): App, Path(id): Path<String>) -> Result<Json<Node>, Failure> {
@@ -114,7 +122,9 @@ async fn upload(State(manager): App, Path((tenant, hash)): Path<(String, String)
 }
 
 async fn route_by_id(State(manager): App, Path(id): Path<SandboxId>) -> Result<Json<Route>, Failure> {
-    route(&manager, manager.routable(&id).await?)
+    let sandbox = manager.routable(&id).await?;
+    manager.target(&sandbox.node).address().await?;
+    route(&manager, sandbox)
 }
 
 async fn wake(State(manager): App, Path(id): Path<SandboxId>) -> Result<Json<Route>, Failure> {
@@ -157,6 +167,7 @@ fn route(manager: &Manager, sandbox: Sandbox) -> Result<Json<Route>, Failure> {
         runner: manager.fleet.address(&sandbox.node)?,
         paused: sandbox.shown_pause().is_some(),
         moving: sandbox.policy.moving.is_some(),
+        is_node_silent: manager.roster.silence_of(&sandbox.node).is_some(),
         auto_resume: sandbox.policy.auto_resume,
         epoch: sandbox.epoch,
         sandbox: sandbox.id,

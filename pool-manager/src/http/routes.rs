@@ -194,6 +194,6 @@ async fn health(State(manager): App) -> Result<Json<Value>> {
     if manager.fleet.can_start(Wanted::Builtin(BASE_TEMPLATE)) {
         Ok(Json(json!({ "status": "ok" })))
     } else {
-        Err(ApiError::unavailable(manager.fleet.why_not(BASE_TEMPLATE)))
+        Err(manager.not_ready(BASE_TEMPLATE))
     }
 }

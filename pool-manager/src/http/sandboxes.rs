@@ -143,7 +143,13 @@ pub(super) async fn connect(
     if request.cpu_count.or(request.memory_mb).is_some() {
         admission::check_size(request.cpu_count, request.memory_mb, manager.owned(&tenant, &id).await?.resources)?;
     }
-    let how = Revival { lifetime, memory: request.memory != Some(false), auto_pause: None, only_if_paused: false };
+    let how = Revival {
+        lifetime,
+        memory: request.memory != Some(false),
+        allow_unsynced_disk: false,
+        auto_pause: None,
+        only_if_paused: false,
+    };
     let (sandbox, resumed) =
         detached(&manager, |manager| async move { manager.revive(&tenant, &id, how).await }).await?;
     Ok((if resumed { StatusCode::CREATED } else { StatusCode::OK }, Json(detail(&manager, sandbox).sandbox)))
@@ -203,6 +209,13 @@ pub(super) fn detail(manager: &Manager, sandbox: Sandbox) -> SandboxDetail {
         envd_unresponsive_at_pause: pause.map(|pause| pause.unresponsive),
         durability: pause.map(|pause| pause.durability),
         durability_error: pause.and_then(|pause| pause.failure.clone()),
+        stored_bytes: pause.and_then(|_| manager.stored.of_pause(&sandbox.node, &sandbox.id)),
+        stalled: manager
+            .target(&sandbox.node)
+            .check()
+            .err()
+            .map(|error| error.message)
+            .or(sandbox.status.stalled.clone()),
         network: Some(sandbox.network.shown()),
         sandbox: api::Sandbox {
             alias: shelf.get(&sandbox.template_id).and_then(|template| template.names.first().cloned()),

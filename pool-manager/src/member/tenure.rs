@@ -72,13 +72,15 @@ pub(super) async fn gate(
     request: Request,
     next: Next,
 ) -> Response {
-    if !tenure.holds().await {
+    // A report is a heartbeat whatever becomes of it, and what it writes is fenced.
+    let is_report = request.uri().path() == REPORTS_PATH;
+    if !is_report && !tenure.holds().await {
         let message = "the pool manager cannot renew its lease; PostgreSQL may be out of reach";
         let body = Json(json!({ "code": 503, "kind": ErrorKind::Unavailable, "message": message }));
         return (StatusCode::SERVICE_UNAVAILABLE, [(SHOULD_RETRY_HEADER, "true")], [(RETRY_AFTER, "1")], body)
             .into_response();
     }
-    if request.uri().path() != REPORTS_PATH {
+    if !is_report {
         manager.roster.first_round().await;
     }
     let response = next.run(request).await;

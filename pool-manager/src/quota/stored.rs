@@ -1,29 +1,41 @@
-//! How many bytes each tenant's pauses take, as the runners last reported. The catalog has those of its snapshots.
+//! How many bytes each pause takes, as the runners last reported. The catalog has those of snapshots.
 
 use std::collections::HashMap;
 
-use hotbed_protocol::{NodeId, node::Report};
+use hotbed_protocol::{NodeId, SandboxId, node::Report};
 use parking_lot::Mutex;
 
 use crate::catalog::Placement;
 
-/// By node, and then by tenant. A silent node keeps its figures, as it keeps its files.
+/// A silent node keeps its figures, as it keeps its files.
 #[derive(Default)]
-pub(crate) struct StoredBytes(Mutex<HashMap<NodeId, HashMap<String, u64>>>);
+pub(crate) struct StoredBytes(Mutex<HashMap<NodeId, OnNode>>);
+
+#[derive(Default)]
+struct OnNode {
+    by_pause: HashMap<SandboxId, u64>,
+    by_tenant: HashMap<String, u64>,
+}
 
 impl StoredBytes {
     pub(crate) fn hear(&self, report: &Report, placements: &[Placement]) {
         let owners: HashMap<_, _> = placements.iter().map(|placement| (&placement.id, &placement.tenant)).collect();
-        let pauses = report.sandboxes.iter().filter_map(|held| Some((*owners.get(&held.id)?, held.stored_bytes)));
-        let mut sums = HashMap::<String, u64>::new();
-        for (tenant, bytes) in pauses.filter(|&(_, bytes)| bytes > 0) {
-            *sums.entry(tenant.clone()).or_default() += bytes;
+        let mut stored = OnNode::default();
+        for held in report.sandboxes.iter().filter(|held| held.stored_bytes > 0) {
+            if let Some(&tenant) = owners.get(&held.id) {
+                stored.by_pause.insert(held.id.clone(), held.stored_bytes);
+                *stored.by_tenant.entry(tenant.clone()).or_default() += held.stored_bytes;
+            }
         }
-        self.0.lock().insert(report.node.clone(), sums);
+        self.0.lock().insert(report.node.clone(), stored);
     }
 
     pub(crate) fn of(&self, tenant: &str) -> u64 {
-        self.0.lock().values().filter_map(|sums| sums.get(tenant)).sum()
+        self.0.lock().values().filter_map(|stored| stored.by_tenant.get(tenant)).sum()
+    }
+
+    pub(crate) fn of_pause(&self, node: &NodeId, id: &SandboxId) -> Option<u64> {
+        self.0.lock().get(node)?.by_pause.get(id).copied()
     }
 
     pub(crate) fn forget_node(&self, node: &NodeId) {
@@ -31,8 +43,8 @@ impl StoredBytes {
     }
 
     pub(crate) fn forget_tenant(&self, tenant: &str) {
-        for sums in self.0.lock().values_mut() {
-            sums.remove(tenant);
+        for stored in self.0.lock().values_mut() {
+            stored.by_tenant.remove(tenant);
         }
     }
 }

@@ -19,7 +19,7 @@ use crate::fleet::FEW_NODES;
 pub(crate) struct Pace(HashMap<NodeId, (u64, Instant)>);
 
 impl Pace {
-    /// What a runner does by itself is an ending, or shows in its pauses, and is followed at once. What is left for
+    /// What a runner does by itself is an ending, or shows in its pauses and stalls, and is followed at once. What is left for
     /// later is what only a failure brings about, such as a stray.
     pub(super) fn is_due(&self, report: &Report, now: Instant) -> bool {
         let is_same = |&(last, due): &(u64, Instant)| now < due && last == pauses(report);
@@ -35,7 +35,10 @@ impl Pace {
 }
 
 fn pauses(report: &Report) -> u64 {
-    let paused = report.sandboxes.iter().filter(|held| matches!(held.status.state, State::Paused(_)));
+    let paused = report
+        .sandboxes
+        .iter()
+        .filter(|held| matches!(held.status.state, State::Paused(_)) || held.status.stalled.is_some());
     paused.fold(0, |sum, held| {
         let mut hasher = DefaultHasher::new();
         (&held.id, held.epoch, held.status.revision, held.stored_bytes).hash(&mut hasher);

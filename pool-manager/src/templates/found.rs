@@ -41,9 +41,10 @@ impl Found {
         }
     }
 
-    /// What a node must be like to start it.
+    /// What a node must be like to start it. Only the memory of a sandbox cannot be captured again on another platform.
     pub(crate) fn needs(&self) -> Needs<'_> {
-        let platform = self.build.platform.as_deref().filter(|_| !self.build.traits.disk_only);
+        let platform =
+            self.build.platform.as_deref().filter(|_| self.build.source.is_some() && !self.build.traits.disk_only);
         Needs { platform, labels: &self.template.node_labels }
     }
 

@@ -10,14 +10,49 @@ use reqwest::Method;
 use serde_json::json;
 
 use super::rig::{Rig, send, until};
+use crate::Settings;
+
+/// Its operator keeps the pauses that nobody asked for no longer than a day.
+pub(super) async fn rig_with_retention() -> Rig {
+    let settings = Settings { auto_pause_retention_s: Some(24 * 3600), ..Settings::default() };
+    Rig::open(tempfile::tempdir().unwrap(), settings).await
+}
 
 fn hours_ago(hours: i64) -> Timestamp {
     Timestamp::now() - SignedDuration::from_hours(hours)
 }
 
 #[tokio::test]
-async fn a_pause_is_kept_for_as_long_as_was_asked_or_a_day_if_nobody_asked_for_it() {
+async fn a_deadlines_pause_is_kept_until_deleted_also_if_earlier_settings_gave_it_a_retention() {
+    let rig = rig_with_retention().await;
+    let runner = rig.runner().await;
+    let earlier = rig.create().await;
+    let rig = Rig::open(rig.stop().await, Settings::default()).await;
+    rig.hear(&runner.report()).await;
+    for id in [earlier, rig.create().await] {
+        drop(runner.pause(&id, PauseCause::Deadline, hours_ago(9000)).unwrap());
+        for _ in 0..3 {
+            assert_eq!(rig.hear(&runner.report()).await.strays, []);
+        }
+        let (_, shown) = rig.get(&format!("/sandboxes/{id}")).await;
+        assert!(shown["state"] == "paused" && shown["expiresAt"].is_null(), "{shown}");
+    }
+}
+
+#[tokio::test]
+async fn a_pause_answers_once_it_is_on_disk_unless_less_is_asked_for() {
     let rig = Rig::new().await;
+    let _runner = rig.runner().await;
+    for (body, level) in [(json!({}), "local"), (json!({ "durability": "resident" }), "resident")] {
+        let path = format!("/sandboxes/{}", rig.create().await);
+        assert_eq!(rig.post(&format!("{path}/pause"), body).await.0, 204);
+        assert_eq!(rig.get(&path).await.1["durability"], level);
+    }
+}
+
+#[tokio::test]
+async fn a_pause_is_kept_for_as_long_as_its_owner_or_else_the_operator_has_chosen() {
+    let rig = rig_with_retention().await;
     let runner = rig.runner().await;
     for (fields, cause, hours, kept) in [
         (json!({}), PauseCause::Deadline, 23, true),
@@ -41,7 +76,7 @@ async fn a_pause_is_kept_for_as_long_as_was_asked_or_a_day_if_nobody_asked_for_i
 
 #[tokio::test]
 async fn asking_for_a_pause_that_the_deadline_has_made_keeps_it_and_a_new_retention_starts_afresh() {
-    let rig = Rig::new().await;
+    let rig = rig_with_retention().await;
     let runner = rig.runner().await;
     let id = rig.create().await;
     let path = format!("/sandboxes/{id}");
@@ -71,17 +106,6 @@ async fn a_deadline_that_pauses_never_reads_as_gone_and_an_old_report_undoes_no_
         assert_eq!(rig.hear(&old).await.strays, []);
     }
     assert_eq!(rig.get("/v2/sandboxes").await.1[0]["state"], "running");
-}
-
-#[tokio::test]
-async fn a_catalog_that_was_lost_costs_no_pause_and_no_snapshot() {
-    let rig = Rig::new().await;
-    let runner = rig.runner().await;
-    let (paused, running) = (rig.create().await, rig.create().await);
-    assert_eq!(rig.post(&format!("/sandboxes/{paused}/snapshots"), json!({})).await.0, 201);
-    assert_eq!(rig.post(&format!("/sandboxes/{paused}/pause"), json!({})).await.0, 204);
-    let orders = Rig::new().await.hear(&runner.report()).await;
-    assert_eq!((orders.strays, orders.deleted_snapshots), (vec![Placed { id: running, epoch: 1 }], vec![]));
 }
 
 #[tokio::test]

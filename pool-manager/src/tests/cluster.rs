@@ -1,5 +1,6 @@
 //! Several nodes, with the catalog in PostgreSQL.
 
+mod failover;
 mod members;
 mod transfer;
 
@@ -13,6 +14,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::rig::{Rig, Runner, refused, send, until};
+use crate::evacuation::Uncommitted;
 
 /// With a node that commits, and no other yet.
 async fn one_node() -> (Rig, Arc<Runner>) {
@@ -53,7 +55,27 @@ impl Rig {
 }
 
 #[tokio::test]
-async fn a_lost_node_keeps_only_what_has_not_run_since_its_commit_and_is_fenced_when_it_returns() {
+async fn a_lost_nodes_sandboxes_are_unreachable_and_come_back_with_it_unless_they_have_moved() {
+    let (rig, old) = one_node().await;
+    let (moved, running, local) = (rig.create_committed().await, rig.create().await, rig.create().await);
+    assert_eq!(rig.act(&local, "pause", json!({})).await.0, 204);
+
+    let _heir = rig.runner().await;
+    rig.silence(&old);
+    rig.manager.give_up(&old.id, Uncommitted::Wait).await.unwrap();
+    for id in [&running, &local] {
+        refused(rig.act(id, "connect", json!({ "timeout": 9 })).await, 503, "has not reported for");
+        assert!(rig.get(&format!("/sandboxes/{id}")).await.1["stalled"].is_string());
+    }
+
+    assert_eq!(rig.hear(&old.report()).await.strays, [Placed { id: moved, epoch: 1 }]);
+    for (id, status) in [(&running, 200), (&local, 201)] {
+        assert_eq!(rig.act(id, "connect", json!({ "timeout": 9 })).await.0, status);
+    }
+}
+
+#[tokio::test]
+async fn a_node_that_is_given_up_keeps_only_what_has_not_run_since_its_commit_and_is_fenced_when_it_returns() {
     let (rig, old) = one_node().await;
     let (kept, stirred) = (rig.create_committed().await, rig.create_committed().await);
     let (running, unsaved) = (rig.create().await, rig.create().await);
@@ -62,7 +84,7 @@ async fn a_lost_node_keeps_only_what_has_not_run_since_its_commit_and_is_fenced_
 
     let heir = rig.runner().await;
     rig.silence(&old);
-    rig.manager.give_up(&old.id).await.unwrap();
+    rig.manager.give_up(&old.id, Uncommitted::End).await.unwrap();
     for (id, why) in [(&running, "while it ran"), (&unsaved, "before its pause"), (&stirred, "being resumed")] {
         refused(rig.get(&format!("/sandboxes/{id}")).await, 404, why);
     }
@@ -83,7 +105,7 @@ async fn a_pause_that_can_neither_move_nor_be_reached_outlasts_a_resume_and_the_
 
     let heir = rig.runner().await;
     rig.silence(&old);
-    rig.manager.give_up(&old.id).await.unwrap();
+    rig.manager.give_up(&old.id, Uncommitted::End).await.unwrap();
     assert_eq!((rig.act(&id, "resume", json!({})).await.0, heir.running()), (201, 1));
     refused(refusal, 503, "no other node");
 }
@@ -97,7 +119,7 @@ async fn a_pause_is_not_answered_as_committed_once_its_sandbox_is_given_up() {
         // The pause, and then the wait for its commit.
         until(async || old.calls() >= calls + 2).await;
         rig.silence(&old);
-        rig.manager.give_up(&old.id).await.unwrap();
+        rig.manager.give_up(&old.id, Uncommitted::End).await.unwrap();
         drop(gate);
     };
     let (answer, ()) = tokio::join!(rig.act(&id, "pause", json!({ "durability": "committed" })), lose);
@@ -111,7 +133,7 @@ async fn a_commit_that_is_answered_outlasts_its_node_whatever_became_of_the_resu
         let id = rig.create_committed().await;
         // Only the pause can settle it, since nothing asks a node that does not report.
         let heir = Runner::start().await;
-        rig.silence(&old);
+        rig.manager.fleet.silence(&old.id);
         rig.resume_unheard(&old, &id).await;
         *old.refusal.lock() = None;
         if is_paused_already {
@@ -120,7 +142,8 @@ async fn a_commit_that_is_answered_outlasts_its_node_whatever_became_of_the_resu
         assert_eq!(rig.act(&id, "pause", json!({ "durability": "committed" })).await.0, status);
 
         rig.hear(&heir.report()).await;
-        rig.manager.give_up(&old.id).await.unwrap();
+        rig.silence(&old);
+        rig.manager.give_up(&old.id, Uncommitted::End).await.unwrap();
         assert_eq!((rig.act(&id, "resume", json!({})).await.0, heir.running()), (201, 1));
     }
 }
@@ -219,7 +242,7 @@ async fn a_lost_sandbox_is_recovered_only_when_asked_and_under_a_new_id() {
 
     let heir = rig.runner().await;
     rig.silence(&old);
-    rig.manager.give_up(&old.id).await.unwrap();
+    rig.manager.give_up(&old.id, Uncommitted::End).await.unwrap();
     assert_eq!((rig.act(&id, "connect", json!({ "timeout": 9 })).await.0, heir.running()), (404, 0));
     refused(rig.act(&bare, "recover", json!({})).await, 409, "has no checkpoint");
     let checkpoint = old.taken.lock().clone();
@@ -285,6 +308,7 @@ async fn in_a_large_cluster_a_pause_and_an_ending_are_followed_at_once_and_a_str
     let status = runner.vms.lock().remove(&ending).unwrap();
     rig.hear(&Report { ended: vec![row(&ending).await.ended(EndReason::Expired)], ..runner.report() }).await;
     assert_eq!(row(&ending).await.end_reason, Some(EndReason::Expired));
+    rig.manager.orphans.abandon(&stray);
     runner.vms.lock().insert(stray.clone(), status);
     until(async || rig.hear(&runner.report()).await.strays == [Placed { id: stray.clone(), epoch: 1 }]).await;
 }

@@ -53,7 +53,7 @@ async fn whatever_needs_a_dozing_sandbox_wakes_it_with_the_deadline_that_it_had(
 
 #[tokio::test]
 async fn a_dozing_sandboxs_deadline_moves_without_a_wake_and_then_does_what_was_asked() {
-    let rig = Rig::new().await;
+    let rig = super::capture::rig_with_retention().await;
     let runner = rig.runner().await;
     for (fields, stays, kept_hours) in [
         (json!({ "autoPause": false }), false, Some(0)),

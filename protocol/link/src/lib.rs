@@ -2,6 +2,7 @@
 //!
 //! [`reach`] bounds the connections that a role opens to servers outside.
 
+pub mod descriptors;
 mod identity;
 mod listener;
 mod opened;

@@ -30,6 +30,7 @@ names! {
         NODES = "nodes": "Nodes, by their status.",
         VMS = "vms": "A node's VMs, by their use.",
         PAUSED = "paused_sandboxes": "A node's paused sandboxes.",
+        STALLED = "stalled_sandboxes": "A node's sandboxes that wait for the repository or for room on its disk.",
         MAX_SANDBOXES = "max_sandboxes": "The most sandboxes that a node runs at one time.",
         MEMORY_BYTES = "memory_bytes": "The memory that a node may use.",
         MEMORY_AVAILABLE_BYTES = "memory_available_bytes": "What is left of the memory that a node may use.",

@@ -17,7 +17,7 @@ pub struct Pause {
     /// Whether to fail, and leave it running, if envd does not answer.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub require_healthy_guest: Option<bool>,
-    /// The level at which to answer. Without it, `resident`.
+    /// The level at which to answer. Without it, `local`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub durability: Option<Durability>,
 }
@@ -36,6 +36,9 @@ pub struct Resume {
     /// Whether it gets its memory back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<bool>,
+    /// With `memory: false`, whether to boot from a disk that may lack the files which its guest had not written out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow_unsynced_disk: Option<bool>,
     /// Number of vCPUs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_count: Option<u32>,

@@ -200,6 +200,12 @@ pub struct SandboxDetail {
     /// Why its pause cannot be saved, or read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub durability_error: Option<String>,
+    /// The bytes on disk that its pause adds to its template.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stored_bytes: Option<u64>,
+    /// What it is waiting for, if it cannot go on: the repository, room on its host's disk, its VMM or its node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stalled: Option<String>,
 }
 
 impl SandboxDetail {

@@ -19,6 +19,8 @@ use crate::{
 pub const BUILDS_PATH: &str = "/v1/builds";
 /// Where the pool manager gives runners what a client uploaded, as `GET {UPLOADS_PATH}/{tenant}/{hash}`.
 pub const UPLOADS_PATH: &str = "/internal/v1/uploads";
+/// Where a runner asks how to start a built snapshot's guest again, as `GET {RECAPTURES_PATH}/{snapshot}`.
+pub const RECAPTURES_PATH: &str = "/internal/v1/recaptures";
 /// A build sends an event at least this often.
 pub const BUILD_PULSE: Duration = Duration::from_secs(5);
 /// The most drives of a guest, beside its root.

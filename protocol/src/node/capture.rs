@@ -28,7 +28,7 @@ pub struct Wait {
     pub epoch: Epoch,
     /// The level.
     pub durability: Durability,
-    /// Whether to end the pause's lingering, so that its capture starts now.
+    /// Whether to start the pause's capture now. For `committed`, its VM then lingers no longer either.
     pub hurry: bool,
 }
 
@@ -41,6 +41,9 @@ pub struct Resume {
     pub deadline: Timestamp,
     /// If false, a paused sandbox boots from its disk.
     pub memory: bool,
+    /// Whether to boot from a disk that may lack files which only its memory has, if they cannot be written out.
+    #[serde(default)]
+    pub allow_unsynced_disk: bool,
     /// Replaces what happens at its deadlines.
     pub on_deadline: Option<OnDeadline>,
 }
@@ -77,6 +80,9 @@ pub struct Child {
     pub lifetime_s: u32,
     /// What the runner does then.
     pub on_deadline: OnDeadline,
+    /// See [`Start::record`](super::Start::record).
+    #[serde(default)]
+    pub record: Option<String>,
 }
 
 /// The outcome of a fork.
@@ -145,7 +151,7 @@ pub struct Arrive {
     pub epoch: Epoch,
     /// The epoch of the placement that committed the pause.
     pub from_epoch: Epoch,
-    /// When the pause began. Any other pause is refused.
+    /// When the pause began. An earlier pause is refused. A later one is taken, since the catalog may be from a backup.
     pub paused_at: Timestamp,
 }
 

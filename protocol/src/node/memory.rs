@@ -58,6 +58,8 @@ pub struct NodeMemory {
     pub runner_pid: u32,
     /// The store's process.
     pub store_pid: u32,
+    /// The processes that carry the guests' outbound traffic.
+    pub egress_pids: Vec<u32>,
     /// The VMMs of the sandboxes and of the pools.
     pub vmm_pids: Vec<u32>,
 }

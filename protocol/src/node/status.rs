@@ -36,6 +36,16 @@ pub struct Status {
     pub revision: u64,
     /// What it is doing.
     pub state: State,
+    /// What its guest is waiting for, if it cannot go on by itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stalled: Option<String>,
+}
+
+impl Status {
+    /// That of a sandbox which is not stalled.
+    pub fn new(revision: u64, state: State) -> Self {
+        Self { revision, state, stalled: None }
+    }
 }
 
 /// What a sandbox is doing.

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     envd::{Envd, Heard},
     error::{Error, describe},
-    library::{Disk, Key},
+    library::{Disk, Image, Key},
     lines::{Lines, tidy},
     node::Node,
     working_set,
@@ -34,9 +34,14 @@ const LAST_READY_PAUSE: Duration = Duration::from_secs(2);
 const READY_OUTPUT: usize = 4096;
 const WARM_UP_LIMIT: Duration = Duration::from_secs(60);
 
-/// Makes the order's snapshot, and waits until it is committed. If that fails or is given up on, there is none.
-pub(super) async fn capture(job: &Job, resources: Resources, root: Disk, draft: &Draft) -> Result<(), Error> {
-    let (node, log, context) = (&job.node, &job.log, &draft.context);
+/// Boots the disks, starts what is to be running, and captures that.
+pub(super) async fn boot_and_capture(
+    job: &Job,
+    resources: Resources,
+    root: Disk,
+    draft: &Draft,
+) -> Result<(Image, Purpose), Error> {
+    let (log, context) = (&job.log, &draft.context);
     log.info(&format!(
         "Booting with {} vCPUs, {} MiB of memory and {} MiB of disk",
         resources.vcpus, resources.memory_mib, resources.disk_mib
@@ -68,7 +73,12 @@ pub(super) async fn capture(job: &Job, resources: Resources, root: Disk, draft: 
     drop(guest);
     let (env, build_env) = (draft.env.clone(), context.env.clone());
     let program = job.order.function.as_ref().map(|order| order.program.clone());
-    let purpose = Purpose::Built { env, build_env, start: draft.start.clone(), ready: draft.ready.clone(), program };
+    Ok((image, Purpose::Built { env, build_env, start: draft.start.clone(), ready: draft.ready.clone(), program }))
+}
+
+/// Makes the order's snapshot, and waits until it is committed. If that fails or is given up on, there is none.
+pub(super) async fn capture(job: &Job, resources: Resources, root: Disk, draft: &Draft) -> Result<(), Error> {
+    let (node, (image, purpose)) = (&job.node, boot_and_capture(job, resources, root, draft).await?);
     let key = Key::Snapshot(job.order.snapshot.clone());
     if node.library.get(&key).is_some() {
         return Err(Error::Build(format!("snapshot {} exists already", job.order.snapshot)));

@@ -21,7 +21,7 @@ pub(super) struct Guest {
 
 /// Disks to boot from.
 pub(super) fn unbooted(job: &Job, resources: Resources, disks: Vec<Disk>) -> Image {
-    let (platform, (memory, state)): (Platform, _) = (job.node.launcher.platform(&[]), Default::default());
+    let (platform, (memory, state)): (Platform, _) = (job.node.launcher.platforms.current(&[]), Default::default());
     Image { platform, control_version: CONTROL_VERSION, resources, memory, disks, state }
 }
 

@@ -12,7 +12,7 @@ use std::{
 use hotbed_images::{Context, oci::Registries, store::Layout};
 use hotbed_protocol::{
     Secret, SnapshotId,
-    node::{BuildOrder, Resources, UPLOADS_PATH},
+    node::{BuildOrder, RECAPTURES_PATH, Resources, UPLOADS_PATH},
 };
 use parking_lot::Mutex;
 use tokio::{io::AsyncWriteExt, sync::OwnedMutexGuard};
@@ -28,13 +28,14 @@ use crate::{
 const UPLOAD_SILENCE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Works {
-    pub(super) registries: Registries,
+    pub(crate) registries: Registries,
     /// The size of a guest whose order gives none.
     pub(super) defaults: Resources,
     /// Holds downloads, in files that have no names.
     pub(super) scratch: PathBuf,
     client: reqwest::Client,
-    uploads_url: String,
+    /// The pool manager's.
+    origin: String,
     token: Secret,
     turns: Mutex<HashMap<SnapshotId, Weak<tokio::sync::Mutex<()>>>>,
 }
@@ -50,10 +51,24 @@ impl Works {
             defaults: setup.guest.resources(),
             scratch: Layout::new(&setup.data_dir).layers,
             client: client.build().map_err(std::io::Error::other).doing("make an HTTP client")?,
-            uploads_url: format!("http://{pool_manager}{UPLOADS_PATH}"),
+            origin: format!("http://{pool_manager}"),
             token,
             turns: Mutex::default(),
         })
+    }
+
+    /// Asks the pool manager for what a built snapshot's manifest lacks: its default user, and a function's variables.
+    pub(super) async fn recapture_order(&self, snapshot: &SnapshotId) -> Result<BuildOrder, Error> {
+        let ask = async {
+            let request = self.client.get(format!("{}{RECAPTURES_PATH}/{snapshot}", self.origin));
+            let response = request.bearer_auth(self.token.expose()).send().await?;
+            Ok::<_, reqwest::Error>(match response.status().is_success() {
+                true => Ok(response.json().await?),
+                false => Err(response.json::<hotbed_protocol::Error>().await?),
+            })
+        };
+        let answer = ask.await.map_err(std::io::Error::other).doing("ask the pool manager how to start a snapshot")?;
+        answer.map_err(|refusal| Error::Build(refusal.message))
     }
 
     /// Waits until no other build of this node makes the step.
@@ -82,7 +97,7 @@ impl Job {
         let works = &self.node.works;
         let failed =
             |error| Error::Io { action: "get an upload from the pool manager", source: std::io::Error::other(error) };
-        let request = works.client.get(format!("{}/{}/{hash}", works.uploads_url, self.order.tenant));
+        let request = works.client.get(format!("{}{UPLOADS_PATH}/{}/{hash}", works.origin, self.order.tenant));
         let response = request.bearer_auth(works.token.expose()).send().await.map_err(failed)?;
         if response.status() == reqwest::StatusCode::NOT_FOUND {
             return Err(Error::Build(format!("the files with the hash {hash} have not been uploaded")));

@@ -154,13 +154,7 @@ async fn from_snapshot<'a>(
     if guest.disk_mib < size_mib {
         return Err(too_small(size_mib, guest.disk_mib));
     }
-    let mut draft = Draft::new(job, Context { user: user.into(), workdir, env: stored.purpose.env() });
-    if let Purpose::Built { build_env, start, ready, .. } = &stored.purpose {
-        draft.context.env = build_env.clone();
-        if draft.start.is_none() {
-            (draft.start, draft.ready) = (start.clone(), draft.ready.or_else(|| ready.clone()));
-        }
-    }
+    let mut draft = inherit(job, stored, user, workdir);
     if let Some(order) = &job.order.function {
         draft.start = function::command(&order.entry, &[], &[]).or(draft.start);
     }
@@ -174,16 +168,46 @@ async fn from_snapshot<'a>(
     Ok((workshop, draft))
 }
 
+/// What a build takes over from the snapshot that it starts from, but for the disks.
+fn inherit(job: &Job, stored: &Stored, user: &str, workdir: Option<String>) -> Draft {
+    let mut draft = Draft::new(job, Context { user: user.into(), workdir, env: stored.purpose.env() });
+    if let Purpose::Built { build_env, start, ready, .. } = &stored.purpose {
+        draft.context.env = build_env.clone();
+        if draft.start.is_none() {
+            (draft.start, draft.ready) = (start.clone(), draft.ready.or_else(|| ready.clone()));
+        }
+    }
+    draft
+}
+
+/// A built snapshot's root disk and all else, as its build had them just before the boot.
+pub(super) fn as_it_was_built(
+    job: &Job,
+    stored: &Stored,
+    user: &str,
+    workdir: Option<String>,
+) -> Result<(Disk, Draft), Error> {
+    let (mut draft, mut disks) = (inherit(job, stored, user, workdir), unbooted_disks(stored).into_iter());
+    let root = disks.next().ok_or_else(|| Error::Unsupported("the snapshot has no disk".into()))?;
+    draft.add_drives(disks.collect())?;
+    Ok((root, draft))
+}
+
+/// As they were before its boot, so that its start command finds no trace of an earlier run.
+fn unbooted_disks(stored: &Stored) -> Vec<Disk> {
+    let mut disks = stored.disk_image().disks;
+    disks.iter_mut().for_each(|disk| disk.layers.truncate(disk.shape.shared));
+    disks
+}
+
 /// A snapshot's disks with nothing left in a guest's cache, and a name for the root's bytes.
 async fn resting_disks(job: &Job, stored: &Arc<Stored>) -> Result<(String, Vec<Disk>), Error> {
-    if !matches!(stored.purpose, Purpose::Taken { .. }) {
-        // As they were before its boot, so that its start command finds no trace of an earlier run.
-        let mut disks = stored.disk_image().disks;
-        disks.iter_mut().for_each(|disk| disk.layers.truncate(disk.shape.shared));
+    let Purpose::Taken { synced, .. } = stored.purpose else {
+        let disks = unbooted_disks(stored);
         let root = disks.first().map(|root| ids(&root.layers));
         return Ok((serde_json::json!(root).to_string(), disks));
-    }
-    let mut image = stored.image().await?;
+    };
+    let mut image = if synced { stored.disk_image() } else { stored.image().await? };
     if !image.memory.is_empty() {
         let mut guest = Guest::start(job, &image, false).await?;
         guest.vm.machine.resume().await?;

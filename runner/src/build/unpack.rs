@@ -95,7 +95,7 @@ pub(super) async fn drive(job: &Job, order: &DriveOrder, source: Arc<Image>) -> 
 async fn blank(job: &Job) -> Result<Ground, Error> {
     let launcher = job.node.launcher.clone();
     blocking(move || {
-        let assets = &launcher.boot.assets;
+        let assets = &launcher.boot()?.assets;
         let layer = launcher.layers.lease(&assets.blank_layer);
         launcher.layers.dir.link_from(&assets.layers(), &layer.id)?;
         Ok::<_, Error>(Ground { name: "blank".into(), layers: vec![layer], size_mib: BLANK_MIB })
@@ -104,7 +104,7 @@ async fn blank(job: &Job) -> Result<Ground, Error> {
 }
 
 async fn equip(job: &Job, workshop: &mut Workshop<'_>) -> Result<(), Error> {
-    let path = job.node.launcher.boot.assets.toolkit();
+    let path = job.node.launcher.boot()?.assets.toolkit();
     let (digest, toolkit) = blocking(move || fs::read(&path).context("read", &path).map(|it| (hash(&it), it))).await?;
     if let Some(stage) = workshop.enter((Order::Equip, digest)).await? {
         let archive = move |out: &mut dyn std::io::Write| {

@@ -21,11 +21,20 @@ fn open(data_dir: &TempDir) -> Confinement {
     Confinement::open(&limits, &Settings::default(), data_dir.path()).unwrap()
 }
 
+struct Nothing;
+
+impl crate::process::Holdings for Nothing {
+    fn unblocker(&self) -> Box<dyn Fn() + Send + Sync> {
+        Box::new(|| ())
+    }
+}
+
 fn start(script: &str, group: &Group, dir: &TempDir) -> Process {
     let mut program = Program::new("/bin/bash".as_ref());
     program.args(["-c", script]);
     let entrances = group.entrances().unwrap();
-    Process::spawn(&program, &entrances, dir.path(), CancellationToken::new(), (), TaskTracker::new().token()).unwrap()
+    Process::spawn(&program, &entrances, dir.path(), CancellationToken::new(), Nothing, TaskTracker::new().token())
+        .unwrap()
 }
 
 fn folders(confinement: &Confinement, id: &str) -> Vec<PathBuf> {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use hotbed_images::{
     guest::Assets,
-    store::{Transport, UBLK_CONTROL},
+    store::{Transport, UBLK_CONTROL, kernel_resends_requests},
 };
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use serde::Serialize;
@@ -69,6 +69,7 @@ pub fn checks(settings: &Settings, guest: &GuestSettings, data_dir: &Path) -> Ve
         }
         other => Check::needed("ublk", other.map(|(_, reason)| reason)),
     });
+    checks.push(Check::wanted("store takeover", store_takeover(kernel_resends_requests())));
     let assets = guest.check().map_err(Error::Setting).and_then(|()| match Assets::find(&cache, &guest.recipe()) {
         Some(_) => Ok(format!("built, in {}", cache.display())),
         None => base::require_build_tools().map(|()| "will be built at the first start".into()),
@@ -112,6 +113,15 @@ fn vmm(settings: &Settings, cache: &Path, data_dir: &Path) -> Result<String, Err
         Some(program) => find_firecracker(&program).map(|it| format!("firecracker {}", it.version)),
         None => Ok(format!("firecracker {} will be downloaded at the first start", PINNED.version)),
     }
+}
+
+fn store_takeover(kernel_resends: bool) -> Result<String, Error> {
+    if kernel_resends {
+        return Ok("guests only stall if the store dies".into());
+    }
+    let problem =
+        "if the store dies with a FUSE request in hand, this kernel fails the request, and its VM may be lost";
+    Err(lacks(problem, "use Linux 6.9 or later; other guests only stall, and an upgrade of the store is safe"))
 }
 
 fn disk_space(data_dir: &Path) -> Result<String, Error> {

@@ -85,7 +85,7 @@ pub(crate) struct Layers {
     pub(super) max_depth: usize,
     pub(super) holds: Holds,
     /// The base image's layer, and where its packs are kept ready.
-    prepacked: Option<(LayerId, PathBuf)>,
+    pub(crate) prepacked: OnceLock<(LayerId, PathBuf)>,
     leases: Mutex<Leases>,
     left: Condvar,
     deep: Mutex<VecDeque<Vec<Lease>>>,
@@ -93,8 +93,8 @@ pub(crate) struct Layers {
 }
 
 impl Layers {
-    pub(super) fn new(dir: LayerDir, max_depth: usize, holds: Holds, prepacked: Option<(LayerId, PathBuf)>) -> Self {
-        let (leases, left, deep, noted) = Default::default();
+    pub(super) fn new(dir: LayerDir, max_depth: usize, holds: Holds) -> Self {
+        let (prepacked, leases, left, deep, noted) = Default::default();
         Self { dir, max_depth, holds, prepacked, leases, left, deep, noted }
     }
 
@@ -165,7 +165,7 @@ impl Layers {
         is_secret: bool,
         stop: &(dyn Fn() -> bool + Sync),
     ) -> Result<(), hotbed_images::Error> {
-        let ready = self.prepacked.as_ref().filter(|(id, _)| *id == layer.id).map(|(_, folder)| folder.as_path());
+        let ready = self.prepacked.get().filter(|(id, _)| *id == layer.id).map(|(_, folder)| folder.as_path());
         layer.transfer.take(|| {
             if !layer.uploaded.load(Ordering::Acquire) {
                 if is_secret {
@@ -182,11 +182,6 @@ impl Layers {
     /// Makes a layer that is held known on this node, and says whether the repository has it. It blocks.
     pub(super) fn summon(&self, layer: &Layer) -> Result<bool, hotbed_images::Error> {
         layer.transfer.take(|| self.dir.summon(&layer.id))
-    }
-
-    /// Downloads what a layer lacks, for a store that cannot. It blocks.
-    pub(crate) fn make_whole(&self, layer: &Layer) -> Result<(), hotbed_images::Error> {
-        if self.dir.is_uploaded(&layer.id) { layer.transfer.take(|| self.dir.make_whole(&layer.id)) } else { Ok(()) }
     }
 
     /// Has a stack compacted in the background, if it is deep.

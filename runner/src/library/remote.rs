@@ -2,7 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    fs::{self, File},
+    fs::File,
     path::{Path, PathBuf},
     sync::{Arc, Weak},
     time::{Duration, Instant},
@@ -11,20 +11,20 @@ use std::{
 use hotbed_images::{
     files,
     layer::Chunks,
+    oci::Registries,
     parallel::{self, Turn},
     repository::{Collector, Repository, Shelf},
     snapshot::Manifest,
 };
-use hotbed_protocol::{LayerId, NodeId, SnapshotId};
+use hotbed_protocol::{LayerId, NodeId, SandboxId, SnapshotId, node::Epoch};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
-use super::{Key, Layers, Lease, Library, Stored};
-use crate::error::{Error, apart, describe, longer};
+use super::{Key, Lease, Library, Stored};
+use crate::error::{Error, apart, blocking, describe, gently, longer};
 
 /// Holds an empty file for each entry that has still to be removed from the repository.
 const DELETED: &str = "deleted";
-const LOCATION_FILE: &str = "repository-location";
 /// How many entries are uploaded at a time, and how many layers of one are asked for at a time.
 const UPLOADS: usize = 8;
 const SUMMONS: usize = 16;
@@ -32,6 +32,9 @@ const SUMMONS: usize = 16;
 const COLLECT_INTERVAL: Duration = Duration::from_secs(600);
 /// The collector rests this many times as long as its last pass took.
 const REST: u32 = 10;
+/// How often the uploaded layers are searched for overlaybd images, and how long one waits whose copy has failed.
+const COPY_POLL: Duration = Duration::from_secs(2);
+const COPY_RETRY: Duration = Duration::from_secs(15);
 /// How long a pool waits before it asks again for a snapshot that could not be had.
 const WANT_PAUSE: Duration = Duration::from_secs(10);
 
@@ -97,25 +100,6 @@ impl Remote {
     }
 }
 
-/// Fails if the settings name another repository than the last time, and the node relies on what only that one has.
-pub(super) fn check_location(location: &str, data_dir: &Path, layers: &Layers) -> Result<(), Error> {
-    let last = fs::read_to_string(data_dir.join(LOCATION_FILE)).ok();
-    if last.as_deref() == Some(location) {
-        return Ok(());
-    }
-    let needed: Vec<_> = layers.dir.uploaded()?.into_iter().filter(|id| !layers.dir.stays_whole(id)).collect();
-    if let Some(last) = last.filter(|_| !needed.is_empty()) {
-        let held = layers.holds.published()?;
-        if !needed.iter().all(|id| held.contains(id)) {
-            return Err(Error::Setting(format!(
-                "this node's snapshots are in {last}, and the settings now name {location}, which lacks them; copy \
-                 all of the one to the other, or go back"
-            )));
-        }
-    }
-    Ok(files::write_durably(data_dir, LOCATION_FILE, location.as_bytes())?)
-}
-
 impl Library {
     /// An entry of this node, or else of the repository. Only its records are fetched.
     pub(crate) async fn find(self: &Arc<Self>, key: &Key) -> Result<Option<Arc<Stored>>, Error> {
@@ -163,7 +147,7 @@ impl Library {
             if shelf == Shelf::Steps || repository.entry(shelf, &id)?.is_none() {
                 return Ok(None);
             }
-            return Err(hotbed_images::Error::Repository(format!("layer {lost} of snapshot {id} is missing")));
+            return Err(hotbed_images::Error::Lost(format!("layer {lost} of snapshot {id} is missing")));
         }
         let working_set = match shelf {
             Shelf::Snapshots => repository.working_set(&id).unwrap_or_default(),
@@ -196,7 +180,7 @@ impl Library {
         let amended = amend(&mut manifest)?;
         let (_leases, lost) = self.summon_layers(&manifest)?;
         if let Some(lost) = lost {
-            return Err(hotbed_images::Error::Repository(format!("layer {lost} of {id} is missing")).into());
+            return Err(hotbed_images::Error::Lost(format!("layer {lost} of {id} is missing")).into());
         }
         let (dir, id) = self.place(&to);
         dir.save(&id, &manifest, &state)?;
@@ -205,6 +189,48 @@ impl Library {
         self.note_change();
         stored.start_saving();
         Ok(Some((stored, amended)))
+    }
+
+    /// The latest placement of a sandbox whose pause the repository has. It blocks.
+    pub(crate) fn newest_pause(&self, sandbox: &SandboxId) -> Result<Option<Epoch>, Error> {
+        let entries = self.remote.repository.entry_ids(Shelf::Pauses)?;
+        Ok(entries.iter().filter_map(|entry| Key::epoch_of(entry, sandbox)).max())
+    }
+
+    /// Checks the overlaybd images that this node's layers stand for, and copies them into the repository, one at a time,
+    /// for as long as it is polled.
+    pub(super) async fn keep_copying(&self, registries: &Registries) {
+        // With when to try again, unless a layer needs no registry.
+        let mut seen = HashMap::<LayerId, Option<Instant>>::new();
+        loop {
+            let layers = self.layers.clone();
+            let uploaded = blocking(move || layers.dir.uploaded()).await.unwrap_or_default();
+            seen.retain(|id, _| uploaded.contains(id));
+            for id in uploaded {
+                if seen.get(&id).is_some_and(|retry_at| retry_at.is_none_or(|at| at > Instant::now())) {
+                    continue;
+                }
+                let (layers, registries, runtime, own_id) =
+                    (self.layers.clone(), registries.clone(), self.runtime.clone(), id.clone());
+                let copied = gently(move || {
+                    let layer = layers.lease(&own_id);
+                    if layers.dir.is_uploaded(&layer.id) {
+                        layers.dir.copy_overlaybd(&layer.id, &registries, &runtime)
+                    } else {
+                        Ok(())
+                    }
+                });
+                let failure = copied.await.err();
+                if let Some(error) = &failure {
+                    tracing::warn!(
+                        "cannot copy an image into the repository, and will keep trying: {}",
+                        describe(error)
+                    );
+                }
+                seen.insert(id, failure.map(|_| Instant::now() + COPY_RETRY));
+            }
+            tokio::time::sleep(COPY_POLL).await;
+        }
     }
 
     /// Lets go of all that another node holds in the repository.

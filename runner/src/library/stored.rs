@@ -4,13 +4,13 @@ mod commit;
 
 use std::{
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
     time::{Duration, Instant, SystemTime},
 };
 
-use hotbed_images::snapshot::{Manifest, Purpose, SnapshotDir};
+use hotbed_images::snapshot::{Manifest, Platform, Purpose, SnapshotDir};
 use hotbed_observe::phase;
 use hotbed_protocol::{
     LayerId, SnapshotId,
@@ -38,6 +38,8 @@ pub(crate) struct Stored {
     pub(crate) purpose: Purpose,
     /// When this runner made or found it.
     pub(crate) since: Instant,
+    /// For a built snapshot whose memory is of another platform: the same guest, captured again for this one.
+    pub(crate) recaptured: OnceLock<Arc<Stored>>,
     key: Key,
     dir: SnapshotDir,
     layers: Arc<Layers>,
@@ -91,6 +93,7 @@ impl Stored {
             resources: content.manifest.resources,
             purpose: content.manifest.purpose.clone(),
             since: Instant::now(),
+            recaptured: OnceLock::new(),
             key: key.clone(),
             dir,
             layers: library.layers.clone(),
@@ -109,6 +112,16 @@ impl Stored {
 
     /// What a VM needs to start from it.
     pub(crate) async fn image(self: &Arc<Self>) -> Result<Image, Error> {
+        self.recaptured.get().unwrap_or(self).own_image().await
+    }
+
+    /// What its memory was captured on, if it has any.
+    pub(crate) fn memory_platform(&self) -> Option<Platform> {
+        let manifest = &self.content.lock().manifest;
+        (!manifest.memory.is_empty()).then(|| manifest.platform.clone())
+    }
+
+    async fn own_image(self: &Arc<Self>) -> Result<Image, Error> {
         let (content, stored) = (self.content.lock().clone(), self.clone());
         if let Some(state) = content.unwritten.clone() {
             return Ok(content.into_image(state));
@@ -136,12 +149,15 @@ impl Stored {
         Ok(layers.iter().try_for_each(|layer| self.layers.dir.set_pinned(layer, pinned))?)
     }
 
-    pub(super) fn last_use(&self) -> SystemTime {
+    pub(crate) fn last_use(&self) -> SystemTime {
         *self.used.lock()
     }
 
     pub(super) fn note_use(self: &Arc<Self>) {
         *self.used.lock() = SystemTime::now();
+        if let Some(recaptured) = self.recaptured.get() {
+            recaptured.note_use();
+        }
         if matches!(self.key, Key::Step(_)) && self.is_in_repository() && self.is_due() {
             self.start_saving();
         }

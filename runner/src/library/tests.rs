@@ -24,15 +24,12 @@ fn open_with(
     cache: &CacheSettings,
 ) -> Result<Library, Error> {
     let node = hotbed_images::snapshot::hash(dir.path().to_str().unwrap())[..20].parse().unwrap();
-    Library::open(Plan {
-        data_dir: dir.path().to_owned(),
-        node,
-        max_layers: 4,
-        repository,
-        cache,
-        prepacked: None,
-        secret_key: None,
-    })
+    let (bare, cluster) = (Repository::open(repository, dir.path()).unwrap(), "cluster".parse().unwrap());
+    if bare.joined().unwrap().is_none() {
+        bare.initialize(&cluster).unwrap();
+        bare.join(&cluster).unwrap();
+    }
+    Library::open(Plan { data_dir: dir.path().to_owned(), node, max_layers: 4, repository, cache, secret_key: None })
 }
 
 /// A layer with `number` in its block `number`, and in block 0.
@@ -46,13 +43,20 @@ fn layer(library: &Library, number: u8) -> Lease {
 }
 
 pub(crate) async fn keep(library: &Library, disk: &[Lease]) -> Key {
-    keep_as(library, disk, Purpose::Taken { env: BTreeMap::new() }).await
+    keep_as(library, disk, Purpose::Taken { env: BTreeMap::new(), synced: true }).await
 }
 
 async fn keep_as(library: &Library, disk: &[Lease], purpose: Purpose) -> Key {
     let text = String::new;
     let image = Image {
-        platform: Platform { vmm: text(), vmm_version: text(), devices: 1, cpu: text(), kernel: text() },
+        platform: Platform {
+            vmm: text(),
+            vmm_version: text(),
+            devices: 1,
+            cpu: text(),
+            kernel: text(),
+            host_kernel: None,
+        },
         control_version: 1,
         resources: Resources { vcpus: 1, memory_mib: 1, disk_mib: 1 },
         memory: Vec::new(),

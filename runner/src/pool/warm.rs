@@ -32,6 +32,7 @@ impl WarmVm {
     /// Restores a snapshot, and takes it through a claim, a command and a freeze, so that the real ones find their
     /// pages mapped and, under emulation, their code translated.
     pub(super) async fn prepare(node: &Arc<Node>, snapshot: &Arc<Stored>) -> Result<Self, Error> {
+        crate::build::make_runnable(node, snapshot).await?;
         let mut vm = node.launcher.launch(&snapshot.image().await?, Urgency::Background).await?;
         let program = match snapshot.purpose.program() {
             Some(_) => Some(Revived::warm(node, snapshot, &mut vm).await?),

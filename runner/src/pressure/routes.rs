@@ -26,6 +26,8 @@ pub(crate) fn routes() -> Router<Arc<Node>> {
 }
 
 async fn memory(State(node): Shared) -> Answer<NodeMemory> {
+    let store = node.launcher.store.clone();
+    let store_process = crate::error::blocking(move || store.client.process()).await?;
     let ledger = &node.admission.memory;
     let ((room, limit, accounts), rules) = (ledger.read(&node), rules(&ledger.settings));
     let standings: Vec<_> = accounts.iter().map(|account| account.standing()).collect();
@@ -39,7 +41,8 @@ async fn memory(State(node): Shared) -> Answer<NodeMemory> {
         held: standings.iter().filter(|guest| guest.phase == Phase::Held).count(),
         unsettled: standings.iter().filter(|guest| guest.is_unsettled(rules, Instant::now())).count(),
         runner_pid: std::process::id(),
-        store_pid: node.launcher.store.get()?.client.pid().as_raw_pid().cast_unsigned(),
+        store_pid: store_process.as_raw_pid().cast_unsigned(),
+        egress_pids: node.launcher.egress.pids().into_iter().map(|pid| pid.as_raw_pid().cast_unsigned()).collect(),
         vmm_pids: vmms.map(|vmm| vmm.pid().as_raw_pid().cast_unsigned()).collect(),
     }))
 }

@@ -154,8 +154,8 @@ fn become_program(shared: &Shared) -> Result<std::convert::Infallible, (&'static
         need("take its descriptors", shared.descriptors.iter().zip(0..).all(place))?;
         let (first, last) = (shared.descriptors.len(), c_long::from(u32::MAX));
         need("close the runner's descriptors", libc::syscall(libc::SYS_close_range, first, last, 0) == 0)?;
-        // So that Ctrl-C reaches the node alone.
-        need("leave the node's process group", libc::setpgid(0, 0) == 0)?;
+        // So that Ctrl-C reaches the node alone, and the runner's death sends no SIGHUP to a VMM that is stopped.
+        need("leave the node's session", libc::setsid() >= 0)?;
         // These fail only where the limit is lower already. A core dump would hold the guest's memory.
         for (resource, limit) in [(libc::RLIMIT_FSIZE, shared.largest_file), (libc::RLIMIT_CORE, 0)] {
             libc::setrlimit(resource, &libc::rlimit { rlim_cur: limit, rlim_max: limit });

@@ -8,10 +8,10 @@ use std::{
     },
     path::Path,
     process::ExitStatus,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use hotbed_images::Context;
+use hotbed_images::{Context, files};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     process::{
@@ -27,6 +27,7 @@ use tokio::{
 use crate::error::{Doing, Error};
 
 const PID_FILE: &str = "pid";
+const SUSPEND_LIMIT: Duration = Duration::from_secs(5);
 
 /// How a process ended.
 #[derive(Debug, Clone, Default)]
@@ -89,10 +90,14 @@ pub(super) fn kill_child(pid: Pid) {
 
 /// What tells a process from every other that has had its pid. Unlike its arguments, it cannot change this.
 fn birth(pid: Pid) -> Option<String> {
-    let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
-    let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    let fields = after_name(format!("/proc/{}/stat", pid.as_raw_nonzero()).as_ref())?;
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    Some(format!("{} {boot}", after_name.split_whitespace().nth(19)?))
+    Some(format!("{} {boot}", fields.split_whitespace().nth(19)?))
+}
+
+/// The fields of a `stat` file from the state on. The name before them is the process's own to choose.
+fn after_name(stat: &Path) -> Option<String> {
+    String::from_utf8(fs::read(stat).ok()?.rsplit(|&byte| byte == b')').next()?.to_vec()).ok()
 }
 
 /// A VMM that an earlier runner started, and that still runs.
@@ -116,10 +121,53 @@ impl Recorded {
         (birth(pid)? == born && !has_ended).then_some(Self { pid, descriptor })
     }
 
+    /// Those of the VMs whose folders are in `vms`.
+    pub(crate) fn all_in(vms: &Path) -> Result<Vec<Self>, Error> {
+        Ok(files::entries(vms)?.iter().filter_map(|dir| Self::find(dir)).collect())
+    }
+
+    /// One that has ended is no error.
+    pub(crate) fn signal(&self, signal: Signal) {
+        let _ = pidfd_send_signal(&self.descriptor, signal);
+    }
+
     /// Kills it and waits for its end. It blocks.
     pub(crate) fn kill(self) -> Result<(), Error> {
-        let _ = pidfd_send_signal(&self.descriptor, Signal::KILL);
+        self.signal(Signal::KILL);
         wait_until_gone(&self.descriptor, "ending a VM of the last run")
+    }
+
+    /// Whether every one of its threads has stopped or ended.
+    fn has_stopped(&self) -> bool {
+        let threads = files::entries(format!("/proc/{}/task", self.pid.as_raw_nonzero()).as_ref()).unwrap_or_default();
+        let is_still = |state: &str| state.trim_start().starts_with(['T', 'Z', 'X']);
+        threads.iter().all(|thread| after_name(&thread.join("stat")).is_none_or(|fields| is_still(&fields)))
+    }
+}
+
+/// VMMs that stand still until this is dropped. A thread stops only between system calls, so they have no request open.
+pub(crate) struct Suspended(Vec<Recorded>);
+
+impl Suspended {
+    /// Stops the VMMs whose folders are in `vms`. Gives nothing if one is stuck in a request. It blocks.
+    pub(crate) fn all_in(vms: &Path) -> Result<Option<Self>, Error> {
+        let (suspended, began) = (Self(Recorded::all_in(vms)?), Instant::now());
+        suspended.0.iter().for_each(|vmm| vmm.signal(Signal::STOP));
+        for vmm in &suspended.0 {
+            while !vmm.has_stopped() {
+                if began.elapsed() > SUSPEND_LIMIT {
+                    return Ok(None);
+                }
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+        Ok(Some(suspended))
+    }
+}
+
+impl Drop for Suspended {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|vmm| vmm.signal(Signal::CONT));
     }
 }
 

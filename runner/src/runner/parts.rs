@@ -9,27 +9,25 @@ use std::{
     time::Duration,
 };
 
-use hotbed_images::{
-    Context, files,
-    store::{Client, Layout},
-};
+use hotbed_images::{Context, files, store::Layout};
 use hotbed_protocol::NodeId;
-use tokio::sync::Semaphore;
+use rustix::process::Signal;
+use tokio::sync::{Semaphore, SetOnce};
 use tokio_util::sync::CancellationToken;
 
 use super::Setup;
 use crate::{
     admission::Admission,
-    base::BootSource,
     build::Works,
     confine::Confinement,
     error::Error,
     host::Host,
     library::{Library, Plan},
-    net::Uplink,
+    net::egress::{EgressProxies, spare_connection},
     node::Node,
     peers::Peers,
-    store::CurrentStore,
+    process::Recorded,
+    store::{Predecessor, Store},
     vm::{self, Launcher},
 };
 
@@ -38,22 +36,17 @@ const NODE_ID_FILE: &str = "node-id";
 const STARTS_FILE: &str = "starts";
 const REVISION_BITS_OF_A_START: u32 = 40;
 
-/// Finds the guest's assets, what is stored, and the store if it still runs. It blocks.
-pub(super) fn look_around(
-    setup: &Setup,
-    confinement: &Confinement,
-) -> Result<(BootSource, Library, Option<Client>), Error> {
-    let layout = Layout::new(&setup.data_dir);
-    let running = Client::connect(&layout).ok();
-    let vms = vms_dir(&setup.data_dir);
-    if running.is_none() {
+/// Finds what is stored, and what is left of the last store. It blocks.
+pub(super) fn look_around(setup: &Setup, confinement: &Confinement) -> Result<(Library, Predecessor), Error> {
+    let (layout, vms) = (Layout::new(&setup.data_dir), vms_dir(&setup.data_dir));
+    let predecessor = Predecessor::find(&layout, || spare_connection(&setup.data_dir));
+    if matches!(predecessor, Predecessor::Nothing) {
+        // A VMM cannot end while it waits for a block device, nor a block device go while a VMM has it open.
+        Recorded::all_in(&vms)?.iter().for_each(|vmm| vmm.signal(Signal::KILL));
+        layout.clean()?;
         files::entries(&vms)?.iter().try_for_each(|dir| vm::free(dir))?;
     }
     vm::sweep(confinement, &vms);
-    if running.is_none() {
-        layout.clean()?;
-    }
-    let boot = BootSource::find(&setup.guest, &setup.data_dir, setup.envd, &*setup.progress)?;
     let library = Library::open(Plan {
         data_dir: setup.data_dir.clone(),
         node: update(&setup.data_dir, NODE_ID_FILE, |id: Option<NodeId>| id.is_none().then(NodeId::random))?,
@@ -61,29 +54,27 @@ pub(super) fn look_around(
         repository: &setup.repository,
         cache: &setup.cache,
         secret_key: Some(setup.secret_key.clone()),
-        prepacked: Some((boot.assets.root_layer.clone(), boot.assets.packs())),
     })?;
-    Ok((boot, library, running))
+    Ok((library, predecessor.make_way(&vms)?))
 }
 
 pub(super) fn launcher(
     setup: &Setup,
     host: &Host,
     confinement: Arc<Confinement>,
-    boot: BootSource,
     library: &Library,
-    store: CurrentStore,
-) -> Result<Launcher, Error> {
+    store: Arc<Store>,
+    egress: Arc<EgressProxies>,
+) -> Launcher {
     let Setup { settings, data_dir, .. } = setup;
-    Ok(Launcher {
-        vmm: host.vmm.clone(),
+    Launcher {
+        platforms: host.platforms.clone(),
         transport: host.transport,
         store,
         layers: library.layers.clone(),
-        boot,
-        cpu: host.cpu.clone(),
+        boot: SetOnce::new(),
         dir: vms_dir(data_dir),
-        uplink: Uplink::new(&setup.network)?,
+        egress,
         confinement,
         min_free_memory_mib: settings.min_free_memory_mib,
         patience: Duration::from_secs(settings.boot_timeout_s.into()),
@@ -92,7 +83,7 @@ pub(super) fn launcher(
         // Staging in memory is right on every filesystem, and a full disk must not keep the node from starting.
         exact_holes: library.layers.dir.has_exact_holes().unwrap_or(false),
         first_reads: Arc::default(),
-    })
+    }
 }
 
 pub(super) fn assemble(
@@ -112,7 +103,12 @@ pub(super) fn assemble(
         labels: settings.labels.clone(),
         peers,
         host,
-        admission: Admission::new(settings.clone(), setup.memory.clone(), data_dir.clone()),
+        admission: Admission::new(
+            settings.clone(),
+            setup.memory.clone(),
+            data_dir.clone(),
+            launcher.store.reserved_bytes.clone(),
+        ),
         launcher: Arc::new(launcher),
         library: Arc::new(library),
         pool: Default::default(),
@@ -124,6 +120,8 @@ pub(super) fn assemble(
         tasks: Default::default(),
         news: Default::default(),
         revision: (starts << REVISION_BITS_OF_A_START).into(),
+        has_base: false.into(),
+        unsaved: 0.into(),
         sandboxes: Default::default(),
     })
 }

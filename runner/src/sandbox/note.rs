@@ -16,6 +16,9 @@ pub(crate) struct Facts {
     pub(crate) on_deadline: OnDeadline,
     pub(crate) egress: Egress,
     pub(crate) auto_resume: bool,
+    /// The pool manager's, which only that can read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) record: Option<String>,
 }
 
 /// What holds of a pause from its beginning to its end.
@@ -25,6 +28,9 @@ pub(crate) struct PauseFacts {
     pub(crate) cause: PauseCause,
     pub(crate) memory: bool,
     pub(crate) unresponsive: bool,
+    /// Whether the guest wrote out all its files first, so that its disks are whole without its memory.
+    #[serde(default)]
+    pub(crate) synced: bool,
     /// How long the sandbox still had to live.
     pub(crate) left: SignedDuration,
 }

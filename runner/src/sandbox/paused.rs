@@ -3,7 +3,7 @@
 use std::{future::pending, sync::Arc, time::Duration};
 
 use hotbed_images::{layer::Summary, snapshot::Purpose};
-use hotbed_protocol::node::{Durability, EndReason, PauseCause, Resumed, State, Status};
+use hotbed_protocol::node::{Durability, EndReason, PauseCause, Resume, Resumed, State, Status};
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep_until};
 
@@ -15,7 +15,7 @@ use super::{
 use crate::{
     admission::Arrival,
     error::{Error, apart, describe, longer},
-    library::{Disk, Image, Key, Lease, Saved, Stored},
+    library::{Disk, Key, Lease, Saved, Stored},
     pressure::Phase,
     vm::{Urgency, Vm},
 };
@@ -32,31 +32,36 @@ pub(super) enum Hold {
     Lingering {
         vm: Box<Vm>,
         capture_at: Instant,
+        /// Until when the VM stays for a quick resume, even if its capture is on disk sooner.
+        release_at: Instant,
         backoff: Duration,
         failure: Option<String>,
     },
-    /// Its stopped VM, until the capture is on disk.
+    /// Its stopped VM, until the capture is on disk. With `release_at`, it stays until then as well.
     Saving {
         vm: Box<Vm>,
         stored: Arc<Stored>,
+        release_at: Option<Instant>,
     },
     Stored(Arc<Stored>),
 }
 
 impl Hold {
     pub(super) fn lingering(vm: Box<Vm>, linger: Duration) -> Self {
-        Self::Lingering { vm, capture_at: Instant::now() + linger, backoff: Duration::ZERO, failure: None }
+        let end = Instant::now() + linger;
+        Self::Lingering { vm, capture_at: end, release_at: end, backoff: Duration::ZERO, failure: None }
     }
 
     fn saved(&self) -> Saved {
         match self {
             Self::Lingering { failure, .. } => Saved { durability: Durability::Resident, failure: failure.clone() },
-            // `local` also promises that the VMM is gone.
-            Self::Saving { stored, .. } => {
+            Self::Saving { stored, release_at, .. } => {
                 let saved = stored.saved().borrow().clone();
                 // A repository that fails does not keep the VM.
                 let failure = saved.failure.filter(|_| saved.durability == Durability::Resident);
-                Saved { durability: Durability::Resident, failure }
+                // `committed` also promises that the VMM is gone, and so does `local` unless it lingers.
+                let most = if release_at.is_some() { Durability::Local } else { Durability::Resident };
+                Saved { durability: saved.durability.min(most), failure }
             }
             Self::Stored(stored) => stored.saved().borrow().clone(),
         }
@@ -69,9 +74,14 @@ impl Hold {
         }
     }
 
-    fn hurry(&mut self) {
+    fn hurry(&mut self, release: bool) {
+        let now = Instant::now();
         if let Self::Lingering { capture_at, failure: None, .. } = self {
-            *capture_at = Instant::now();
+            *capture_at = now;
+        }
+        if release && let Self::Lingering { release_at, .. } | Self::Saving { release_at: Some(release_at), .. } = self
+        {
+            *release_at = now;
         }
     }
 
@@ -80,6 +90,9 @@ impl Hold {
         match self {
             Self::Lingering { vm, capture_at, .. } => {
                 tokio::select! { () = vm.ended() => {} () = sleep_until(*capture_at) => {} }
+            }
+            Self::Saving { release_at: Some(release_at), .. } if shown.durability == Durability::Local => {
+                sleep_until(*release_at).await;
             }
             Self::Saving { stored, .. } | Self::Stored(stored) => {
                 if stored.saved().wait_for(|saved| saved != shown).await.is_err() {
@@ -107,18 +120,17 @@ impl Task {
             }
             let returns = return_at.filter(|_| !stopping && (saved.failure.is_some() || self.seat.is_none()));
             let commands_wait = return_at.is_some() && began.elapsed() < RETURN_WAIT;
-            if stopping && (saved.durability >= Durability::Local || saved.failure.is_some()) {
-                if let Some(vm) = hold.into_vm() {
-                    tracing::error!(sandbox = %self.id, "it cannot be saved, so its VM is left for the next start");
+            if stopping && (matches!(hold, Hold::Stored(_)) || saved.failure.is_some()) {
+                return hold.into_vm().map_or(Next::Leave, |vm| {
                     vm.leave();
-                }
-                return Next::Leave;
+                    self.leave_unsaved()
+                });
             }
             let command = tokio::select! {
                 biased;
                 () = self.node.stopping.cancelled(), if !stopping => {
                     stopping = true;
-                    hold.hurry();
+                    hold.hurry(true);
                     continue;
                 }
                 () = hold.changed(&saved) => None,
@@ -132,7 +144,7 @@ impl Task {
                             self.node.news.notify_one();
                             return next;
                         }
-                        Err(Error::Full(_) | Error::StoreDown) => return_at = Some(Instant::now() + RETURN_RETRY),
+                        Err(Error::Full(_) | Error::Stalled(_)) => return_at = Some(Instant::now() + RETURN_RETRY),
                         Err(error) => {
                             self.stay(&hold, error);
                             return_at = None;
@@ -153,18 +165,18 @@ impl Task {
                     Ok(next) => hold = next,
                     Err(cause) => return Next::End(EndReason::Lost(cause)),
                 },
-                Some(Command::Reach(reply)) => drop(reply.send(Err(is_paused()))),
-                Some(Command::SetDeadline(_, reply) | Command::Pause(_, reply)) => drop(reply.send(Err(is_paused()))),
-                Some(Command::SetEgress(_, reply)) => drop(reply.send(Err(is_paused()))),
-                Some(Command::Capture { reply, .. }) => drop(reply.send(Err(is_paused()))),
-                Some(Command::Hurry(reply)) => {
-                    hold.hurry();
+                Some(Command::Hurry { release, reply }) => {
+                    hold.hurry(release);
                     let _ = reply.send(Ok(()));
                 }
                 Some(Command::Resume(resume, reply)) => {
                     let revived = async {
                         self.take_seat(&hold)?;
-                        self.revive(pause, &mut hold, resume.memory).await
+                        if resume.memory && pause.memory {
+                            self.revive(pause, &mut hold).await
+                        } else {
+                            self.boot(pause, &mut hold, resume).await.map(Some)
+                        }
                     };
                     match revived.await {
                         Ok(new) => {
@@ -192,6 +204,7 @@ impl Task {
                         Err(error) => drop(reply.send(Err(self.stay(&hold, error)))),
                     }
                 }
+                Some(command) => command.refuse(is_paused()),
             }
         }
     }
@@ -200,22 +213,27 @@ impl Task {
     async fn advance(&mut self, pause: PauseFacts, hold: Hold) -> Result<Hold, String> {
         Ok(match hold {
             Hold::Lingering { vm, .. } if !vm.process.is_alive() => return Err(vm.cause_of_end().await),
-            Hold::Lingering { mut vm, backoff, .. } => match vm.capture_stopped(pause.memory).await {
+            Hold::Lingering { mut vm, release_at, backoff, .. } => match vm.capture_stopped(pause.memory).await {
                 Ok(image) => {
                     self.discard_pause().await;
                     let purpose = Purpose::Pause(serde_json::json!(self.note(Doing::Paused(pause))));
                     Hold::Saving {
                         vm,
                         stored: self.node.library.keep(Key::pause(&self.id, self.facts.epoch), image, purpose),
+                        release_at: Some(release_at).filter(|&at| at > Instant::now()),
                     }
                 }
                 Err(error) => {
                     let (failure, backoff) = (describe(&error), longer(backoff));
                     tracing::warn!(sandbox = %self.id, "its pause stays in memory: {failure}");
-                    Hold::Lingering { vm, capture_at: Instant::now() + backoff, backoff, failure: Some(failure) }
+                    let capture_at = Instant::now() + backoff;
+                    Hold::Lingering { vm, capture_at, release_at, backoff, failure: Some(failure) }
                 }
             },
-            Hold::Saving { vm, stored } if stored.saved().borrow().durability >= Durability::Local => {
+            Hold::Saving { vm, stored, release_at }
+                if stored.saved().borrow().durability >= Durability::Local
+                    && release_at.is_none_or(|at| at <= Instant::now()) =>
+            {
                 vm.process.kill().await;
                 self.seat = None;
                 Hold::Stored(stored)
@@ -231,7 +249,7 @@ impl Task {
             return Err(Error::Full("its memory is still short".into()));
         }
         self.take_seat(hold)?;
-        let revived = self.revive(pause, hold, true).await;
+        let revived = self.revive(pause, hold).await;
         if revived.is_err() && !has_vm {
             self.seat = None;
         }
@@ -254,29 +272,49 @@ impl Task {
         error.into()
     }
 
-    /// Gets the guest running. Returns its VM, unless that is the one that `hold` has.
-    async fn revive(&self, pause: PauseFacts, hold: &mut Hold, memory: bool) -> Result<Option<Vm>, Error> {
-        let image = match hold {
+    /// Gets the guest running with its memory. Returns its VM, unless that is the one that `hold` has.
+    async fn revive(&self, pause: PauseFacts, hold: &mut Hold) -> Result<Option<Vm>, Error> {
+        match hold {
             Hold::Lingering { vm, .. } | Hold::Saving { vm, .. } if vm.process.is_alive() => {
-                if memory && pause.memory {
-                    return vm.wake(&self.facts.identity).await.map(|()| None);
+                // A VMM that answers late has still been told to go on, so the sandbox counts as running either way.
+                if let Err(error) = vm.wake(&self.facts.identity).await
+                    && !vm.process.is_alive()
+                {
+                    return Err(error);
                 }
-                disk_of(vm, pause.memory).await?
+                vm.allow_overdraft(false).await;
+                Ok(None)
+            }
+            Hold::Lingering { vm, .. } => Err(Error::Unsaved(vm.cause_of_end().await)),
+            Hold::Saving { stored, .. } | Hold::Stored(stored) => {
+                self.restore(stored, pause.unresponsive).await.map(Some)
+            }
+        }
+    }
+
+    /// Boots a new guest from the pause's disks, which must have every file that the old one wrote.
+    async fn boot(&self, pause: PauseFacts, hold: &mut Hold, resume: Resume) -> Result<Vm, Error> {
+        let (launcher, is_synced) = (&self.node.launcher, pause.synced || !pause.memory);
+        let refuse = |cause| if resume.allow_unsynced_disk { Ok(()) } else { Err(Error::Unsynced(Box::new(cause))) };
+        let image = match hold {
+            Hold::Saving { stored, .. } | Hold::Stored(stored) if is_synced => stored.disk_image(),
+            Hold::Lingering { vm, .. } | Hold::Saving { vm, .. } if vm.process.is_alive() => {
+                if !is_synced {
+                    write_files_out(vm, launcher.patience).await.or_else(refuse)?;
+                }
+                vm.capture_stopped(false).await?
             }
             Hold::Lingering { vm, .. } => return Err(Error::Unsaved(vm.cause_of_end().await)),
-            Hold::Saving { stored, .. } | Hold::Stored(stored) if !pause.memory => stored.disk_image(),
-            Hold::Saving { stored, .. } | Hold::Stored(stored) if memory => {
-                return self.restore(stored, pause.unresponsive).await.map(Some);
-            }
             Hold::Saving { stored, .. } | Hold::Stored(stored) => {
                 let synced = async {
-                    disk_of(&mut self.node.launcher.launch(&stored.image().await?, Urgency::Now).await?, true).await
+                    let mut vm = launcher.launch(&stored.image().await?, Urgency::Now).await?;
+                    write_files_out(&mut vm, launcher.patience).await?;
+                    vm.capture_stopped(false).await
                 };
-                // Booting from the disk is the way out when the memory is of no use.
-                synced.await.unwrap_or_else(|_: Error| stored.disk_image())
+                synced.await.or_else(|cause| refuse(cause).map(|()| stored.disk_image()))?
             }
         };
-        self.launch(&image).await.map(Some)
+        self.launch(&image).await
     }
 
     async fn restore(&self, stored: &Arc<Stored>, unresponsive: bool) -> Result<Vm, Error> {
@@ -284,13 +322,11 @@ impl Task {
         // Damage that is found now leaves the pause as it is. Found later, it would end the sandbox.
         let stacks = image.disks.iter().map(Disk::upper).chain([&image.memory[..]]);
         let newest: Vec<Lease> = stacks.filter_map(|stack| stack.get(1..)?.last()).cloned().collect();
-        let store = self.node.launcher.store.get()?;
+        let store = self.node.launcher.store.clone();
         let check = apart(move || {
             newest.iter().map(|layer| &layer.id).try_for_each(|id| match layers.dir.summary(id)? {
                 Summary { data_len: ..=CHECKED_AHEAD, packed_len: None, .. } => layers.dir.verify(id),
-                Summary { data_len: ..=CHECKED_AHEAD, .. } if store.has_cache => {
-                    store.client.complete(std::slice::from_ref(id))
-                }
+                Summary { data_len: ..=CHECKED_AHEAD, .. } => store.client.complete(std::slice::from_ref(id)),
                 _ => Ok(()),
             })
         });
@@ -317,14 +353,14 @@ impl Task {
     }
 }
 
-/// The disk of a stopped VM, to boot from. With `sync`, the guest first gets the chance to write out what it has
-/// cached, while its users' processes stay frozen.
-async fn disk_of(vm: &mut Vm, sync: bool) -> Result<Image, Error> {
-    if sync {
+/// Has a stopped guest write out what it has cached, while its users' processes stay frozen. It is stopped afterwards,
+/// also if that fails.
+async fn write_files_out(vm: &mut Vm, limit: Duration) -> Result<(), Error> {
+    let synced = async {
         vm.machine.resume().await?;
-        if vm.halt(true).await.is_err() {
-            vm.stop().await?;
-        }
-    }
-    vm.capture_stopped(false).await
+        vm.freeze().await?;
+        vm.sync(limit).await
+    };
+    let synced = synced.await;
+    vm.stop().await.and(synced)
 }

@@ -110,6 +110,7 @@ impl Task {
     /// Stops the vCPUs until it is told something else. Its connections stay, and commands wait.
     async fn hold(&mut self, vm: &mut Vm, account: &Account, left: Duration) -> Result<(), Error> {
         let patience = self.node.launcher.patience;
+        vm.is_halted = true;
         step(&vm.process, patience, "holding the VM", vm.machine.pause()).await?;
         tracing::warn!(sandbox = %self.id, "held at {} MiB, since the node's memory is running out", account.own_mib());
         tokio::select! {
@@ -119,6 +120,7 @@ impl Task {
             () = sleep(left) => {}
         }
         step(&vm.process, patience, "continuing the VM", vm.machine.resume()).await?;
+        vm.is_halted = false;
         if account.phase() != Phase::Running {
             // A pause follows, and whatever ends that sets the guest's clock.
             return Ok(());

@@ -56,7 +56,7 @@ impl Reclaim<'_> {
     }
 
     async fn inflate(&mut self, state: MemoryState) -> Result<(), Error> {
-        let (reports, ram) = (self.launcher.vmm.reports_free_pages(), self.vm.resources().memory_mib);
+        let (reports, ram) = (self.vm.reports_free_pages(), self.vm.resources().memory_mib);
         let (at_first, scattered) = (state.spare_mib.min(ram), state.scattered_mib);
         // The smallest blocks go into a balloon first, and they are all that reporting leaves.
         let most = at_first.saturating_sub(MARGIN_MIB).min(if reports { scattered } else { ram });

@@ -1,22 +1,19 @@
 //! A sandbox's task: how it begins, what its states share, and how it ends.
 
-use std::{
-    collections::VecDeque,
-    pin::Pin,
-    sync::{Arc, atomic::AtomicI64},
-};
+use std::{collections::VecDeque, pin::Pin, sync::Arc};
 
 use hotbed_observe::phase;
 use hotbed_protocol::{
     Error, ErrorKind, LogEntry, LogLevel, SandboxId,
-    node::{Durability, EndReason, Resources, State, Status, egress_digest},
+    node::{Durability, EndReason, KeptRecord, Resources, State, Status, egress_digest},
 };
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Askers, Command, Facts, Handle, Note,
+    Askers, Command, Facts, Handle, Note, Published,
     note::{Doing, PauseFacts},
     paused::Hold,
 };
@@ -27,7 +24,7 @@ use crate::{
     node::Node,
     pressure::Account,
     process::Exit,
-    vm::{Urgency, Vm, step},
+    vm::{Inherited, Urgency, Vm},
 };
 
 /// How many of the host's log entries a sandbox keeps.
@@ -54,7 +51,7 @@ pub(crate) enum Beginning {
     Adopted {
         note: Note,
         seat: Seat,
-        vm: Box<Vm>,
+        vm: Box<Inherited>,
     },
     Stored {
         note: Note,
@@ -75,7 +72,7 @@ pub(super) struct Task {
     pub(super) node: Arc<Node>,
     pub(super) id: SandboxId,
     pub(super) facts: Facts,
-    pub(super) egress_digest: Arc<AtomicI64>,
+    published: Arc<Mutex<Published>>,
     pub(super) inbox: mpsc::Receiver<Command>,
     pub(super) events: VecDeque<LogEntry>,
     /// Held for as long as the sandbox has a VM.
@@ -84,7 +81,7 @@ pub(super) struct Task {
     pub(super) noted: u64,
     status: watch::Sender<Status>,
     /// The end of the last VMM that it had.
-    exit: Option<Pin<Box<dyn Future<Output = Exit> + Send + Sync>>>,
+    pub(super) exit: Option<Pin<Box<dyn Future<Output = Exit> + Send + Sync>>>,
 }
 
 /// Enters a sandbox in the node's table and starts its task.
@@ -105,14 +102,14 @@ pub(crate) fn spawn(node: &Arc<Node>, beginning: Beginning) -> Result<Handle, Er
         }
     };
     let (id, (commands, inbox)) = (facts.identity.sandbox_id.clone(), mpsc::channel(16));
-    let (publish, status) = watch::channel(Status { revision: node.next_revision(), state });
+    let (publish, status) = watch::channel(Status::new(node.next_revision(), state));
     let (kill, gone) = (CancellationToken::new(), CancellationToken::new());
     let askers = if let Beginning::New { askers, .. } = &beginning { askers.clone() } else { Askers::default() };
     let handle = Handle {
         id: id.clone(),
         epoch: facts.epoch,
         resources,
-        egress_digest: Arc::new(egress_digest(&facts.egress).into()),
+        published: Arc::new(Mutex::new(facts.into())),
         commands,
         askers: askers.clone(),
         status,
@@ -124,7 +121,7 @@ pub(crate) fn spawn(node: &Arc<Node>, beginning: Beginning) -> Result<Handle, Er
         node: node.clone(),
         id,
         facts: facts.clone(),
-        egress_digest: handle.egress_digest.clone(),
+        published: handle.published.clone(),
         inbox,
         events: VecDeque::new(),
         seat: None,
@@ -139,11 +136,18 @@ pub(crate) fn spawn(node: &Arc<Node>, beginning: Beginning) -> Result<Handle, Er
     Ok(handle)
 }
 
+impl From<&Facts> for Published {
+    fn from(facts: &Facts) -> Self {
+        let record = facts.record.clone().map(|record| KeptRecord { record, on_deadline: facts.on_deadline });
+        Self { egress_digest: egress_digest(&facts.egress), record }
+    }
+}
+
 impl Doing {
     pub(super) fn state(self, durability: Durability) -> State {
         match self {
             Self::Running { deadline } => State::Running { deadline },
-            Self::Paused(PauseFacts { at, cause, memory, unresponsive, left }) => {
+            Self::Paused(PauseFacts { at, cause, memory, unresponsive, left, .. }) => {
                 State::Paused(hotbed_protocol::node::Paused {
                     at,
                     cause,
@@ -206,25 +210,9 @@ impl Task {
                     }
                 }
             }
-            Beginning::Adopted { note, seat, mut vm } => {
+            Beginning::Adopted { note, seat, vm } => {
                 self.seat = Some(seat);
-                self.follow(&vm);
-                self.connect(&vm, note.doing).await;
-                // The earlier runner may have died in the middle of a reclaim.
-                let emptying = vm.machine.set_balloon(0);
-                if let Err(error) =
-                    step(&vm.process, self.node.launcher.patience, "emptying the balloon", emptying).await
-                {
-                    tracing::warn!(sandbox = %self.id, "{}", describe(&error));
-                }
-                // Or halfway through stopping or continuing it.
-                let next = match note.doing {
-                    Doing::Running { deadline } => vm.carry_on().await.map(|()| Next::Run(vm, deadline)),
-                    Doing::Paused(pause) => {
-                        vm.stop().await.map(|()| Next::Pause(pause, Hold::lingering(vm, Default::default())))
-                    }
-                };
-                next.unwrap_or_else(|error| Next::End(EndReason::Lost(describe(&error))))
+                self.adopt(*vm, note.doing).await
             }
             Beginning::Stored { note, stored } => match note.doing {
                 Doing::Paused(pause) => Next::Pause(pause, Hold::Stored(stored)),
@@ -265,6 +253,7 @@ impl Task {
         self.follow(vm);
         self.connect(vm, doing).await;
         self.noted = self.node.next_revision();
+        *self.published.lock() = Published::from(&self.facts);
         // On a full disk the sandbox is worth more than its note.
         if let Err(error) = phase("note", vm.write_note(&self.note(doing))).await {
             tracing::warn!(sandbox = %self.id, "a restart of the runner would not find it as it is: {}", describe(&error));
@@ -274,7 +263,7 @@ impl Task {
     }
 
     /// Has the end of this VM awaited, and its memory watched.
-    fn follow(&mut self, vm: &Vm) {
+    pub(super) fn follow(&mut self, vm: &Vm) {
         self.exit = Some(Box::pin(vm.process.exited()));
         if let Some(account) = self.account() {
             account.attach(vm.process.pid(), vm.block_devices(), self.facts.auto_resume);
@@ -286,11 +275,13 @@ impl Task {
     }
 
     /// Opens the way out of a guest that runs, and closes that of a paused one.
-    async fn connect(&self, vm: &Vm, doing: Doing) {
-        if let Doing::Paused(_) = doing {
-            vm.envd.slot().close_egress();
-        } else if let Err(error) = vm.envd.slot().open_egress(&self.facts.egress).await {
-            tracing::error!(sandbox = %self.id, "it has no outbound network: {error}");
+    pub(super) async fn connect(&self, vm: &Vm, doing: Doing) {
+        let outcome = match doing {
+            Doing::Paused(_) => vm.envd.slot().close_egress().await,
+            Doing::Running { .. } => vm.envd.slot().open_egress(&self.facts.egress).await,
+        };
+        if let Err(error) = outcome {
+            tracing::error!(sandbox = %self.id, "cannot set its outbound network up: {error}");
         }
     }
 
@@ -303,10 +294,24 @@ impl Task {
         self.status.send_if_modified(|status| {
             let changed = status.state != state;
             if changed {
-                *status = Status { revision: self.node.next_revision(), state };
+                let stalled = status.stalled.take().filter(|_| matches!(state, State::Running { .. }));
+                *status = Status { revision: self.node.next_revision(), state, stalled };
             }
             changed
         })
+    }
+
+    /// Says what the guest waits for, if for anything.
+    pub(super) fn publish_stall(&self, stalled: Option<String>) {
+        let before = self.status().stalled;
+        match (&before, &stalled) {
+            _ if before == stalled => return,
+            (None, Some(reason)) => tracing::warn!(sandbox = %self.id, "stalled: {reason}"),
+            (Some(_), None) => tracing::info!(sandbox = %self.id, "it goes on"),
+            _ => {}
+        }
+        self.status.send_modify(|status| (status.revision, status.stalled) = (self.node.next_revision(), stalled));
+        self.node.news.notify_one();
     }
 
     pub(super) fn status(&self) -> Status {

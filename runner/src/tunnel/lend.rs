@@ -1,23 +1,15 @@
 //! Lending a guest's socket to an edge on this host, which spares every byte a trip through the runner.
 
-use std::{
-    io::{self, IoSlice},
-    mem::MaybeUninit,
-    net::Shutdown,
-    os::{fd::AsFd, linux::net::SocketAddrExt, unix::net::SocketAddr},
-    sync::Arc,
-    time::Duration,
-};
+use std::{io, net::Shutdown, os::fd::AsFd, sync::Arc, time::Duration};
 
+use hotbed_link::descriptors;
 use hotbed_protocol::{
     Error, ErrorKind, Secret,
-    route::{Loan, lender_name},
+    route::{LOAN_CUT, LOAN_SHOW, Loan, lender_name},
 };
-use rustix::net::{
-    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, connect_unspec, sendmsg, sockopt::set_socket_linger,
-};
+use rustix::net::{connect_unspec, sockopt::set_socket_linger};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest},
     net::{TcpStream, UnixListener, UnixStream},
     time::timeout,
 };
@@ -47,7 +39,7 @@ pub(crate) fn start(node: Arc<Node>, token: Secret) {
 }
 
 fn listen(name: &str) -> io::Result<UnixListener> {
-    let listener = std::os::unix::net::UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
+    let listener = descriptors::listen(name)?;
     listener.set_nonblocking(true)?;
     UnixListener::from_std(listener)
 }
@@ -55,18 +47,20 @@ fn listen(name: &str) -> io::Result<UnixListener> {
 async fn lend(mut edge: UnixStream, node: Arc<Node>, token: Secret) -> io::Result<()> {
     let mut line = Vec::new();
     timeout(REQUEST_LIMIT, BufReader::new((&mut edge).take(MAX_REQUEST)).read_until(b'\n', &mut line)).await??;
-    let opened = open(&node, serde_json::from_slice(&line)?, &token).await;
+    let loan: Loan = serde_json::from_slice(&line)?;
+    let opened = open(&node, &loan, &mut edge, &token).await;
     drop(node);
-    let Tunnel { inside, cut, permit } = match opened {
+    let Tunnel { inside, cut, permit, .. } = match opened {
         Ok(tunnel) => tunnel,
         Err(refusal) => return edge.write_all(&serde_json::to_vec(&refusal)?).await,
     };
     // Left in this runtime, it would wake the runner at every packet.
     let inside = inside.into_std()?;
-    pass(&edge, &inside)?;
+    // The channel is new, so it has room.
+    descriptors::send(&edge, &Vec::from_iter((!loan.is_renewal).then(|| inside.as_fd())))?;
     if cut.run_until_cancelled(edge.read_u8()).await.is_none() {
         // The edge takes what the guest had sent by now, and gives the socket up. One that is stuck loses it anyway.
-        edge.shutdown().await?;
+        edge.write_u8(LOAN_CUT).await?;
         let _ = inside.shutdown(Shutdown::Read);
         let _ = timeout(DRAIN_LIMIT, edge.read_u8()).await;
         return Ok(connect_unspec(&inside)?);
@@ -77,20 +71,24 @@ async fn lend(mut edge: UnixStream, node: Arc<Node>, token: Secret) -> io::Resul
     closed.map_or(Ok(()), |closed| closed?)
 }
 
-async fn open(node: &Node, loan: Loan, token: &Secret) -> Result<Tunnel, Error> {
+async fn open(node: &Node, loan: &Loan, edge: &mut UnixStream, token: &Secret) -> Result<Tunnel, Error> {
     if !token.matches(loan.cluster_token.expose()) {
         return Err(Error::new(ErrorKind::Unauthenticated, "the cluster token is missing or wrong"));
     }
-    Tunnel::open(&node.sandbox(&loan.sandbox, Some(loan.epoch))?, loan.port, loan.localhost).await
+    let sandbox = node.sandbox(&loan.sandbox, Some(loan.epoch))?;
+    if !loan.is_renewal {
+        return Tunnel::open(&sandbox, loan.port, loan.localhost).await;
+    }
+    let inside = take_back(edge).await.map_err(|error| Error::from_cause(ErrorKind::Invalid, &error))?;
+    Tunnel::adopt(&sandbox, inside).await
 }
 
-/// The channel is new, so it has room.
-fn pass(edge: &UnixStream, socket: impl AsFd) -> io::Result<()> {
-    let (sockets, mut space) = ([socket.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&sockets));
-    sendmsg(edge, &[IoSlice::new(b"\n")], &mut control, SendFlags::NOSIGNAL)?;
-    Ok(())
+/// Asks for the socket that an earlier runner lent.
+async fn take_back(edge: &mut UnixStream) -> io::Result<TcpStream> {
+    edge.write_u8(LOAN_SHOW).await?;
+    let (_, mut passed) =
+        timeout(REQUEST_LIMIT, edge.async_io(Interest::READABLE, || descriptors::receive(&*edge))).await??;
+    TcpStream::from_std(passed.pop().ok_or(io::ErrorKind::UnexpectedEof)?.into())
 }
 
 /// Ends a connection that the edge is done with. It is reset unless the guest is done too.

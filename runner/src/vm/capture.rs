@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use hotbed_images::store::Export;
 use hotbed_observe::phase;
-use hotbed_protocol::node::Capture;
+use hotbed_protocol::{guest::Request, node::Capture};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Record, Vm, step};
@@ -27,14 +27,21 @@ struct Plan {
 
 impl Vm {
     /// Captures a running VM, which goes on. It is stopped only while its state and its changed pages are written out.
-    pub(crate) async fn capture_running(&mut self, memory: bool) -> Result<(Image, Capture), Error> {
+    /// With `sync`, and always without `memory`, its disks get every file that it has written.
+    pub(crate) async fn capture_running(&mut self, memory: bool, sync: bool) -> Result<(Image, Capture), Error> {
+        let sync = sync || !memory;
+        self.check_not_stalled()?;
+        // Ahead of the stop, which then has little left to write. A guest that is silent fails sooner below.
+        if sync && self.envd.call_within(self.launcher.freeze_limit, &Request::Ping).await.is_ok() {
+            self.sync(self.launcher.patience).await?;
+        }
         self.flush_disks().await?;
         let plan = if memory { Some(self.plan(true).await?) } else { None };
 
         let stop = Instant::now();
-        let taken = match self.halt(!memory).await {
+        let taken = match self.halt(sync).await {
             Ok(()) => self.take(plan).await,
-            Err(error @ Error::Unresponsive(_)) => {
+            Err(error @ (Error::Unresponsive(_) | Error::Stalled(_))) => {
                 self.abandon(plan).await;
                 return Err(error);
             }
@@ -166,6 +173,6 @@ impl Vm {
     }
 
     fn exports(&self) -> Result<Vec<Arc<Export>>, Error> {
-        self.disks.iter().map(|disk| disk.upgrade().ok_or(Error::StoreDown)).collect()
+        self.disks.iter().map(|disk| disk.upgrade().ok_or(Error::VmEnded)).collect()
     }
 }

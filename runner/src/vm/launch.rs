@@ -8,23 +8,23 @@ use std::{
 
 use hotbed_images::{
     files,
-    snapshot::{Platform, hash},
     store::{Export, Transport},
 };
 use hotbed_observe::phase;
 use hotbed_protocol::{VmId, builder, guest::Request};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{Semaphore, SetOnce, oneshot};
 
 use super::{FirstReads, Lesson, Record, Vm, step};
 use crate::{
     base::BootSource,
     confine::{Confinement, Enclosure, Group},
     envd::Envd,
-    error::{Doing, Error, blocking, describe},
+    error::{Doing, Error, blocking, describe, within},
     library::{Disk, Image, Layers, Lease, ids, shorten},
-    net::{NetSlot, Uplink},
-    process::Process,
-    store::{CurrentStore, Store},
+    net::{Namespace, NetSlot, egress::EgressProxies},
+    platform::Platforms,
+    process::{Holdings, Process},
+    store::Store,
     vmm::{MAX_STATE, Machine, Origin, Spec, Vmm},
 };
 
@@ -38,15 +38,15 @@ pub(crate) enum Urgency {
 
 /// Starts this node's VMs, and holds what they share.
 pub(crate) struct Launcher {
-    pub(crate) vmm: Arc<dyn Vmm>,
+    pub(crate) platforms: Arc<Platforms>,
     pub(crate) transport: Transport,
-    pub(crate) store: CurrentStore,
+    pub(crate) store: Arc<Store>,
     pub(crate) layers: Arc<Layers>,
-    pub(crate) boot: BootSource,
-    pub(crate) cpu: String,
+    /// Set once the guest has been built, which at a first start takes minutes.
+    pub(crate) boot: SetOnce<BootSource>,
     /// Holds a folder for each VM.
     pub(crate) dir: PathBuf,
-    pub(crate) uplink: Arc<Uplink>,
+    pub(crate) egress: Arc<EgressProxies>,
     pub(crate) confinement: Arc<Confinement>,
     pub(crate) min_free_memory_mib: u32,
     /// How long each step with a VM may take.
@@ -70,6 +70,7 @@ enum Twist {
 
 /// A VMM's process that has not been told anything yet.
 struct Spawned {
+    vmm: Arc<dyn Vmm>,
     spec: Spec,
     record: Record,
     process: Process,
@@ -82,10 +83,17 @@ struct Spawned {
 
 /// What is freed once the VMM has ended, in this order.
 pub(super) struct Held {
-    pub(super) _disks: Vec<Arc<Export>>,
+    pub(super) disks: Vec<Arc<Export>>,
     pub(super) _memory: Option<Arc<Export>>,
     pub(super) _enclosure: Enclosure,
     pub(super) _dir: VmDir,
+}
+
+impl Holdings for Held {
+    fn unblocker(&self) -> Box<dyn Fn() + Send + Sync> {
+        let disks = Vec::from_iter(self.disks.iter().map(Arc::downgrade));
+        Box::new(move || disks.iter().filter_map(Weak::upgrade).for_each(|disk| disk.abandon()))
+    }
 }
 
 impl Launcher {
@@ -116,21 +124,15 @@ impl Launcher {
         Ok(())
     }
 
-    /// What a guest that boots this kernel here depends on.
-    pub(crate) fn platform(&self, kernel: &[u8]) -> Platform {
-        Platform {
-            vmm: self.vmm.name().into(),
-            vmm_version: self.vmm.version().to_string(),
-            devices: self.vmm.devices(),
-            cpu: self.cpu.clone(),
-            kernel: hash(kernel),
-        }
+    /// The files that guests boot from.
+    pub(crate) fn boot(&self) -> Result<&BootSource, Error> {
+        self.boot.get().ok_or_else(|| Error::Stalled("the node is still building its guest".into()))
     }
 
     /// Why these layers cannot be read, if they cannot. All that a VMM shows of it is a fault. Nothing is fetched.
     pub(crate) async fn damage(&self, stack: Vec<Lease>) -> Option<Error> {
-        let (layers, store) = (self.layers.clone(), self.store.get().ok().filter(|store| store.has_cache));
-        let look = move || match store.and_then(|store| store.client.failure(&ids(&stack)).ok()?) {
+        let (layers, store) = (self.layers.clone(), self.store.clone());
+        let look = move || match store.client.failure(&ids(&stack)).ok().flatten() {
             Some(failure) => Err(Error::Unreadable(failure)),
             None => Ok(stack.iter().try_for_each(|layer| layers.dir.verify(&layer.id))?),
         };
@@ -139,26 +141,31 @@ impl Launcher {
 
     async fn start(self: &Arc<Self>, image: &Image, urgency: Urgency, twist: Option<Twist>) -> Result<Vm, Error> {
         let asked = Instant::now();
-        let (store, (done, spawned)) = (self.store.get()?, oneshot::channel());
-        let (launcher, own_store, own_image) = (self.clone(), store.clone(), image.clone());
+        if image.memory.is_empty() {
+            within(self.patience, "building the guest", async { Ok(self.boot.wait().await) }).await?;
+        }
+        let (launcher, own_image, (done, spawned)) = (self.clone(), image.clone(), oneshot::channel());
         let runtime = tokio::runtime::Handle::current();
         // The VMM inherits its network and its mounts from a thread that is made to set them up.
         let thread = std::thread::Builder::new().name("launch".into()).spawn(move || {
             let _runtime = runtime.enter();
-            let _ = done.send(launcher.spawn(&own_store, &own_image, urgency, twist));
+            let _ = done.send(launcher.spawn(&own_image, urgency, twist));
         });
         thread.doing("start a thread")?;
-        let Spawned { spec, record, process, group, slot, disks, at, lesson } =
+        let Spawned { vmm, spec, record, process, group, slot, disks, at, lesson } =
             phase("vmm_spawn", spawned).await.map_err(std::io::Error::other).doing("start a VM")??;
         let set_up = async {
-            let mut machine = self.vmm.attach(&spec, process.pid()).await?;
+            let mut machine = vmm.attach(&spec, process.pid()).await?;
             self.limit_disks(&mut *machine, disks.len()).await.map(|()| machine)
         };
-        let machine = phase("vmm_load", step(&process, self.patience, "setting the VM up", set_up)).await?;
+        let stalls = self.store.watch_stalls(record.exports());
+        let set_up = step(&process, self.patience, "setting the VM up", stalls.unless_failing(set_up));
+        let machine = phase("vmm_load", set_up).await?;
         tracing::debug!(vm = %spec.id, prepare = ?(at - asked), vmm = ?at.elapsed(), "set up");
         let envd = Arc::new(Envd::new(slot));
         if image.memory.is_empty() {
-            phase("boot", step(&process, self.patience, "the guest's boot", envd.wait_until_up())).await?;
+            let boot = stalls.unless_failing(envd.wait_until_up());
+            phase("boot", step(&process, self.patience, "the guest's boot", boot)).await?;
             let drives: Vec<_> = image.disks.iter().filter_map(|disk| disk.shape.mount.clone()).collect();
             if !drives.is_empty() {
                 let request = Request::Mount { drives };
@@ -177,16 +184,17 @@ impl Launcher {
             disks_below: image.disks.clone(),
             memory_below: Some(image.memory.clone()),
             owed: None,
+            is_halted: !image.memory.is_empty(),
+            stalls,
             lesson,
             launcher: self.clone(),
-            store,
         })
     }
 
-    fn spawn(&self, store: &Store, image: &Image, urgency: Urgency, twist: Option<Twist>) -> Result<Spawned, Error> {
-        let alive = store.vms.token();
-        if store.ended.is_cancelled() {
-            return Err(Error::StoreDown);
+    fn spawn(&self, image: &Image, urgency: Urgency, twist: Option<Twist>) -> Result<Spawned, Error> {
+        let (store, alive) = (&self.store, self.store.vms.token());
+        if store.kill_vms.is_cancelled() {
+            return Err(Error::Stopping);
         }
         let floor = self.min_free_memory_mib;
         if let Some(available) = self.confinement.available_memory_mib().filter(|&available| available < floor.into()) {
@@ -194,19 +202,19 @@ impl Launcher {
                 "it has {available} MiB of memory left, and runner.min_free_memory_mib is {floor}"
             )));
         }
-        if !store.has_cache {
-            image.layers().try_for_each(|layer| self.layers.make_whole(layer))?;
-        }
+        let vmm =
+            if image.memory.is_empty() { &self.platforms.vmm } else { self.platforms.vmm_for(&image.platform)? };
         let Image { resources, .. } = *image;
         let (mut platform, mut control_version, mut memory) = (image.platform.clone(), image.control_version, None);
         let mut lesson = None;
         let origin = if image.memory.is_empty() {
             let files =
-                self.boot.read(if matches!(twist, Some(Twist::Builder)) { builder::KERNEL_ARGUMENT } else { "" })?;
-            (platform, control_version) = (self.platform(&files.kernel), hotbed_protocol::guest::CONTROL_VERSION);
+                self.boot()?.read(if matches!(twist, Some(Twist::Builder)) { builder::KERNEL_ARGUMENT } else { "" })?;
+            (platform, control_version) =
+                (self.platforms.current(&files.kernel), hotbed_protocol::guest::CONTROL_VERSION);
             Origin::Boot(files)
         } else {
-            check_platform(&platform, &self.platform(&[]))?;
+            platform.host_kernel.clone_from(&self.platforms.host_kernel);
             let path = match twist {
                 Some(Twist::Flat(path)) => path,
                 _ => {
@@ -220,12 +228,12 @@ impl Launcher {
             Origin::Restore { state: image.state.clone(), memory: path }
         };
         let id = VmId::random();
-        let enclosure = self.confinement.enclose(id.as_str(), resources, self.vmm.extra_memory_mib())?;
+        let enclosure = self.confinement.enclose(id.as_str(), resources, vmm.extra_memory_mib())?;
         let (uid, group) = (enclosure.user.id, enclosure.group.clone());
         if urgency == Urgency::Background {
             group.set_background(true)?;
         }
-        let slot = NetSlot::enter_new(uid, &self.uplink).doing("make a network namespace with a tap")?;
+        let namespace = Namespace::enter_new(uid).doing("make a network namespace with a tap")?;
         let open =
             |disk: &Disk| store.client.open_disk(&ids(&disk.layers), disk.shape.size, self.transport).map(Arc::new);
         let disks = image.disks.iter().map(open).collect::<Result<Vec<_>, _>>()?;
@@ -247,32 +255,15 @@ impl Launcher {
         record.write(&dir.0)?;
         let paths = disks.iter().map(|disk| disk.path().to_owned()).collect();
         let spec = Spec { id, dir: dir.0.clone(), resources, uid, disks: paths, origin };
-        let (mut program, weak_disks) = (self.vmm.program(&spec)?, disks.iter().map(Arc::downgrade).collect());
+        let (mut program, weak_disks) = (vmm.program(&spec)?, disks.iter().map(Arc::downgrade).collect());
         let sizes = image.disks.iter().map(|disk| disk.shape.size);
         program.largest_file = sizes.fold(u64::from(resources.memory_mib) << 20, u64::max) + MAX_STATE;
-        let (held, at) = (Held { _disks: disks, _memory: memory, _enclosure: enclosure, _dir: dir }, Instant::now());
-        let process = Process::spawn(&program, &group.entrances()?, &spec.dir, store.ended.child_token(), held, alive)?;
-        Ok(Spawned { spec, record, process, group, slot, disks: weak_disks, at, lesson })
+        let (held, at) = (Held { disks, _memory: memory, _enclosure: enclosure, _dir: dir }, Instant::now());
+        let process =
+            Process::spawn(&program, &group.entrances()?, &spec.dir, store.kill_vms.child_token(), held, alive)?;
+        let slot = NetSlot::new(namespace, process.pid(), &self.egress);
+        Ok(Spawned { vmm: vmm.clone(), spec, record, process, group, slot, disks: weak_disks, at, lesson })
     }
-}
-
-/// What captured memory needs of a platform. The guest brings its own kernel.
-pub(crate) fn needs(it: &Platform) -> String {
-    let series = it.vmm_version.rsplit_once('.').map_or(&*it.vmm_version, |(series, _patch)| series);
-    format!("{} {series} with device set {} on {}", it.vmm, it.devices, it.cpu)
-}
-
-/// Fails unless memory that was captured on `made` can run on `here`.
-pub(crate) fn check_platform(made: &Platform, here: &Platform) -> Result<(), Error> {
-    if needs(made) == needs(here) {
-        return Ok(());
-    }
-    Err(Error::Unsupported(format!(
-        "its memory needs {}, and this node has {}; go back to that, or boot a paused sandbox from its disk with \
-         \"memory\": false",
-        needs(made),
-        needs(here)
-    )))
 }
 
 pub(super) struct VmDir(pub(super) PathBuf);
@@ -282,25 +273,5 @@ impl Drop for VmDir {
         if let Err(error) = files::remove(&self.0) {
             tracing::warn!("{}", describe(&error));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn memory_runs_on_any_patch_of_the_release_that_captured_it_and_on_no_other() {
-        let on = |version: &str, cpu: &str| Platform {
-            vmm: "firecracker".into(),
-            vmm_version: version.into(),
-            devices: 1,
-            cpu: cpu.into(),
-            kernel: hash(version),
-        };
-        assert!(check_platform(&on("1.16.0", "a"), &on("1.16.1", "a")).is_ok());
-        assert!(check_platform(&on("1.16.1", "a"), &on("1.16.1", "b")).is_err());
-        let message = check_platform(&on("1.12.1", "a"), &on("1.16.1", "a")).unwrap_err().to_string();
-        assert!(message.contains("needs firecracker 1.12 "), "{message}");
     }
 }

@@ -43,6 +43,11 @@ impl Record {
         std::iter::once(&self.disk).chain(&self.drives)
     }
 
+    /// Its disks and its memory.
+    pub(super) fn exports(&self) -> Vec<ExportName> {
+        self.disks().chain(&self.memory).cloned().collect()
+    }
+
     pub(super) fn shape(&self, disk: usize) -> DiskShape {
         self.shapes.get(disk).cloned().unwrap_or_else(|| DiskShape::root(self.resources.disk_mib))
     }

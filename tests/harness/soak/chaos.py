@@ -1,56 +1,50 @@
-"""Kills the processes of a node, and keeps count of the losses that this excuses."""
+"""Kills the processes of a node and takes its repository away, and keeps count of the losses that this excuses."""
 
 import contextlib
 import os
 import random
 import signal
 import threading
+import time
 from collections import Counter
 
 from .. import host
 from ..cluster import ROLES, Cluster
 from ..setup import wait_for
 
-VICTIMS = (*ROLES, "store", "vmm")
+VICTIMS = (*ROLES, "store", "egress", "repository", "vmm")
 
 
 class Chaos:
-    """Only the death of its VMM or of the store may cost a sandbox. That of a role may cost nothing."""
+    """Only the death of its own VMM may cost a sandbox."""
 
     def __init__(self, cluster: Cluster, seed: int) -> None:
         self.cluster, self.rng = cluster, random.Random(seed)
         self.kills: Counter[str] = Counter()
-        self.losses: Counter[str] = Counter()
-        # Odd from before a kill of the store until the next one serves.
-        self.store_era = 0
+        self.losses = 0
         self._next: list[str] = []
         self._lock = threading.Lock()
 
     def strike(self) -> None:
-        """Kills one process, and returns once the node is whole again. The kinds take turns, in any order."""
+        """Strikes one part, and returns once the node is whole again. The kinds take turns, in any order."""
         self._next = self._next or self.rng.sample(VICTIMS, len(VICTIMS))
-        victim = self._next.pop()
+        victim, data_dir = self._next.pop(), self.cluster.data_dir
         self.kills[victim] += 1
         if victim in ROLES:
             self.cluster.restart(victim)
-        elif victim == "vmm":
-            vmm = self.rng.choice(wait_for(host.vmms))
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(vmm.pid, signal.SIGKILL)
+        elif victim == "store":
+            host.kill_store(data_dir)
+        elif victim == "repository":
+            away = (data_dir / "repository").rename(data_dir / "unmounted")
+            time.sleep(self.rng.uniform(2, 6))
+            away.rename(data_dir / "repository")
         else:
-            old = wait_for(lambda: host.store(self.cluster.data_dir))
-            self.store_era += 1
-            os.kill(old.pid, signal.SIGKILL)
-            wait_for(lambda: (new := host.store(self.cluster.data_dir)) and new.pid != old.pid)
-            self.store_era += 1
+            process = self.rng.choice(wait_for(lambda: host.vmms() if victim == "vmm" else host.egress(data_dir)))
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGKILL)
 
-    def excuses(self, message: str, alive_in: int) -> bool:
-        """Whether a sandbox may be lost for this reason, given the `store_era` in which it last answered."""
+    def excuses(self, message: str) -> bool:
+        """Whether a sandbox may be lost for this reason."""
         with self._lock:
-            if "it was lost" not in message:
-                return False
-            if alive_in % 2 == 1 or alive_in != self.store_era:
-                self.losses["store"] += 1
-                return True
-            self.losses["vmm"] += 1
-            return "VMM" in message and self.losses["vmm"] <= self.kills["vmm"]
+            self.losses += 1
+            return "it was lost" in message and "VMM" in message and self.losses <= self.kills["vmm"]

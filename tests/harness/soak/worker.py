@@ -25,8 +25,6 @@ STEP = {"type": "RUN", "args": ["seq 1000 >/home/user/built"]}
 class Box:
     name: str
     contents: Contents
-    # The store's era when it last answered.
-    alive_in: int
     # Whether it is paused on disk and has not been asked to run since. Nothing excuses its loss then.
     is_safe: bool = False
 
@@ -69,11 +67,10 @@ class Worker:
 
     def create(self, template: str) -> None:
         body, key = {"templateID": template, "metadata": {"worker": self.label}, **LIFETIME}, uuid.uuid4().hex
-        era = self.chaos.store_era
         reply = self.caller.api("POST", "/v2/sandboxes", 422, json=body, headers={"Idempotency-Key": key})
         if reply.is_success:
             self.done["create"] += 1
-            self._adopt(reply.json(), self.snapshots.get(template, ("", Contents()))[1], era)
+            self._adopt(reply.json(), self.snapshots.get(template, ("", Contents()))[1])
 
     def check(self, box: Box) -> None:
         script, expected = box.contents.check()
@@ -106,9 +103,9 @@ class Worker:
         box.contents = replace(box.contents, uploaded=data)
 
     def pause(self, box: Box) -> None:
-        level = self.rng.choice(["resident", "local", "committed"])
-        reply = self.caller.api("POST", f"/sandboxes/{box.name}/pause", 409, json={"durability": level})
-        box.is_safe |= reply.is_success and level != "resident"
+        body = self.rng.choice([{}, {}, {"durability": "resident"}, {"durability": "committed"}])
+        reply = self.caller.api("POST", f"/sandboxes/{box.name}/pause", 409, json=body)
+        box.is_safe |= reply.is_success and body.get("durability") != "resident"
 
     def expire(self, box: Box) -> None:
         self.caller.api("POST", f"/sandboxes/{box.name}/timeout", 409, json={"timeout": 0})
@@ -118,10 +115,9 @@ class Worker:
         if len(self.boxes) >= MAX_SANDBOXES:
             self._on(next(other for other in self.boxes if other is not box), self.kill)
         self.check(box)
-        era = self.chaos.store_era
         for child in self.caller.api("POST", f"/sandboxes/{box.name}/fork", json=LIFETIME).json():
             if "sandbox" in child:
-                self._adopt(child["sandbox"], box.contents, era)
+                self._adopt(child["sandbox"], box.contents)
         self._kill_strays()
 
     def snapshot(self, box: Box) -> None:
@@ -197,7 +193,7 @@ class Worker:
             [said] = wait_for(lambda: [it] if (it := self.caller.api("GET", route, 404)).status_code == 404 else [])
             message = said.json()["message"]
             assert not box.is_safe, f"a pause that was on disk is lost: {message}"
-            assert self.chaos.excuses(message, box.alive_in), f"no kill explains that {message}"
+            assert self.chaos.excuses(message), f"no kill explains that {message}"
             self.boxes.remove(box)
         else:
             self.done[operation.__name__] += 1
@@ -205,17 +201,14 @@ class Worker:
     def _expose(self, box: Box) -> None:
         if box.is_safe:
             assert self.caller.api("GET", f"/sandboxes/{box.name}").json()["state"] == "paused"
-            box.is_safe, box.alive_in = False, self.chaos.store_era
+            box.is_safe = False
 
     def _run(self, box: Box, script: str) -> str:
         self._expose(box)
-        era = self.chaos.store_era
-        printed = self.caller.run(box.name, script)
-        box.alive_in = era
-        return printed
+        return self.caller.run(box.name, script)
 
-    def _adopt(self, made: Any, contents: Contents, era: int) -> None:
-        self.boxes.append(box := Box(made["sandboxID"], contents, era))
+    def _adopt(self, made: Any, contents: Contents) -> None:
+        self.boxes.append(box := Box(made["sandboxID"], contents))
         self._on(box, self.check)
 
     def _collect(self, count: int) -> None:

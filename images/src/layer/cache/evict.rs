@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    fs::File,
     ops::Range,
     sync::atomic::{AtomicU64, Ordering},
 };
@@ -10,8 +11,8 @@ use hotbed_protocol::LayerId;
 
 use super::{Cache, Layer};
 use crate::{
-    Error,
-    layer::{packs::PACK, sparse::release_space},
+    Context, Error,
+    layer::{packs::PACK, space, sparse::release_space},
 };
 
 /// Eviction frees this share of the bound beyond what is needed, since choosing looks at every chunk.
@@ -56,6 +57,10 @@ impl Cache {
         for id in uploaded.iter().filter(|id| !dir.stays_whole(id)) {
             // Its files may be on their way in or out.
             let _ = dir.layer(id).inspect_err(|error| tracing::debug!("cannot look at a layer: {}", error.describe()));
+        }
+        if let Some(free) = space::free_bytes(File::open(&dir.path).context("open", &dir.path)?) {
+            let bound = space::cache_bound(self.used.load(Ordering::Relaxed), free, self.reserved_bytes());
+            self.bound_by_space.store(bound, Ordering::Relaxed);
         }
         self.tick();
         self.reserve(0);

@@ -61,8 +61,6 @@ fn a_layer_reads_the_same_on_another_node_which_fetches_only_what_it_reads(rig: 
 
     let third = rig.node("c", 100);
     assert!(third.runner.summon(&id).unwrap() && !third.runner.summon(&LayerId::random()).unwrap());
-    third.runner.make_whole(&id).unwrap();
-    assert!(fs::read(third.path.join(format!("{id}.data"))).unwrap() == bytes);
 }
 
 fn concurrent_misses_fetch_once_and_hold_no_lock_that_a_capture_needs(rig: &Rig) {

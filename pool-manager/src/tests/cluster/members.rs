@@ -59,7 +59,7 @@ async fn either_serves_any_call_and_one_goes_on_with_the_same_key_when_the_other
 }
 
 #[tokio::test]
-async fn a_lease_that_stands_still_is_taken_and_its_last_holder_can_neither_read_nor_write() {
+async fn a_lease_that_stands_still_is_taken_and_its_last_holder_can_neither_write_nor_learn_what_to_delete() {
     let home = tempfile::tempdir().unwrap();
     let (url, frozen) = (database::url(home.path()).await, database::open(home.path(), true).await.unwrap());
     let lease = Lease::open(&url).await.unwrap();
@@ -70,7 +70,8 @@ async fn a_lease_that_stands_still_is_taken_and_its_last_holder_can_neither_read
     let next = member(&url).await;
     until(async || next.dir.path().join(API_KEY_FILE).exists()).await;
     assert!(!lease.renew(term).await.unwrap());
-    let late = tokio::join!(frozen.add_tenant("late", Default::default()), frozen.nodes());
+    let snapshot = hotbed_protocol::SnapshotId::random();
+    let late = tokio::join!(frozen.add_tenant("late", Default::default()), frozen.is_deleted(&snapshot));
     assert!(late.0.is_err() && late.1.is_err());
     assert_eq!(User::operator(next.dir.path(), next.address).get("/tenants/late").await.0, 404);
 }

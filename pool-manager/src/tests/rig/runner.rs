@@ -14,9 +14,9 @@ use hotbed_protocol::{
     function::{CALLS_PATH, Call, Outcome},
     network::Egress,
     node::{
-        Arrive, Capture, Durability, Epoch, Fork, Forked, HeldSandbox, HeldSnapshot, Labels, PauseCause, Paused,
-        PoolUse, Pools, Report, Resources, Resume, Resumed, Rollback, SetDeadline, SetEgress, SnapshotTaken, Start,
-        Started, State as Doing, Status, TakeSnapshot, Wait, egress_digest,
+        Arrive, Capture, Durability, Epoch, Fork, Forked, HeldSandbox, HeldSnapshot, KeptRecord, Labels, OnDeadline,
+        PauseCause, Paused, PoolUse, Pools, Report, Resources, Resume, Resumed, Rollback, SetDeadline, SetEgress,
+        SnapshotTaken, Start, Started, State as Doing, Status, TakeSnapshot, Wait, egress_digest,
     },
 };
 use jiff::Timestamp;
@@ -33,6 +33,7 @@ pub(crate) struct Runner {
     pub(crate) vms: Mutex<BTreeMap<SandboxId, Status>>,
     /// Of those that have come from another node.
     epochs: Mutex<BTreeMap<SandboxId, Epoch>>,
+    records: Mutex<BTreeMap<SandboxId, KeptRecord>>,
     /// Whether a pause is committed for one who waits for that.
     pub(crate) commits: Mutex<bool>,
     pub(crate) labels: Mutex<Labels>,
@@ -74,6 +75,7 @@ impl Runner {
             snapshot: SnapshotId::random(),
             vms: Mutex::default(),
             epochs: Mutex::default(),
+            records: Mutex::default(),
             commits: Mutex::default(),
             labels: Mutex::default(),
             platform: Mutex::default(),
@@ -100,6 +102,7 @@ impl Runner {
             .route("/v1/sandboxes/{id}/pause", post(pause))
             .route("/v1/sandboxes/{id}/wait", post(wait))
             .route("/v1/sandboxes/{id}/arrival", post(arrive))
+            .route("/v1/sandboxes/{id}/record", get(record))
             .route("/v1/remains", post(async || ()))
             .route("/v1/sandboxes/{id}/resume", post(resume))
             .route("/v1/sandboxes/{id}/rollback", post(rollback))
@@ -169,7 +172,15 @@ impl Runner {
             labels: self.labels.lock().clone(),
             peers: None,
             memory: None,
+            membership: Default::default(),
         }
+    }
+
+    /// Takes a sandbox from another runner under the next epoch, as in a move of which the catalog knows nothing.
+    pub(crate) fn take_from(&self, other: &Self, id: &SandboxId) {
+        self.vms.lock().extend(other.vms.lock().remove_entry(id));
+        self.records.lock().extend(other.records.lock().remove_entry(id));
+        self.epochs.lock().insert(id.clone(), other.epochs.lock().remove(id).unwrap_or(1) + 1);
     }
 
     /// Pauses a sandbox as of `at`, without telling anyone.
@@ -183,8 +194,12 @@ impl Runner {
         self.admit()?;
         let mut vms = self.vms.lock();
         let status = vms.get_mut(id).ok_or_else(|| failure(ErrorKind::NotFound))?;
-        *status = Status { state: change(&status.state)?, revision: status.revision + 1 };
+        *status = Status::new(status.revision + 1, change(&status.state)?);
         Ok(Json(status.clone()))
+    }
+
+    fn keep_record(&self, id: &SandboxId, record: Option<String>, on_deadline: OnDeadline) {
+        self.records.lock().insert(id.clone(), KeptRecord { record: record.unwrap(), on_deadline });
     }
 
     fn require_running(&self, id: &SandboxId) -> Reply<()> {
@@ -216,6 +231,7 @@ async fn start(State(runner): Shared, Path(id): Path<SandboxId>, Json(start): Js
         return Err(failure(ErrorKind::NotFound));
     }
     runner.started.lock().push(start.snapshot);
+    runner.keep_record(&id, start.record, start.on_deadline);
     runner.rules.lock().insert(id.clone(), start.egress);
     runner.vms.lock().insert(id, running(start.deadline));
     drop(runner.gate.read().await);
@@ -223,7 +239,7 @@ async fn start(State(runner): Shared, Path(id): Path<SandboxId>, Json(start): Js
 }
 
 fn running(deadline: Timestamp) -> Status {
-    Status { revision: 1, state: Doing::Running { deadline } }
+    Status::new(1, Doing::Running { deadline })
 }
 
 fn running_until(state: &Doing) -> Reply<Timestamp> {
@@ -235,9 +251,13 @@ async fn status(State(runner): Shared, Path(id): Path<SandboxId>) -> Reply<Json<
     runner.vms.lock().get(&id).cloned().map(Json).ok_or_else(|| failure(ErrorKind::NotFound))
 }
 
+async fn record(State(runner): Shared, Path(id): Path<SandboxId>) -> Json<Option<KeptRecord>> {
+    Json(runner.records.lock().get(&id).cloned())
+}
+
 async fn wait(State(runner): Shared, Path(id): Path<SandboxId>, Json(wait): Json<Wait>) -> Reply<Json<Status>> {
-    if let Some(Status { revision, state: Doing::Paused(pause) }) = runner.vms.lock().get_mut(&id)
-        && *runner.commits.lock()
+    if let Some(Status { revision, state: Doing::Paused(pause), .. }) = runner.vms.lock().get_mut(&id)
+        && (wait.durability < Durability::Committed || *runner.commits.lock())
     {
         (*revision, pause.durability) = (*revision + 1, pause.durability.max(wait.durability));
     }
@@ -251,7 +271,7 @@ async fn arrive(State(runner): Shared, Path(id): Path<SandboxId>, Json(arrive): 
         (arrive.paused_at, PauseCause::Requested, Durability::Committed, Default::default());
     let pause = Paused { at, cause, memory: true, unresponsive: false, left, durability, failure: None };
     runner.epochs.lock().insert(id.clone(), arrive.epoch);
-    runner.vms.lock().insert(id.clone(), Status { revision: 1, state: Doing::Paused(pause) });
+    runner.vms.lock().insert(id.clone(), Status::new(1, Doing::Paused(pause)));
     status(State(runner), Path(id)).await
 }
 
@@ -299,6 +319,7 @@ async fn fork(State(runner): Shared, Path(id): Path<SandboxId>, Json(fork): Json
         return Err(failure(ErrorKind::Full));
     }
     runner.vms.lock().extend(started.iter().map(|child| (child.id.clone(), running(Timestamp::MAX))));
+    started.iter().for_each(|child| runner.keep_record(&child.id, child.record.clone(), child.on_deadline));
     drop(runner.gate.read().await);
     let rules = runner.rules.lock()[&id].clone();
     runner.rules.lock().extend(started.iter().map(|child| (child.id.clone(), rules.clone())));

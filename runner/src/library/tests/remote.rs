@@ -18,7 +18,8 @@ async fn until(library: &Arc<Library>, condition: impl Fn() -> bool) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     };
-    let keep_house = tokio::time::timeout(Duration::from_secs(120), library.keep_house());
+    let registries = Registries::new(&Default::default()).unwrap();
+    let keep_house = tokio::time::timeout(Duration::from_secs(120), library.keep_house(&registries));
     tokio::select! { () = wait => {} _ = keep_house => panic!("it never came to that") }
 }
 
@@ -84,10 +85,10 @@ async fn what_is_kept_or_deleted_while_the_repository_is_away_is_made_up_for_aft
 async fn a_node_refuses_another_repository_unless_that_is_a_copy() {
     let dir = tempfile::tempdir().unwrap();
     let (library, moved) = (open(&dir), shared(&dir));
+    fs::write(dir.path().join("repository-location"), RepositorySettings::default().location()).unwrap();
     keep(&library, &[layer(&library, 1)]).await;
     let refusal = open_with(&dir, &moved, &Default::default()).err().unwrap().to_string();
     assert!(refusal.contains("copy all of the one to the other"), "{refusal}");
-    fs::remove_dir_all(dir.path().join("shared")).unwrap();
     fs::rename(dir.path().join("repository"), dir.path().join("shared")).unwrap();
     assert!(open_with(&dir, &moved, &Default::default()).is_ok());
 }
@@ -99,7 +100,7 @@ async fn a_snapshot_from_before_there_was_a_repository_is_uploaded() {
     let key = keep(&library, &[layer(&library, 1)]).await;
     let (folder, id) = library.place(&key);
     let packs = format!("layers/{}.packs", library.get(&key).unwrap().layer_ids()[0]);
-    let newer = ["repository", "repository-location", "deleted", &packs].map(|name| dir.path().join(name));
+    let newer = ["repository", "cluster-id", "deleted", &packs].map(|name| dir.path().join(name));
     newer.iter().chain([&folder.file(&id, "committed")]).for_each(|path| hotbed_images::files::remove(path).unwrap());
 
     let library = open(&dir);

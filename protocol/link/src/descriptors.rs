@@ -17,12 +17,13 @@ use rustix::net::{
 
 const SPACE: usize = rustix::cmsg_space!(ScmRights(2));
 
-pub(crate) fn listen(name: &str) -> io::Result<UnixListener> {
+/// Takes the abstract name.
+pub fn listen(name: &str) -> io::Result<UnixListener> {
     UnixListener::bind_addr(&std::os::unix::net::SocketAddr::from_abstract_name(name)?)
 }
 
 /// Never waits, and gives a socket that does not either.
-pub(crate) fn connect(name: &str) -> io::Result<UnixStream> {
+pub fn connect(name: &str) -> io::Result<UnixStream> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
     rustix::net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
@@ -31,7 +32,7 @@ pub(crate) fn connect(name: &str) -> io::Result<UnixStream> {
 }
 
 /// Any user can take an abstract name, or connect to one.
-pub(crate) fn check_peer(socket: impl AsFd) -> io::Result<()> {
+pub fn check_peer(socket: impl AsFd) -> io::Result<()> {
     let peer = socket_peercred(socket)?.uid;
     if peer.is_root() || peer == rustix::process::geteuid() {
         return Ok(());
@@ -39,16 +40,19 @@ pub(crate) fn check_peer(socket: impl AsFd) -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::PermissionDenied, format!("the other end is user {}", peer.as_raw())))
 }
 
-pub(crate) fn send(socket: impl AsFd, descriptors: &[BorrowedFd<'_>; 2]) -> io::Result<()> {
+/// Sends one byte, with up to two descriptors.
+pub fn send(socket: impl AsFd, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); SPACE];
     let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(descriptors));
+    if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, "too many descriptors for one message"));
+    }
     rustix::net::sendmsg(socket, &[IoSlice::new(b"\n")], &mut control, SendFlags::NOSIGNAL)?;
     Ok(())
 }
 
 /// The next byte, unless the stream has ended, and the descriptors that came with it.
-pub(crate) fn receive(socket: impl AsFd) -> io::Result<(Option<u8>, Vec<OwnedFd>)> {
+pub fn receive(socket: impl AsFd) -> io::Result<(Option<u8>, Vec<OwnedFd>)> {
     let (mut byte, mut space) = ([0], [MaybeUninit::uninit(); SPACE]);
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received =
