@@ -15,7 +15,6 @@ mod failure;
 mod frames;
 mod handover;
 mod headers;
-mod loan;
 mod measure;
 mod outlet;
 mod pool;

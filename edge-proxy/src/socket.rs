@@ -10,7 +10,7 @@ use std::{
 };
 
 use bytes::{Buf, Bytes};
-use hotbed_link::Opened;
+use hotbed_link::{Opened, loan::Lease};
 use parking_lot::Mutex;
 use rustix::net::RecvFlags;
 use socket2::SockRef;
@@ -19,8 +19,6 @@ use tokio::{
     net::TcpStream,
     task::AbortHandle,
 };
-
-use crate::loan::Lease;
 
 /// The most that is kept at a cut. It is more than a runner lets a socket to envd hold.
 const MAX_UNREAD: u64 = 768 << 10;

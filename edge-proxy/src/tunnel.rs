@@ -3,7 +3,10 @@
 use std::{io, net::SocketAddr, time::Duration};
 
 use bytes::Bytes;
-use hotbed_link::{Link, Opened};
+use hotbed_link::{
+    Link, Opened,
+    loan::{Lender, borrow_through},
+};
 use hotbed_protocol::{
     Error, ErrorKind, Secret,
     function::{GATE_PATH, PLAN_HEADER, Plan},
@@ -16,7 +19,7 @@ use http::{
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::rt::TokioIo;
 
-use crate::{loan::Lender, socket::Socket};
+use crate::socket::Socket;
 
 /// The runner waits for the guest to accept, and an emulated guest under load is slow to.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -24,7 +27,7 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
 const SILENT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A gate needs no guest.
 const GATE_TIMEOUT: Duration = Duration::from_secs(10);
-pub(crate) const MAX_REFUSAL_BYTES: usize = 64 << 10;
+const MAX_REFUSAL_BYTES: usize = 64 << 10;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -39,11 +42,15 @@ impl Tunnels {
     /// Fails with the runner's own error if it refuses. `localhost` says whether the guest's loopback may answer.
     pub(crate) async fn open(&self, route: &Route, port: u16, localhost: bool) -> Result<Socket, Error> {
         let open = async {
+            let (cluster_token, sandbox) = (self.cluster_token.clone(), route.sandbox.clone());
+            let loan = Loan { cluster_token, sandbox, epoch: route.epoch, port, localhost, is_renewal: false };
             match self.borrow_sockets.then(|| Lender::connect(route.runner)) {
                 Some(Ok(lender)) => {
-                    let (cluster_token, sandbox) = (self.cluster_token.clone(), route.sandbox.clone());
-                    let loan = Loan { cluster_token, sandbox, epoch: route.epoch, port, localhost, is_renewal: false };
                     Ok(lender.borrow(loan).await?.map(|(stream, lease)| Socket::borrowed(stream, lease)))
+                }
+                _ if self.link.is_encrypted() => {
+                    let mut tunnel = self.link.open_tunnel(route.runner).await?;
+                    Ok(borrow_through(&mut tunnel, &loan).await?.map(|()| Socket::new(tunnel, Bytes::new())))
                 }
                 _ => {
                     let Route { sandbox, epoch, runner, .. } = route;

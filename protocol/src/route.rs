@@ -20,6 +20,9 @@
 //! sending [`LOAN_CUT`]. If the connection closes without that, the runner has gone and the socket is still good. The edge
 //! then renews the loan with the next runner: after [`LOAN_SHOW`] it sends the socket, and is answered with one byte alone.
 //!
+//! In a cluster, an edge on another host sends the same [`Loan`] through a tunnel to the runner's egress proxy, which borrows
+//! the socket for it. After one byte, that connection is the plain stream, and it too outlives the runner.
+//!
 //! If nothing listens on the guest's address, the runner may try its loopback. It connects to envd's [`RELAY_PORT`] and
 //! sends the port as two bytes, big-endian. envd answers with one byte. After [`RELAY_OPEN`] comes the plain stream.
 

@@ -39,6 +39,7 @@ use crate::{
     pressure, recovery,
     report::Reporter,
     store, tunnel,
+    tunnel::carrier::CarrierSettings,
 };
 
 /// What becomes of the running sandboxes when the runner is told to stop.
@@ -182,7 +183,10 @@ impl Runner {
         let mut proxies = None;
         let run = async {
             let _stop_store = stop_store.drop_guard();
-            let egress = EgressProxies::start(&setup.data_dir, &setup.network, setup.egress_command, store.clone());
+            let carrier =
+                link.is_encrypted().then(|| CarrierSettings { cluster_token: cluster_token.clone(), runner: address });
+            let egress =
+                EgressProxies::start(&setup.data_dir, &setup.network, carrier, setup.egress_command, store.clone());
             let egress = proxies.insert(egress.await?).clone();
             let launcher = launcher(&setup, &host, confinement.0.clone(), &library, store.clone(), egress.clone());
             let works = Works::new(&setup, pool_manager, cluster_token.clone())?;
@@ -233,7 +237,7 @@ async fn work(
     node: &Arc<Node>,
     setup: &Arc<Setup>,
     mut interrupted: Vec<recovery::Interrupted>,
-    listener: Listener,
+    mut listener: Listener,
     cluster_token: Secret,
 ) -> Result<(), Error> {
     if node.launcher.store.connection().is_none() {
@@ -253,8 +257,10 @@ async fn work(
         // Requests wait in the listener's queue, so none finds these sandboxes paused.
         recovery::resume(interrupted).await;
         tunnel::lend::start(node.clone(), cluster_token.clone());
+        let tunnels = listener.divert_tunnels();
         tokio::select! {
             served = axum::serve(listener, api::router(node.clone(), cluster_token)) => served.doing("serve"),
+            () = node.launcher.egress.pass_tunnels(tunnels) => Ok(()),
             failure = prepare => failure,
         }
     };

@@ -1,5 +1,6 @@
 //! Carrying a connection from the edge to a port of a guest.
 
+pub(crate) mod carrier;
 pub(crate) mod lend;
 
 use std::{

@@ -10,7 +10,7 @@ import httpx
 import pytest
 from e2b import Sandbox
 
-from harness import Witness, functions, host, wait_for
+from harness import Witness, functions, host, streams, wait_for
 from harness.fleet import LOST_AFTER_S, Member
 from harness.functions import Function
 
@@ -62,6 +62,21 @@ def test_a_drain_lets_a_function_finish_its_request_and_sends_the_next_elsewhere
             assert fleet.http.get(f"/nodes/{old.id}").json()["instances"] == 0
         finally:
             fleet.cli("node", "uncordon", old.id)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_a_stream_through_another_hosts_edge_outlives_the_runner_and_the_next_runner_can_cut_it(fleet, how):
+    with ThreadPoolExecutor() as pool, Sandbox.create(timeout=900) as sandbox:
+        runner, assert_whole = fleet.runner_of(sandbox.sandbox_id), streams.count(sandbox, pool)
+        silent = pool.submit(sandbox.commands.run("sleep infinity", background=True, timeout=0).wait)
+        runner.stop(how)
+        is_running = pool.submit(sandbox.is_running)
+        runner.start()
+        assert is_running.result()
+        fleet.wait_until_whole()
+        assert_whole()
+        sandbox.pause()
+        assert "paused" in str(silent.exception(60))
 
 
 def test_another_host_needs_tls_and_the_token(fleet):

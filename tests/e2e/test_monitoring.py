@@ -170,6 +170,7 @@ CASES = {
         'hotbed_pool_manager_leading{instance="b"}': ("0x40", "0x40"),
     },
     "NodeSilent": {'hotbed_nodes{status="lost"}': ("1x40", "0x40")},
+    "SandboxesStalled": {"hotbed_stalled_sandboxes": ("1x40", "0x40")},
     "SandboxesLost": {'hotbed_sandboxes_ended_total{reason="lost"}': ("0+1x40", "3x40")},
     "StateUncommitted": {"hotbed_uncommitted_age_seconds": ("0+60x40", "30x40")},
     "ApiFailing": {

@@ -14,14 +14,13 @@ from harness.registry import Registry
 
 @pytest.fixture
 def next_qemu(tmp_path):
-    """This QEMU, calling itself the next minor release."""
+    """What runs a command on a host whose QEMU calls itself the next minor release."""
     program = Path(shutil.which("qemu-system-x86_64"))
     major, minor = re.search(rb"version (\d+)\.(\d)", subprocess.check_output([program, "--version"])).groups()
-    tmp_path.chmod(0o755)
     copy = Path(shutil.copy(program, tmp_path))
     words = b"emulator version %s." % major
     copy.write_bytes(program.read_bytes().replace(words + minor, words + b"%d" % (int(minor) + 1)))
-    return copy
+    return ["unshare", "--mount", "sh", "-c", f'mount --bind {copy} {program} && exec "$@"', "sh"]
 
 
 def test_templates_functions_and_image_starts_are_captured_again_and_a_pause_boots_from_its_disk(new_node, next_qemu):
@@ -39,7 +38,7 @@ def test_templates_functions_and_image_starts_are_captured_again_and_a_pause_boo
         paused.pause()
 
         assert node.stop() == 0
-        node.variables["HOTBED_RUNNER_QEMU"] = str(next_qemu)
+        node.within = next_qemu
         node.start()
         with builds.create(node, "app") as sandbox:
             assert builds.output(sandbox, "cat step; cat /proc/[0-9]*/comm | grep -x sleep") == "built\nsleep"

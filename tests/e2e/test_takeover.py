@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from e2b import Sandbox
 
-from harness import HOTBED, SLOWDOWN, Cluster, Witness, host, wait_for
+from harness import HOTBED, SLOWDOWN, Cluster, Witness, host, streams, wait_for
 
 # Writes past the guest's cache and reads back, until it is told to stop. Any I/O error ends it.
 CHURN = """
@@ -92,8 +92,7 @@ def test_a_guest_outlives_the_death_of_both_runner_and_store_and_an_upgrade_of_b
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
 def test_requests_wait_for_a_restarting_runner_and_a_stream_loses_no_line(roles, how):
     with Sandbox.create(timeout=3600, **roles.sdk) as sandbox, ThreadPoolExecutor(5) as pool:
-        count = "n=0; until test -e /dev/shm/stop; do echo $((n += 1)); sleep 0.01; done; echo end $n"
-        stream = pool.submit(sandbox.commands.run(count, background=True, timeout=0).wait)
+        assert_whole = streams.count(sandbox, pool)
         roles.roles["runner"].stop(how)
         calls = [
             pool.submit(sandbox.is_running),
@@ -103,15 +102,28 @@ def test_requests_wait_for_a_restarting_runner_and_a_stream_loses_no_line(roles,
         ]
         roles.start()
         assert [call.result() for call in calls] == [True] * 4
-        sandbox.files.write("/dev/shm/stop", "")
-        *lines, end = stream.result().stdout.splitlines()
-        assert lines == [str(n + 1) for n in range(int(end.removeprefix("end ")))]
+        assert_whole()
 
         # The next runner can still cut a stream that the last one opened.
         stream = pool.submit(sandbox.commands.run("sleep infinity", background=True, timeout=0).wait)
         roles.restart("runner", how)
         sandbox.pause()
         assert "paused" in str(stream.exception(60))
+
+
+def test_a_pause_that_fails_halfway_leaves_its_guest_running(new_node):
+    node = new_node("[pool_manager]\npool_size = 0\n[runner]\nfreeze_timeout_ms = 1000\n")
+    # It bounds the wait for a VMM too, and is too short for the first boot.
+    assert node.stop() == 0
+    node.variables["HOTBED_RUNNER_BOOT_TIMEOUT_S"] = "15"
+    node.start()
+    sandbox = Sandbox.create(timeout=3600, **node.sdk)
+    witness, (vmm,) = Witness.plant(sandbox, random.Random(4)), host.vmms(node.pid)
+    # Once it goes on, it finds the orders to freeze and to stop.
+    with host.suspended(vmm.pid):
+        refusal = node.http.post(f"/sandboxes/{sandbox.sandbox_id}/pause", json={}, timeout=200)
+    assert refusal.is_server_error and node.state(sandbox.sandbox_id) == "running"
+    witness.check(sandbox)
 
 
 def test_a_vmm_that_hangs_holds_up_no_other_sandbox_and_is_not_given_up(roles):

@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use hotbed_protocol::{LayerId, NodeId};
 use parking_lot::Mutex;
 
-use super::{CONDEMNED, Fault, HOLDS, Repository, collect::Condemned, decode_record};
+use super::{CONDEMNED, Fault, HOLDS, LAYERS, Repository, collect::Condemned, decode_record};
 use crate::{Error, parallel::Turn};
 
 /// One node's holds. They outlast the node's process, and never expire.
@@ -90,9 +90,16 @@ impl Holds {
         })
     }
 
-    /// The layers that the repository says this node holds, whichever cluster's repository it is.
-    pub fn published(&self) -> Result<BTreeSet<LayerId>, Error> {
-        self.repository.read(&self.key, None, |bytes| decode_record(&self.key, &bytes)).map(Option::unwrap_or_default)
+    /// Whether the repository has all of these layers, whichever cluster's repository it is.
+    pub fn are_stored(&self, layers: &[LayerId]) -> Result<bool, Error> {
+        let held = self.repository.read(&self.key, None, |bytes| decode_record(&self.key, &bytes))?;
+        let held: BTreeSet<LayerId> = held.unwrap_or_default();
+        for layer in layers.iter().filter(|layer| !held.contains(layer)) {
+            if self.repository.read(&format!("{LAYERS}/{layer}.index"), Some(0..1), Ok)?.is_none() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Writes the list even if it has not changed, in case a write that had timed out has replaced a later one.

@@ -5,6 +5,7 @@
 pub mod descriptors;
 mod identity;
 mod listener;
+pub mod loan;
 mod opened;
 pub mod reach;
 mod relay;
@@ -17,11 +18,11 @@ use hotbed_protocol::Secret;
 use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt},
     net::TcpStream,
     time::timeout,
 };
-use tokio_rustls::TlsConnector;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use self::identity::Identity;
 pub use self::{
@@ -39,6 +40,9 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 const PROBES: u32 = 3;
 /// How long a host may leave what it was sent unacknowledged.
 const DEAF_AFTER: Duration = Duration::from_secs(12);
+
+/// Comes before the handshake of a tunnel, so that a runner can pass the connection on unread.
+const TUNNEL_MARK: u8 = 1;
 
 /// A byte stream to another role.
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -92,15 +96,24 @@ impl Link {
             let socket = TcpStream::connect(address).await?;
             return socket.set_nodelay(true).map(|()| Opened::Plain(socket));
         };
-        let open = async {
-            let socket = TcpStream::connect(address).await?;
-            watch(&socket)?;
-            TlsConnector::from(identity.client.clone()).connect(ServerName::from(address.ip()), socket).await
-        };
-        Ok(Opened::Encrypted(Box::new(timeout(OPEN_TIMEOUT, open).await??)))
+        open_encrypted(identity, address, &[]).await
     }
 
-    /// The same for a pool manager, which reads what it is sent. So one that does not counts as gone.
+    /// Opens a connection that the runner at `address` gives to a process which outlives it. It needs encryption.
+    pub async fn open_tunnel(&self, address: SocketAddr) -> io::Result<Opened> {
+        open_encrypted(self.identity()?, address, &[TUNNEL_MARK]).await
+    }
+
+    /// The other end of that, for a socket that a [`Listener`] has diverted.
+    pub async fn accept_tunnel(&self, socket: TcpStream) -> io::Result<impl Io + use<>> {
+        timeout(OPEN_TIMEOUT, TlsAcceptor::from(self.identity()?.server.clone()).accept(socket)).await?
+    }
+
+    fn identity(&self) -> io::Result<&Identity> {
+        self.0.as_deref().ok_or_else(|| io::Error::other("this link does not encrypt"))
+    }
+
+    /// Opens a connection to a pool manager, which reads what it is sent. So one that does not counts as gone.
     pub async fn open_to_manager(&self, address: SocketAddr) -> io::Result<Stream> {
         Ok(match timeout(OPEN_TIMEOUT, self.open(address)).await?? {
             Opened::Plain(socket) => Box::new(socket),
@@ -110,6 +123,16 @@ impl Link {
             }
         })
     }
+}
+
+async fn open_encrypted(identity: &Identity, address: SocketAddr, mark: &[u8]) -> io::Result<Opened> {
+    let open = async {
+        let mut socket = TcpStream::connect(address).await?;
+        watch(&socket)?;
+        socket.write_all(mark).await?;
+        TlsConnector::from(identity.client.clone()).connect(ServerName::from(address.ip()), socket).await
+    };
+    Ok(Opened::Encrypted(Box::new(timeout(OPEN_TIMEOUT, open).await??)))
 }
 
 /// Has the kernel find out when the other host has gone.

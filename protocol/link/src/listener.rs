@@ -3,6 +3,7 @@
 use std::{future::pending, io, net::SocketAddr, time::Duration};
 
 use tokio::{
+    io::AsyncReadExt,
     net::{TcpListener, TcpStream},
     sync::mpsc,
     task::JoinSet,
@@ -10,7 +11,7 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use crate::{Link, OPEN_TIMEOUT, Stream, watch};
+use crate::{Link, OPEN_TIMEOUT, Stream, TUNNEL_MARK, watch};
 
 /// The most handshakes at a time. More connections wait to be accepted.
 const MAX_HANDSHAKES: usize = 1024;
@@ -25,6 +26,7 @@ pub struct Listener {
     socket: TcpListener,
     link: Link,
     handshakes: JoinSet<Option<(Stream, SocketAddr)>>,
+    tunnels: Option<mpsc::Sender<TcpStream>>,
 }
 
 /// Gives the connections that it is sent.
@@ -34,7 +36,14 @@ pub struct Queue(pub mpsc::UnboundedReceiver<Stream>);
 impl Listener {
     /// Serves on `socket`.
     pub fn new(socket: TcpListener, link: Link) -> Self {
-        Self { socket, link, handshakes: JoinSet::new() }
+        Self { socket, link, handshakes: JoinSet::new(), tunnels: None }
+    }
+
+    /// Gives the connections of [`Link::open_tunnel`] from now on. Their peers have proved nothing yet.
+    pub fn divert_tunnels(&mut self) -> mpsc::Receiver<TcpStream> {
+        let (sender, tunnels) = mpsc::channel(1);
+        self.tunnels = Some(sender);
+        tunnels
     }
 
     /// It can be cancelled.
@@ -58,10 +67,13 @@ impl Listener {
                     return (Box::new(socket), peer);
                 }
                 (Ok((socket, peer)), Some(identity)) => {
-                    let greeting = timeout(OPEN_TIMEOUT, greet(socket, peer, identity.server.clone().into()));
+                    let greeting = timeout(
+                        OPEN_TIMEOUT,
+                        greet(socket, peer, identity.server.clone().into(), self.tunnels.clone()),
+                    );
                     self.handshakes.spawn(async move {
                         let stream = greeting.await.map_err(io::Error::from).flatten();
-                        Some((stream.inspect_err(|error| tracing::debug!("{peer} is refused: {error}")).ok()?, peer))
+                        Some((stream.inspect_err(|error| tracing::debug!("{peer} is refused: {error}")).ok()??, peer))
                     });
                 }
             }
@@ -69,12 +81,22 @@ impl Listener {
     }
 }
 
-async fn greet(socket: TcpStream, peer: SocketAddr, acceptor: TlsAcceptor) -> io::Result<Stream> {
+/// Gives nothing for a tunnel.
+async fn greet(
+    mut socket: TcpStream,
+    peer: SocketAddr,
+    acceptor: TlsAcceptor,
+    tunnels: Option<mpsc::Sender<TcpStream>>,
+) -> io::Result<Option<Stream>> {
     watch(&socket)?;
     let mut first = [0];
     socket.peek(&mut first).await?;
+    if let Some(tunnels) = tunnels.filter(|_| first == [TUNNEL_MARK]) {
+        socket.read_u8().await?;
+        return tunnels.send(socket).await.map(|()| None).map_err(io::Error::other);
+    }
     let is_local = peer.ip().to_canonical().is_loopback() || peer.ip() == socket.local_addr()?.ip();
-    Ok(if first != [HANDSHAKE] && is_local { Box::new(socket) } else { Box::new(acceptor.accept(socket).await?) })
+    Ok(Some(if first != [HANDSHAKE] && is_local { Box::new(socket) } else { Box::new(acceptor.accept(socket).await?) }))
 }
 
 impl axum::serve::Listener for Listener {

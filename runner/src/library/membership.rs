@@ -153,14 +153,10 @@ impl Check {
         Ok(Finding::Joined(cluster))
     }
 
-    /// Whether the repository holds, for this node, every layer of which the node has only a cache.
+    /// Whether the repository has every layer of which the node has only a cache.
     fn has_what_the_node_needs(&self) -> Result<bool, Error> {
         let Layers { dir, holds, .. } = &*self.layers;
         let needed: Vec<_> = dir.uploaded()?.into_iter().filter(|id| !dir.stays_whole(id)).collect();
-        if needed.is_empty() {
-            return Ok(true);
-        }
-        let held = holds.published()?;
-        Ok(needed.iter().all(|id| held.contains(id)))
+        Ok(needed.is_empty() || holds.are_stored(&needed)?)
     }
 }

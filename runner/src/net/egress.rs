@@ -2,7 +2,8 @@
 //!
 //! Each runner starts one for its new VMs. A VM stays with its proxy for as long as both live, and a proxy ends once its
 //! runner and its last VM have. So an upgrade needs no hand-over. A proxy's standard input is the store's FUSE connection,
-//! which it only keeps open, in case the store dies while no runner runs.
+//! which it only keeps open, in case the store dies while no runner runs. In a cluster it also
+//! [carries the tunnels](crate::tunnel::carrier) of other hosts' edges, and stays until those have ended.
 //!
 //! A call is one line of JSON each way, on a connection of its own.
 
@@ -23,13 +24,16 @@ pub(super) use self::client::Attachment;
 pub(crate) use self::client::{EgressProxies, spare_connection};
 pub use self::server::serve_egress;
 use super::NetworkSettings;
+use crate::tunnel::carrier::CarrierSettings;
 
 /// A runner also calls the proxies of earlier releases, so a request may only gain optional fields.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
 enum Request {
     /// The first call. Its connection stays open for as long as the runner lives.
-    Configure { settings: NetworkSettings },
+    Configure { settings: NetworkSettings, carrier: Option<CarrierSettings> },
+    /// After the reply comes the socket of a tunnel.
+    Carry,
     /// Asks for the inodes of the namespaces that it serves.
     List,
     /// Serves the namespace with this inode until its VMM ends.

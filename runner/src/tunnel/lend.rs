@@ -2,14 +2,14 @@
 
 use std::{io, net::Shutdown, os::fd::AsFd, sync::Arc, time::Duration};
 
-use hotbed_link::descriptors;
+use hotbed_link::{descriptors, loan::read_request};
 use hotbed_protocol::{
     Error, ErrorKind, Secret,
     route::{LOAN_CUT, LOAN_SHOW, Loan, lender_name},
 };
 use rustix::net::{connect_unspec, sockopt::set_socket_linger};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest},
+    io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::{TcpStream, UnixListener, UnixStream},
     time::timeout,
 };
@@ -17,8 +17,7 @@ use tokio::{
 use super::{DRAIN_LIMIT, Tunnel};
 use crate::node::Node;
 
-const MAX_REQUEST: u64 = 16 << 10;
-const REQUEST_LIMIT: Duration = Duration::from_secs(30);
+pub(super) const REQUEST_LIMIT: Duration = Duration::from_secs(30);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 /// Serves loans in the background until the node stops. Without them, edges use tunnels.
@@ -45,9 +44,7 @@ fn listen(name: &str) -> io::Result<UnixListener> {
 }
 
 async fn lend(mut edge: UnixStream, node: Arc<Node>, token: Secret) -> io::Result<()> {
-    let mut line = Vec::new();
-    timeout(REQUEST_LIMIT, BufReader::new((&mut edge).take(MAX_REQUEST)).read_until(b'\n', &mut line)).await??;
-    let loan: Loan = serde_json::from_slice(&line)?;
+    let loan = timeout(REQUEST_LIMIT, read_request(&mut edge)).await??;
     let opened = open(&node, &loan, &mut edge, &token).await;
     drop(node);
     let Tunnel { inside, cut, permit, .. } = match opened {

@@ -3,14 +3,16 @@
 use std::{
     collections::HashMap,
     io,
+    os::fd::AsFd,
     path::{Path, PathBuf},
     process::Command,
     sync::{Arc, Weak},
     time::Duration,
 };
 
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::join_all, stream};
 use hotbed_images::{files, snapshot::hash, store::Connection};
+use hotbed_link::descriptors;
 use hotbed_protocol::VmId;
 use parking_lot::Mutex;
 use rustix::{
@@ -18,8 +20,8 @@ use rustix::{
     process::{Pid, PidfdFlags, pidfd_open},
 };
 use tokio::{
-    net::UnixStream,
-    sync::watch,
+    net::{TcpStream, UnixStream},
+    sync::{mpsc, watch},
     time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
@@ -31,6 +33,7 @@ use crate::{
     helper,
     process::Watched,
     store::Store,
+    tunnel::carrier::CarrierSettings,
 };
 
 /// Has the socket of each proxy, in the data directory.
@@ -39,10 +42,12 @@ const SOCKETS: &str = "run/egress";
 const CALL_LIMIT: Duration = Duration::from_secs(30);
 /// How long an earlier runner's proxy may take to say what it serves.
 const LIST_LIMIT: Duration = Duration::from_secs(5);
+const PASSED_AT_ONCE: usize = 64;
 
 pub(crate) struct EgressProxies {
     dir: PathBuf,
     settings: NetworkSettings,
+    carrier: Option<CarrierSettings>,
     /// Makes the command that runs a proxy on a socket.
     command: fn(&Path) -> Command,
     store: Arc<Store>,
@@ -85,6 +90,7 @@ impl EgressProxies {
     pub(crate) async fn start(
         data_dir: &Path,
         settings: &NetworkSettings,
+        carrier: Option<CarrierSettings>,
         command: fn(&Path) -> Command,
         store: Arc<Store>,
     ) -> Result<Arc<Self>, Error> {
@@ -106,7 +112,7 @@ impl EgressProxies {
             }
         }
         let (settings, own, inherited) = (settings.clone(), watch::Sender::new(None), Mutex::new(inherited));
-        let proxies = Self { dir, settings, command, store, own, earlier, inherited };
+        let proxies = Self { dir, settings, carrier, command, store, own, earlier, inherited };
         proxies.own.send_replace(Some(proxies.spawn().await?));
         Ok(Arc::new(proxies))
     }
@@ -130,6 +136,20 @@ impl EgressProxies {
             self.own.send_replace(next.ok());
             sleep(backoff).await;
         }
+    }
+
+    /// Passes each tunnel to this runner's proxy. The edge opens another in place of one that is dropped.
+    pub(crate) async fn pass_tunnels(&self, mut tunnels: mpsc::Receiver<TcpStream>) {
+        let pass = |socket: TcpStream| async move {
+            let passed = async {
+                let (_, proxy) = call(&self.living_own().await.socket, &Request::Carry).await?;
+                descriptors::send(&proxy, &[socket.as_fd()])
+            };
+            if let Ok(Err(error)) = timeout(CALL_LIMIT, passed).await {
+                tracing::debug!("the egress proxy takes no tunnel: {error}");
+            }
+        };
+        stream::poll_fn(|cx| tunnels.poll_recv(cx)).for_each_concurrent(PASSED_AT_ONCE, pass).await;
     }
 
     /// Ends every proxy. No VM may need one.
@@ -167,7 +187,7 @@ impl EgressProxies {
 
     async fn spawn(&self) -> Result<Arc<Proxy>, Error> {
         let socket = self.dir.join(format!("{}-{}", digest(&self.settings), VmId::random()));
-        let configure = Request::Configure { settings: self.settings.clone() };
+        let configure = Request::Configure { settings: self.settings.clone(), carrier: self.carrier.clone() };
         let greet = || async {
             match call(&socket, &configure).await {
                 Ok((reply, lifeline)) => reply.map(|_| Some(lifeline)).map_err(Error::Setting),

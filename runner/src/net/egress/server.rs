@@ -3,11 +3,12 @@
 use std::{collections::HashMap, io, path::Path, sync::Arc, time::Duration};
 
 use hotbed_images::{Context, files};
+use hotbed_link::descriptors;
 use parking_lot::Mutex;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::{
-    io::AsyncReadExt,
-    net::{UnixListener, UnixStream},
+    io::{AsyncReadExt, Interest},
+    net::{TcpStream, UnixListener, UnixStream},
     sync::{OnceCell, watch},
     time::{sleep, timeout},
 };
@@ -23,6 +24,7 @@ use crate::{
         relay,
     },
     process::Watched,
+    tunnel::carrier::Carrier,
 };
 
 /// A runner that has not configured its proxy by then has died.
@@ -33,8 +35,9 @@ struct Proxy {
     uplink: Arc<Uplink>,
     /// By the inodes of their namespaces.
     guests: Mutex<HashMap<u64, Arc<Guest>>>,
-    /// One task for each guest, which ends with its VMM.
-    vmms: TaskTracker,
+    carrier: Option<Carrier>,
+    /// One task for each guest, which ends with its VMM, and one for each tunnel.
+    duties: TaskTracker,
 }
 
 struct Guest {
@@ -63,14 +66,15 @@ pub async fn serve_egress(socket: &Path) -> Result<(), Error> {
 
 async fn serve(listener: UnixListener) -> io::Result<()> {
     let (mut runner, _) = timeout(CONFIGURE_LIMIT, listener.accept()).await??;
-    let Request::Configure { settings } = receive(&mut runner).await? else {
+    let Request::Configure { settings, carrier } = receive(&mut runner).await? else {
         return Err(io::Error::other("the first call is not its settings"));
     };
     let uplink = Uplink::new(&settings).map_err(|error| describe(&error));
     let reply: Reply = uplink.as_ref().map(|_| Vec::new()).map_err(Clone::clone);
     send(&mut runner, &reply).await?;
     let Ok(uplink) = uplink else { return Ok(()) };
-    let proxy = Arc::new(Proxy { uplink, guests: Mutex::default(), vmms: TaskTracker::new() });
+    let carrier = carrier.as_ref().map(Carrier::new).transpose()?;
+    let proxy = Arc::new(Proxy { uplink, guests: Mutex::default(), carrier, duties: TaskTracker::new() });
     let answer = async {
         loop {
             match listener.accept().await {
@@ -81,8 +85,8 @@ async fn serve(listener: UnixListener) -> io::Result<()> {
     };
     let unneeded = async {
         let _ = runner.read_u8().await;
-        proxy.vmms.close();
-        proxy.vmms.wait().await;
+        proxy.duties.close();
+        proxy.duties.wait().await;
     };
     tokio::select! { () = answer => {} () = unneeded => {} }
     Ok(())
@@ -92,12 +96,21 @@ impl Proxy {
     async fn answer(self: Arc<Self>, mut caller: UnixStream) -> io::Result<()> {
         let reply: Reply = match receive(&mut caller).await? {
             Request::Configure { .. } => Err("it has its settings already".into()),
+            Request::Carry => return self.duties.track_future(self.carry(caller)).await,
             Request::List => Ok(self.guests.lock().keys().copied().collect()),
             Request::Attach { vmm, namespace, traffic } => {
                 self.attach(vmm, namespace, traffic).await.map(|()| Vec::new()).map_err(|error| error.to_string())
             }
         };
         send(&mut caller, &reply).await
+    }
+
+    async fn carry(&self, mut runner: UnixStream) -> io::Result<()> {
+        let carrier = self.carrier.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+        send(&mut runner, &Reply::Ok(Vec::new())).await?;
+        let (_, mut passed) = runner.async_io(Interest::READABLE, || descriptors::receive(&runner)).await?;
+        drop(runner);
+        carrier.serve(TcpStream::from_std(passed.pop().ok_or(io::ErrorKind::UnexpectedEof)?.into())?).await
     }
 
     async fn attach(self: &Arc<Self>, vmm: i32, namespace: u64, traffic: Traffic) -> io::Result<()> {
@@ -129,7 +142,7 @@ impl Proxy {
             return Err(io::Error::other("its VMM has ended"));
         }
         let (mut process, proxy) = (Watched::other(process).map_err(io::Error::other)?, self.clone());
-        self.vmms.spawn(async move {
+        self.duties.spawn(async move {
             process.wait().await;
             proxy.guests.lock().remove(&inode);
         });

@@ -9,7 +9,6 @@ use std::{
     time::Duration,
 };
 
-use hotbed_link::descriptors;
 use hotbed_protocol::{
     Error, ErrorKind,
     route::{LOAN_CUT, LOAN_SHOW, Loan, lender_name},
@@ -17,23 +16,25 @@ use hotbed_protocol::{
 use parking_lot::Mutex;
 use rustix::{io::Errno, net::RecvFlags};
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, Interest},
+    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, Interest},
     net::{TcpStream, UnixStream},
 };
 
-use crate::tunnel::MAX_REFUSAL_BYTES;
+use crate::descriptors;
 
+const MAX_LINE: u64 = 64 << 10;
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LAST_RETRY: Duration = Duration::from_millis(500);
 
 /// The connection to a runner that lends sockets.
-pub(crate) struct Lender {
+#[derive(Debug)]
+pub struct Lender {
     runner: SocketAddr,
     channel: UnixStream,
 }
 
 enum Answer {
-    /// With the socket, unless the edge has it already.
+    /// With the socket, unless the borrower has it already.
     Granted(Option<OwnedFd>),
     ShowSocket,
     Refused(Error),
@@ -41,15 +42,15 @@ enum Answer {
 
 impl Lender {
     /// Only a runner in this network namespace has the name.
-    pub(crate) fn connect(runner: SocketAddr) -> io::Result<Self> {
+    pub fn connect(runner: SocketAddr) -> io::Result<Self> {
         Ok(Self { runner, channel: UnixStream::from_std(descriptors::connect(&lender_name(runner))?)? })
     }
 
     /// The inner error is the runner's refusal.
-    pub(crate) async fn borrow(mut self, loan: Loan) -> io::Result<Result<(TcpStream, Lease), Error>> {
+    pub async fn borrow(mut self, loan: Loan) -> io::Result<Result<(TcpStream, Lease), Error>> {
         let socket = match self.ask(&loan).await? {
             Answer::Granted(Some(socket)) => TcpStream::from_std(socket.into())?,
-            Answer::Granted(None) => return Err(io::Error::other("the edge is out of descriptors")),
+            Answer::Granted(None) => return Err(io::Error::other("the borrower is out of descriptors")),
             Answer::ShowSocket => return Err(io::ErrorKind::InvalidData.into()),
             Answer::Refused(refusal) => return Ok(Err(refusal)),
         };
@@ -58,9 +59,7 @@ impl Lender {
     }
 
     async fn ask(&mut self, loan: &Loan) -> io::Result<Answer> {
-        let mut line = serde_json::to_vec(loan)?;
-        line.push(b'\n');
-        self.channel.write_all(&line).await?;
+        write_request(&mut self.channel, loan).await?;
         self.answer().await
     }
 
@@ -70,17 +69,14 @@ impl Lender {
         match first.ok_or(io::ErrorKind::UnexpectedEof)? {
             b'\n' => Ok(Answer::Granted(passed.pop())),
             LOAN_SHOW => Ok(Answer::ShowSocket),
-            first => {
-                let mut refusal = vec![first];
-                channel.take(MAX_REFUSAL_BYTES as u64).read_to_end(&mut refusal).await?;
-                Ok(Answer::Refused(serde_json::from_slice(&refusal)?))
-            }
+            first => read_refusal(first, channel).await.map(Answer::Refused),
         }
     }
 }
 
 /// The right to use a borrowed socket. Dropping it ends the loan.
-pub(crate) struct Lease {
+#[derive(Debug)]
+pub struct Lease {
     runner: SocketAddr,
     renewal: Loan,
     channel: Mutex<Arc<UnixStream>>,
@@ -88,12 +84,12 @@ pub(crate) struct Lease {
 
 impl Lease {
     /// Whether the runner has ended the loan. Asks the kernel, and not the runtime.
-    pub(crate) fn is_cut(&self) -> bool {
+    pub fn is_cut(&self) -> bool {
         peek(&self.channel.lock()) == Ok(Some(LOAN_CUT))
     }
 
     /// Returns when a runner ends the loan, or refuses to renew it. `socket` gives a copy of what was borrowed.
-    pub(crate) async fn until_cut(&self, socket: impl Fn() -> io::Result<OwnedFd>) {
+    pub async fn until_cut(&self, socket: impl Fn() -> io::Result<OwnedFd>) {
         loop {
             let channel = self.channel.lock().clone();
             let said = channel.async_io(Interest::READABLE, || Ok(peek(&channel)?)).await;
@@ -129,6 +125,38 @@ impl Lease {
         }
         Ok((lender, answer))
     }
+}
+
+/// Has the other end of a [tunnel](crate::Link::open_tunnel) borrow a socket. The inner error is the runner's refusal.
+pub async fn borrow_through(
+    tunnel: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    loan: &Loan,
+) -> io::Result<Result<(), Error>> {
+    write_request(tunnel, loan).await?;
+    match tunnel.read_u8().await? {
+        b'\n' => Ok(Ok(())),
+        first => read_refusal(first, tunnel).await.map(Err),
+    }
+}
+
+/// Reads what a borrower asks for. It sends nothing more before the answer.
+pub async fn read_request(borrower: impl AsyncRead + Unpin) -> io::Result<Loan> {
+    let mut line = Vec::new();
+    BufReader::new(borrower.take(MAX_LINE)).read_until(b'\n', &mut line).await?;
+    Ok(serde_json::from_slice(&line)?)
+}
+
+async fn write_request(lender: &mut (impl AsyncWrite + Unpin), loan: &Loan) -> io::Result<()> {
+    let mut line = serde_json::to_vec(loan)?;
+    line.push(b'\n');
+    lender.write_all(&line).await?;
+    lender.flush().await
+}
+
+async fn read_refusal(first: u8, rest: impl AsyncRead + Unpin) -> io::Result<Error> {
+    let mut refusal = vec![first];
+    rest.take(MAX_LINE).read_to_end(&mut refusal).await?;
+    Ok(serde_json::from_slice(&refusal)?)
 }
 
 /// The next byte, which stays there, or `None` at the end of the stream.
