@@ -67,7 +67,7 @@ impl Manager {
             epoch: 1,
             lifetime_s,
             on_deadline,
-            record: self.orphans.record(row),
+            record: self.orphans.record(row, None),
         };
         let fork = node::Fork { epoch: parent.epoch, children: rows.iter().map(child).collect(), whole };
         // Until their rows exist, the locks keep a report from taking the children for orphans.

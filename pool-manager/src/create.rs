@@ -244,7 +244,7 @@ impl Manager {
             on_deadline: sandbox.policy.on_deadline,
             egress: sandbox.network.outbound.egress.clone(),
             auto_resume: sandbox.policy.auto_resume,
-            record: self.orphans.record(sandbox),
+            record: self.orphans.record(sandbox, key),
         };
         let _changing = self.changing.lock(&sandbox.id).await;
         let _starting = self.starting.lock(&sandbox.id).await;

@@ -64,7 +64,7 @@ impl Manager {
         let runner = self.runner_of(&sandbox)?;
         let mut changed = sandbox.clone();
         changed.network.outbound = outbound.clone();
-        let set_egress = || runner.set_egress(&outbound.egress, self.orphans.record(&changed));
+        let set_egress = || runner.set_egress(&outbound.egress, self.orphans.record(&changed, None));
         let set = self.awake(&sandbox, Some(&changing), set_egress).await;
         set.map_err(|error| failed(id, error))?;
         match self.catalog.update(&[(id, sandbox.epoch)], |row| row.network.outbound = outbound.clone()).await {
@@ -94,7 +94,7 @@ impl Manager {
 
     /// Gives the runner the rules of a row. The caller holds the sandbox's lock.
     pub(crate) async fn resend_egress(&self, sandbox: &Sandbox) {
-        let (egress, record) = (&sandbox.network.outbound.egress, self.orphans.record(sandbox));
+        let (egress, record) = (&sandbox.network.outbound.egress, self.orphans.record(sandbox, None));
         let send = async { self.runner_now(sandbox)?.set_egress(egress, record).await };
         if let Err(error) = send.await {
             tracing::warn!("sandbox {} will get its network rules when its node next reports: {error}", sandbox.id);

@@ -1,6 +1,12 @@
 //! Calls to runners, over connections that are kept open.
 
-use std::{collections::VecDeque, convert::identity, fmt::Display, net::SocketAddr, time::Duration};
+use std::{
+    collections::VecDeque,
+    convert::identity,
+    fmt::Display,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use hotbed_link::Link;
 use hotbed_protocol::{
@@ -24,6 +30,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(900);
 const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(120);
+/// A node may report, and yet take no call.
+const RESTART_TIMEOUT: Duration = Duration::from_secs(20);
 const RESTART_POLL: Duration = Duration::from_millis(50);
 const MAX_EVENT_BYTES: usize = 1 << 20;
 
@@ -227,11 +235,14 @@ impl Remote<'_> {
         complete: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<Response, Error> {
         let path = format!("/v1/sandboxes/{}{rest}", self.id);
+        let (began, is_patient) = (Instant::now(), matches!(self.target, Target::Node { .. }));
         loop {
             let address = self.target.address().await?;
             self.target.check()?;
             match attempt(address, complete(self.runners.request(method.clone(), address, &path))).await {
-                Err(error) if error.kind == ErrorKind::Restarting && matches!(self.target, Target::Node { .. }) => {
+                Err(error)
+                    if error.kind == ErrorKind::Restarting && is_patient && began.elapsed() < RESTART_TIMEOUT =>
+                {
                     tokio::time::sleep(RESTART_POLL).await;
                 }
                 outcome => return outcome.map_err(without_retry),

@@ -9,6 +9,7 @@ use hotbed_protocol::{
     node::{Ended, Epoch, Status, egress_digest},
 };
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use sqlx::{AssertSqlSafe, Result, Row, any::AnyRow, query};
 
 pub(crate) use self::list::{Filter, Position};
@@ -44,7 +45,7 @@ pub(crate) struct Placement {
     pub(crate) egress_digest: i64,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct IdempotencyKey {
     pub(crate) name: String,
     pub(crate) request_hash: String,

@@ -13,10 +13,11 @@ use hotbed_protocol::{
     node::{EndReason, HeldSandbox, Placed, Report},
 };
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     Manager,
-    catalog::Placement,
+    catalog::{IdempotencyKey, Placement},
     lifecycle::{self, MISSING},
     runners::Target,
     sandbox::{Policy, Retention, Sandbox},
@@ -41,6 +42,14 @@ struct Recent {
     since: Mutex<HashMap<SandboxId, Instant>>,
 }
 
+/// What a runner keeps with a sandbox. A later release reads it, so a new field needs a default.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    sandbox: Sandbox,
+    /// Of its create. If a crash came before the commit, the client repeats that, and must get this sandbox.
+    key: Option<IdempotencyKey>,
+}
+
 enum Verdict {
     Stray,
     /// It has a row now, or gets another look later.
@@ -53,8 +62,8 @@ impl Orphans {
     }
 
     /// What its runner keeps for a later adoption.
-    pub(crate) fn record(&self, sandbox: &Sandbox) -> Option<String> {
-        Some(self.sealer.seal(&label(&sandbox.id), sandbox))
+    pub(crate) fn record(&self, sandbox: &Sandbox, key: Option<&IdempotencyKey>) -> Option<String> {
+        Some(self.sealer.seal(&label(&sandbox.id), &Record { sandbox: sandbox.clone(), key: key.cloned() }))
     }
 
     /// Has a sandbox killed if a node should report it.
@@ -136,7 +145,7 @@ impl Manager {
         if self.orphans.undecided.contains(&held.id) {
             return Ok(Verdict::Keep);
         }
-        let found = match self.describe(report, held, row.as_ref()).await {
+        let Record { sandbox: found, mut key } = match self.describe(report, held, row.as_ref()).await {
             Ok(found) => found,
             Err(obstacle) => {
                 tracing::warn!(sandbox = %held.id, "node {} keeps it, and it cannot be adopted: {obstacle}", report.node);
@@ -144,9 +153,14 @@ impl Manager {
                 return Ok(Verdict::Keep);
             }
         };
+        if let Some(IdempotencyKey { name, .. }) = &key
+            && self.catalog.keyed_sandbox(&found.tenant, name).await?.is_some()
+        {
+            key = None;
+        }
         match &row {
             Some(row) => self.catalog.adopt_placement(row, &found).await?,
-            None => self.catalog.add_sandbox(&found, None).await?,
+            None => self.catalog.add_sandbox(&found, key.as_ref()).await?,
         }
         tracing::warn!(sandbox = %held.id, "adopted from node {}, since it is newer than the catalog", report.node);
         if let Ok(account) = self.tenants.get(&found.tenant) {
@@ -156,11 +170,12 @@ impl Manager {
     }
 
     /// The row for a sandbox as its runner has it now. The error says why there can be none.
-    async fn describe(&self, report: &Report, held: &HeldSandbox, row: Option<&Sandbox>) -> Result<Sandbox, String> {
+    async fn describe(&self, report: &Report, held: &HeldSandbox, row: Option<&Sandbox>) -> Result<Record, String> {
         let runner = self.runners.at(Target::Address(report.address), &held.id, held.epoch);
         let (status, kept) = tokio::try_join!(runner.status(), runner.record()).map_err(|error| error.message)?;
         let recorded = kept.as_ref().and_then(|kept| self.orphans.sealer.unseal(&label(&held.id), &kept.record));
-        let known: Sandbox = recorded.or_else(|| row.cloned()).ok_or("it has no record that this secret_key opens")?;
+        let recorded = recorded.or_else(|| Some(Record { sandbox: row?.clone(), key: None }));
+        let Record { sandbox: known, key } = recorded.ok_or("it has no record that this secret_key opens")?;
         if self.tenants.get(&known.tenant).is_err() {
             return Err(format!("its tenant {:?} has to be created first", known.tenant));
         }
@@ -168,7 +183,9 @@ impl Manager {
         // Its owner may have asked for a longer retention since the record was made.
         let policy =
             Policy::new(on_deadline, known.policy.auto_resume, known.policy.timeout_s, Retention::UntilDeleted);
-        Ok(Sandbox { node: report.node.clone(), epoch: held.epoch, status, policy, end_reason: None, ..known })
+        let sandbox =
+            Sandbox { node: report.node.clone(), epoch: held.epoch, status, policy, end_reason: None, ..known };
+        Ok(Record { sandbox, key })
     }
 }
 

@@ -4,7 +4,7 @@ use hotbed_protocol::node::{EndReason, Placed};
 use jiff::SignedDuration;
 use serde_json::json;
 
-use super::rig::Rig;
+use super::rig::{Rig, send};
 use crate::catalog;
 
 #[tokio::test]
@@ -29,6 +29,16 @@ async fn sandboxes_that_the_catalog_has_never_known_are_adopted_with_their_token
         }
     }
     assert_eq!(restored.post(&format!("/sandboxes/{paused}/resume"), json!({})).await.0, 201);
+}
+
+#[tokio::test]
+async fn a_create_that_is_repeated_after_its_row_was_lost_gets_the_same_sandbox() {
+    let (lost, restored) = (Rig::new().await, Rig::new().await);
+    let runner = lost.runner().await;
+    let create = async |rig: &Rig| send(rig.creating().header("idempotency-key", "k")).await.1["sandboxID"].clone();
+    let first = create(&lost).await;
+    restored.hear(&runner.report()).await;
+    assert_eq!((create(&restored).await, runner.running()), (first, 1));
 }
 
 #[tokio::test]
